@@ -1,0 +1,26 @@
+"""An exact, fast PyTorch loader for variable-length data that is larger than memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from streambatch.errors import DataError as DataError
+    from streambatch.errors import StorageError as StorageError
+
+# Names are imported on first use, so that writing data and the command line never wait for torch.
+_HOMES = {
+    "DataError": "errors",
+    "StorageError": "errors",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streambatch' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"streambatch.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

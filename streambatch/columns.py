@@ -1,0 +1,167 @@
+"""Records in memory, one column per field. Formats produce these; everything after them knows no format."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int64]
+Array: TypeAlias = NDArray[Any]
+
+KEY = "__key__"
+WHOLE = "__record__"
+"""The name of an `Encoded` column whose values decode to whole records, as lines of JSON do."""
+
+
+class _Absent(Enum):
+    ABSENT = "absent"
+
+
+ABSENT = _Absent.ABSENT
+"""Stands in an `Objects` column for a field that a record does not have. A null is `None`."""
+
+
+class Column(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Ints) -> Self:
+        """Select rows without copying payloads."""
+
+    @abstractmethod
+    def values(self) -> list[Any]:
+        """One value per row. Arrays may be views of the column's memory, and `Encoded` values stay `Coded`."""
+
+
+Table: TypeAlias = dict[str, Column]
+
+
+@dataclass(slots=True)
+class Scalars(Column):
+    """Plain Python ints, floats or bools, as an array."""
+
+    data: Array
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(self.data[rows])
+
+    def values(self) -> list[Any]:
+        values: list[Any] = self.data.tolist()
+        return values
+
+
+@dataclass(slots=True)
+class Arrays(Column):
+    """Arrays of one dtype and number of dimensions, each lying in C order somewhere in one flat array.
+
+    `starts` counts elements of `data`, which is contiguous and in native byte order. `shapes` is `[rows, ndim]`.
+    `tensor` names the torch dtype of values that were written as tensors; for a dtype that numpy lacks, `data`
+    holds unsigned integers of the same width.
+    """
+
+    data: Array
+    starts: Ints
+    shapes: Ints
+    tensor: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def sizes(self) -> Ints:
+        sizes: Ints = self.shapes[:, 0] if self.shapes.shape[1] == 1 else self.shapes.prod(axis=1)
+        return sizes
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(self.data, self.starts[rows], self.shapes.take(rows, axis=0), self.tensor)
+
+    def views(self) -> list[Array]:
+        data, places = self.data, zip(self.starts.tolist(), self.shapes.tolist(), strict=True)
+        return [data[start : start + math.prod(shape)].reshape(shape) for start, shape in places]
+
+    def values(self) -> list[Any]:
+        return [as_tensor(view, self.tensor) for view in self.views()] if self.tensor else self.views()
+
+
+@dataclass(slots=True)
+class Coded:
+    """One value that has not been decoded yet."""
+
+    raw: bytes
+    decode: Callable[[bytes], Any]
+
+
+@dataclass(slots=True)
+class Encoded(Column):
+    """Byte strings that are decoded only when their batch is due: text, JSON, images, audio."""
+
+    raw: Arrays
+    decode: Callable[[bytes], Any]
+
+    def __len__(self) -> int:
+        return len(self.raw)
+
+    def take(self, rows: Ints) -> Self:
+        return replace(self, raw=self.raw.take(rows))
+
+    def values(self) -> list[Any]:
+        data, decode = self.raw.data.data, self.decode
+        places = zip(self.raw.starts.tolist(), self.raw.sizes().tolist(), strict=True)
+        return [Coded(bytes(data[start : start + size]), decode) for start, size in places]
+
+
+@dataclass(slots=True)
+class Objects(Column):
+    """Any Python values, among them `Coded` and `ABSENT`: the slow path for whatever the others cannot hold."""
+
+    items: NDArray[np.object_]
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> Self:
+        return cls(np.fromiter(values, object, len(values)))
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(self.items[rows])
+
+    def values(self) -> list[Any]:
+        return list(self.items)
+
+
+def as_tensor(array: Array, dtype: str) -> Any:
+    import torch
+
+    return torch.from_numpy(array).view(getattr(torch, dtype))
+
+
+def to_record(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Decode one row's `(name, value)` pairs into a record that shares no memory with its columns."""
+    record: dict[str, Any] = {}
+    for name, value in fields:
+        if name == WHOLE:
+            record.update(value.decode(value.raw))
+        elif value is not ABSENT:
+            record[name] = value.decode(value.raw) if type(value) is Coded else owned(value)
+    return record
+
+
+def owned(value: Any) -> Any:
+    """Copy an array or tensor, which may be a view of memory that will be reused or freed."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value.clone() if hasattr(value, "clone") else value
+
+
+def to_records(table: Table) -> list[dict[str, Any]]:
+    rows = zip(*(column.values() for column in table.values()), strict=True)
+    return [to_record(zip(table, row, strict=True)) for row in rows]

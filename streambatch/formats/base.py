@@ -1,0 +1,145 @@
+"""The one interface that formats implement: list a shard's blocks, and turn blocks into columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from streambatch.columns import Ints, Table
+from streambatch.storage import Location
+
+LARGE_RECORD = 32_768
+"""A record of this many bytes is a block of its own wherever the shard can seek, so that it can be fetched alone."""
+
+MAX_BLOCK = 4 << 30
+"""The most bytes that a block, and so a record, may have. An index or header that claims more is refused."""
+
+SEEKABLE = -1
+
+
+def checksum(data: bytes | bytearray | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+@dataclass(frozen=True)
+class Field:
+    """What all records' values of one field have in common.
+
+    `dtype` is a numpy name such as "int32" (arrays and numbers). In `shape`, `None` is an axis that varies.
+    `tensor` is the torch dtype of arrays that were written as tensors. `optional` means absent or null somewhere.
+    """
+
+    kind: Literal["array", "number", "text", "bytes", "json", "other"]
+    dtype: str | None = None
+    shape: tuple[int | None, ...] | None = None
+    tensor: str | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Shard:
+    location: Location
+    size: int
+    compression: Literal["gzip", "zstd"] | None
+
+
+class Block(NamedTuple):
+    """A run of whole records in a shard.
+
+    A `SEEKABLE` block is the stored bytes `[offset, offset + size)`, which `checksum` covers. Any other block is a
+    link in a chain: a run of blocks that can only be read front to back, such as one gzip stream. `chain` then
+    numbers the chain within its shard, `size` is the block's share of the stored bytes, and the format decides what
+    `offset` and `checksum` mean. `raw_size` is the uncompressed size either way.
+    """
+
+    offset: int
+    size: int
+    raw_size: int
+    records: int
+    checksum: int
+    chain: int = SEEKABLE
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """All blocks of a dataset in stored order, as one array per attribute of `Block`. None is empty."""
+
+    shard: Ints
+    offset: Ints
+    size: Ints
+    raw_size: Ints
+    records: Ints
+    checksum: NDArray[np.uint64]
+    chain: Ints
+
+    def __len__(self) -> int:
+        return len(self.shard)
+
+    def __getitem__(self, number: int) -> Block:
+        return Block(*(getattr(self, name).item(number) for name in Block._fields))
+
+    @classmethod
+    def of(cls, shards: Sequence[Sequence[Block]]) -> Self:
+        table = [(number, *block) for number, blocks in enumerate(shards) for block in blocks]
+        names = ("shard", *Block._fields)
+        dtypes = {name: np.uint64 if name == "checksum" else np.int64 for name in names}
+        return cls(**{name: np.array([row[i] for row in table], dtypes[name]) for i, name in enumerate(names)})
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What the user asked of the records.
+
+    `fields=None` means all but the key. `decode=False` leaves a tar's members as bytes. `unpickle` names the fields
+    that may be unpickled.
+    """
+
+    fields: tuple[str, ...] | None = None
+    decode: bool = True
+    unpickle: tuple[str, ...] = ()
+
+
+class Piece(NamedTuple):
+    """A seekable block with its stored bytes, which are writable and have passed their checksum."""
+
+    shard: Shard
+    block: Block
+    data: NDArray[np.uint8]
+
+
+class Cursor(ABC):
+    """An open chain. It holds a bounded amount of memory and is used by one thread at a time."""
+
+    @abstractmethod
+    def read(self, block: Block) -> Table:
+        """Skip forward to a block that lies at or after the cursor, check it, and decode it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Format(ABC):
+    """Reads one kind of shard. Its methods run on several threads at once and raise `DataError` for bad data.
+
+    `fields` is the dataset's schema from its index, and is empty while that index is being built. Tables hold the
+    fields that `decoding` asks for, in the schema's order and with the schema's dtypes.
+    """
+
+    def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
+        self.fields = fields
+        self.decoding = decoding
+
+    @abstractmethod
+    def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
+        """Read a whole shard once, in bounded memory, cutting it into blocks of about `block_size` raw bytes."""
+
+    @abstractmethod
+    def decode(self, pieces: Sequence[Piece]) -> Table:
+        """Turn a few megabytes of seekable blocks, from any shards, into one table of their records in order."""
+
+    @abstractmethod
+    def open(self, shard: Shard, chain: int) -> Cursor: ...

@@ -1,0 +1,35 @@
+"""What an index says about a dataset, whichever format the dataset has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from streambatch.columns import Array
+from streambatch.formats.base import Blocks, Field, Shard
+
+
+@dataclass(frozen=True, eq=False)
+class Index(ABC):
+    """A dataset's shards, blocks and fields, and per-record columns that are fetched only when asked for.
+
+    Records are numbered in the order of the blocks. An index can be pickled and holds nothing per record.
+    """
+
+    format: str
+    fields: Mapping[str, Field]
+    shards: Sequence[Shard]
+    blocks: Blocks
+    fingerprint: str
+    """Changes with the records or their order, but not with where they are stored."""
+
+    @abstractmethod
+    def lengths(self, name: str, axis: int = 0) -> Array:
+        """Every record's length: an array's size along `axis`, the bytes of text, or a number's value.
+
+        Whole numbers come in the narrowest unsigned dtype that holds them, others as float64. Raises `ValueError`,
+        listing the choices, unless every record has a finite length of zero or more.
+        """
+
+    @abstractmethod
+    def values(self, name: str) -> Array:
+        """Every record's value of a number, bool or short text. Raises `ValueError`, listing the choices."""
