@@ -1,0 +1,198 @@
+"""The base of formats whose records lie one after another in a stream of bytes, compressed or not."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from streambatch.columns import Table
+from streambatch.errors import DataError
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, Format, Piece, Shard, checksum
+from streambatch.formats.compression import Bytes, RawStream, inflate_into
+
+_STEP = 4 << 20
+
+
+class Span(NamedTuple):
+    """One block's place in a buffer of raw bytes: `records` whole records in `[start, start + size)`.
+
+    `offset` is where it starts in the shard's raw bytes, for messages; in a compressed shard that can seek, where
+    its frame starts in the stored bytes.
+    """
+
+    shard: Shard
+    offset: int
+    start: int
+    size: int
+    records: int
+
+
+class Cut(NamedTuple):
+    """The first `size` bytes of a window are one block, with `records` records that `table` holds."""
+
+    size: int
+    records: int
+    table: Table
+
+
+class Window:
+    """The part of a shard's raw bytes that a scan has reached. `offset` counts the bytes that are behind it."""
+
+    def __init__(self, stream: RawStream) -> None:
+        self.shard = stream.shard
+        self.offset = 0
+        self._stream = stream
+        self._data: Bytes = np.empty(0, np.uint8)
+        self._ended = False
+
+    def peek(self, size: int) -> Bytes:
+        """The next `size` bytes, or fewer only if the shard ends first. They stay valid for good."""
+        while len(self._data) < size and not self._ended:
+            # Memory follows the bytes that really arrive, whatever size a header claims.
+            held = len(self._data)
+            grown = np.empty(min(size, max(4 * held, 4 * _STEP)), np.uint8)
+            grown[:held] = self._data
+            self._data = grown[: held + self._stream.fill(grown[held:])]
+            self._ended = len(self._data) < len(grown)
+        return self._data[:size]
+
+    def skip(self, size: int) -> None:
+        """Move past bytes, which then belong to no block: a byte order mark, say, or trailing blank lines."""
+        while size and (count := len(self.peek(min(size, max(len(self._data), _STEP))))):
+            self._data = self._data[count:]
+            self.offset += count
+            size -= count
+
+    def stored_offset(self) -> int:
+        """About how many stored bytes are behind the window."""
+        return self._stream.stored.position * self.offset // max(self.offset + len(self._data), 1)
+
+
+class ByteFormat(Format):
+    """Owns containers, checksums and cursors. A subclass supplies `cut` for scanning and `parse` for reading.
+
+    Blocks of a plain shard are seekable. A compressed shard is chain 0, whose blocks' `offset` and `checksum` refer
+    to its raw bytes, unless it is so small that it is one block, which is then seekable too.
+    """
+
+    @abstractmethod
+    def cut(self, window: Window, block_size: int) -> Iterator[Cut]:
+        """Go through one shard to its end, yielding a `Cut` for each block.
+
+        Look ahead with `window.peek`, and leave bytes out with `window.skip`. After each yield the window has moved
+        past the cut; one without records makes no block. Being a generator, this can count lines in a local variable
+        and report them with `window.shard`. Refuse a record above `MAX_BLOCK` rather than peeking further, and
+        where `window.shard.compression` is None, give a record of `LARGE_RECORD` bytes a block of its own.
+        """
+
+    @abstractmethod
+    def parse(self, raw: Bytes, spans: Sequence[Span]) -> Table:
+        """Turn blocks that `cut` once made, laid end to end in `raw`, into one table, which may view `raw`.
+
+        Nothing separates the spans, so a shard's last line may run straight into the next span's first.
+        """
+
+    def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
+        with closing(RawStream(shard)) as stream:
+            blocks = self._blocks(Window(stream), block_size)
+            held = next(blocks, None)
+            alone, counted = True, 0
+            for following in blocks:
+                assert held is not None
+                yield held
+                alone, counted, held = False, counted + held[0].size, following
+            if held is None:
+                return
+            block, table = held
+            if block.chain != SEEKABLE:
+                block = block._replace(size=max(shard.size - counted, 1))
+                if alone and block.offset == 0 and shard.size <= MAX_BLOCK:
+                    block = block._replace(checksum=stream.stored.hash.intdigest(), chain=SEEKABLE)
+            yield block, table
+
+    def decode(self, pieces: Sequence[Piece]) -> Table:
+        for shard, block, data in pieces:
+            _check_size(shard, block)
+            if shard.compression is None and len(data) != block.raw_size:
+                raise changed(shard, block.offset)
+        starts = [0, *accumulate(piece.block.raw_size for piece in pieces)]
+        spans = [
+            Span(shard, block.offset, start, block.raw_size, block.records)
+            for (shard, block, _), start in zip(pieces, starts, strict=False)
+        ]
+        if _lie_together(pieces):
+            return self.parse(np.lib.stride_tricks.as_strided(pieces[0].data, (starts[-1],), (1,)), spans)
+        raw = np.empty(starts[-1], np.uint8)
+        for piece, span in zip(pieces, spans, strict=True):
+            inflate_into(raw[span.start : span.start + span.size], piece)
+        return self.parse(raw, spans)
+
+    def open(self, shard: Shard, chain: int) -> Cursor:
+        return _StreamCursor(self, RawStream(shard))
+
+    def _blocks(self, window: Window, block_size: int) -> Iterator[tuple[Block, Table]]:
+        counted = 0
+        for size, records, table in self.cut(window, block_size):
+            block = Block(window.offset, size, size, records, checksum(window.peek(size).data))
+            _check_size(window.shard, block)
+            window.skip(size)
+            if records and window.shard.compression:
+                block = block._replace(size=max(window.stored_offset() - counted, 1), chain=0)
+                counted += block.size
+            if records:
+                yield block, table
+        # A container's own checks come at its very end.
+        while rest := len(window.peek(_STEP)):
+            window.skip(rest)
+
+
+class _StreamCursor(Cursor):
+    def __init__(self, format: ByteFormat, stream: RawStream) -> None:
+        self._format = format
+        self._stream = stream
+        self._window = Window(stream)
+
+    def read(self, block: Block) -> Table:
+        window, shard = self._window, self._stream.shard
+        if block.offset < window.offset:
+            raise ValueError(f"the block at byte {block.offset:,} of {shard.location} lies behind the cursor")
+        _check_size(shard, block)
+        window.skip(block.offset - window.offset)
+        raw = window.peek(block.raw_size)
+        window.skip(len(raw))
+        if len(raw) != block.raw_size or checksum(raw.data) != block.checksum:
+            raise changed(shard, block.offset)
+        return self._format.parse(raw, [Span(shard, block.offset, 0, len(raw), block.records)])
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def changed(shard: Shard, offset: int) -> DataError:
+    """The error for a block that is not what the index says it is."""
+    return DataError(
+        f"the block at byte {offset:,} of {shard.location} does not match the index, so the file is damaged or has "
+        "changed; restore it, or index it again"
+    )
+
+
+def _check_size(shard: Shard, block: Block) -> None:
+    if not 0 <= block.raw_size <= MAX_BLOCK:
+        raise DataError(
+            f"the block at byte {block.offset:,} of {shard.location} has {block.raw_size:,} bytes, above the limit "
+            f"of {MAX_BLOCK:,}; store smaller records"
+        )
+
+
+def _lie_together(pieces: Sequence[Piece]) -> bool:
+    """Whether the pieces are plain and follow each other in one allocation, which any of them keeps alive."""
+    if not pieces or any(piece.shard.compression for piece in pieces):
+        return False
+    arrays = [piece.data for piece in pieces]
+    return arrays[0].ctypes.data % 16 == 0 and all(
+        left.base is not None and left.base is right.base and left.ctypes.data + len(left) == right.ctypes.data
+        for left, right in pairwise(arrays)
+    )
