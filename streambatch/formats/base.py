@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -45,6 +45,8 @@ class Shard:
     location: Location
     size: int
     compression: Literal["gzip", "zstd"] | None
+    notes: bytearray = field(default_factory=bytearray, compare=False, repr=False)
+    """What a format needs besides the blocks to read this shard. `scan` fills it in, and the index keeps it."""
 
 
 class Block(NamedTuple):
