@@ -1,0 +1,135 @@
+"""A disk cache of blocks that any number of processes share, and that no crash can corrupt.
+
+An entry is named by its content's checksum and checked whenever it is read. So it can be written in place: one that is
+half written or damaged is a miss, and a replaced dataset simply asks for other names. The space in use is the length of
+a tally file, to which every writer appends a byte per page. The folder is scanned only when the tally passes the limit.
+"""
+
+import fcntl
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+
+from streambatch.arguments import byte_size
+from streambatch.storage.location import Location
+
+DEFAULT_SIZE = "20GB"
+_PAGE = 4096
+_KEPT_BY_EVICTION = 0.9
+_ENTRY = re.compile(r"[0-9a-f]{16}-(\d+)\.block")
+
+
+@dataclass(frozen=True)
+class BlockCache:
+    """At most `limit` bytes of blocks in `folder`. Those that were used longest ago leave first."""
+
+    folder: Path
+    limit: int
+
+    @classmethod
+    def of(cls, cache: Any) -> Self | None:
+        """Make sense of what a user passed as `cache=`: None, True, a folder, or a folder and a size."""
+        if cache is None or cache is False:
+            return None
+        if isinstance(cache, cls):
+            return cache
+        if cache is True:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "streambatch")
+        folder, size = cache if isinstance(cache, tuple | list) and len(cache) == 2 else (cache, DEFAULT_SIZE)
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f'cache must be True, a folder, or a pair such as ("/scratch", "100GB"), not {cache!r}')
+        if isinstance(cache, str) and re.fullmatch(r"[\d.]+\s*[kmgt]i?b", cache, re.IGNORECASE):
+            raise ValueError(f"cache={cache!r} is a size without a folder; pass cache=(folder, {cache!r})")
+        location = Location(folder)
+        if not location.is_local:
+            raise ValueError(f"the cache must be a folder on this machine, not {location}")
+        return cls(Path(location.url, "streambatch-blocks-1"), byte_size("the cache's size", size))
+
+    def get(self, checksum: int, size: int) -> bytes | None:
+        path = self._path(checksum, size)
+        try:
+            with open(path, "rb") as entry:
+                data = entry.read(size)
+        except OSError:
+            return None
+        if len(data) != size or xxhash.xxh3_64_intdigest(data) != checksum:
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return data
+
+    def put(self, checksum: int, data: bytes | bytearray | memoryview) -> None:
+        """Keep a block if there is room. A cache that cannot be written costs speed only, so that is just logged."""
+        size = memoryview(data).nbytes
+        if _pages(size) * _PAGE > self.limit:
+            return
+        path = self._path(checksum, size)
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            if self._reserve(_pages(size)):
+                path.parent.mkdir(exist_ok=True)
+                with suppress(FileExistsError), open(path, "xb") as entry:
+                    entry.write(data)
+        except OSError as error:
+            with suppress(OSError):
+                path.unlink()
+            _warn_once(self.folder, error.strerror)
+
+    def _path(self, checksum: int, size: int) -> Path:
+        name = f"{checksum:016x}-{size}.block"
+        return self.folder / name[:2] / name
+
+    def _reserve(self, pages: int) -> bool:
+        """Count `pages` as used, evicting if need be. False if there is no room because another is still evicting."""
+        with open(self.folder / "tally", "ab", buffering=0) as tally:
+            tally.write(bytes(pages))
+            used = tally.tell()
+            lost_count = used == pages
+            if used * _PAGE <= self.limit and not lost_count:
+                return True
+            try:
+                fcntl.flock(tally, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The kernel releases it when a process dies.
+            except BlockingIOError:
+                return lost_count
+            try:
+                tally.truncate(self._evict(pages) + pages)
+            finally:
+                fcntl.flock(tally, fcntl.LOCK_UN)  # Closing would not do if a child has been forked meanwhile.
+            return True
+
+    def _evict(self, wanted: int) -> int:
+        """Make room for `wanted` pages, and some to spare. Returns the pages still in use."""
+        entries = sorted(self._entries())
+        used = sum(pages for _, pages, _ in entries)
+        if (used + wanted) * _PAGE > self.limit:
+            for _, pages, path in entries:
+                if (used + wanted) * _PAGE <= self.limit * _KEPT_BY_EVICTION:
+                    break
+                path.unlink(missing_ok=True)
+                used -= pages
+        return used
+
+    def _entries(self) -> Iterator[tuple[int, int, Path]]:
+        """When each entry was last used, its pages once it is complete, and its path."""
+        for path in self.folder.glob("??/*.block"):
+            if match := _ENTRY.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    yield path.lstat().st_mtime_ns, _pages(int(match[1])), path
+
+
+def _pages(size: int) -> int:
+    return size // _PAGE + (size % _PAGE > 0 or size == 0)
+
+
+@cache
+def _warn_once(folder: Path, reason: str | None) -> None:
+    logging.getLogger("streambatch").warning("cannot add to the cache in %s (%s); reading goes on", folder, reason)

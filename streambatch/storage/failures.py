@@ -1,0 +1,99 @@
+"""What a driver's exception means: whether to try again, and what to tell the user."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from streambatch.errors import StorageError
+from streambatch.storage.address import Address, printable
+from streambatch.storage.store import not_found
+
+# By name, because the libraries that define them (aiohttp, botocore, httpx, requests, Azure) are optional.
+_PASSING = {
+    *("TimeoutError", "ConnectionError", "EOFError", "gaierror", "IncompleteRead", "IncompleteReadError"),
+    *("ClientConnectionError", "ClientPayloadError", "HttpProcessingError", "HTTPClientError", "ResponseParserError"),
+    *("TransportError", "ChunkedEncodingError", "Timeout", "ServiceRequestError", "ServiceResponseError"),
+    *("FlexibleChecksumError", "ChecksumError"),
+}
+_LASTING = {"SSLCertVerificationError", "ClientConnectorCertificateError", "NoCredentialsError"}
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection|headers|cookies", re.IGNORECASE)
+
+
+class BadReply(Exception):
+    """An HTTP reply that is neither the data nor a redirect."""
+
+    def __init__(self, status: int, retry_after: float = 0) -> None:
+        super().__init__(f"HTTP {status}")
+        self.status = status
+        self.retry_after = retry_after
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status of the failure, wherever its driver keeps it."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):
+            found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+        else:
+            found = [getattr(holder, name, None) for holder in (cause, response) for name in ("status", "status_code")]
+            found.append(vars(cause).get("code"))
+        for status in found:
+            if isinstance(status, int) and 300 <= status < 600:
+                return status
+    return None
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the same request could succeed later. The causes count too: drivers call a busy server "not found"."""
+    kinds = _kinds(error)
+    status = status_of(error)
+    if kinds & _LASTING:
+        return False
+    return bool(kinds & _PASSING) or status in (408, 429) or (status is not None and status >= 500 and status != 501)
+
+
+def final_error(error: BaseException, file: Address, options: Mapping[str, Any]) -> OSError:
+    """The error to raise for a failure that trying again cannot help."""
+    status = status_of(error)
+    if status in (401, 403) or isinstance(error, PermissionError) or "NoCredentialsError" in _kinds(error):
+        return PermissionError(
+            f"access to {file} was refused ({describe(error, file, options)}); check the credentials and storage_options"
+        )
+    if status in (404, 410) or isinstance(error, FileNotFoundError):
+        return not_found(file)
+    return StorageError(
+        f"a request for {file} failed ({describe(error, file, options)}); check the URL and storage_options"
+    )
+
+
+def describe(error: BaseException, file: Address, options: Mapping[str, Any]) -> str:
+    """A driver's message on one line, without the credentials that it may quote."""
+    text = str(error) if isinstance(error, BadReply) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    secrets = [*re.split(r"[:@]", file.login), *re.findall(r"=([^&]{8,})", file.query), *_secrets(options, False)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) > 3:
+            text = text.replace(secret, "***")
+    text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]+", "", text)
+    return printable(" ".join(text.split())[:300])
+
+
+def _secrets(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _secrets(inner, secret or bool(_SECRET_OPTION.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _secrets(inner, secret)
+    elif secret and isinstance(value, str):
+        yield value
+
+
+def _kinds(error: BaseException) -> set[str]:
+    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    return causes

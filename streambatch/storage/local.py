@@ -1,0 +1,137 @@
+"""Files on this machine."""
+
+import errno
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from stat import S_ISDIR, S_ISREG
+from typing import BinaryIO
+
+from streambatch.errors import DataError, StorageError
+from streambatch.storage import patterns
+from streambatch.storage.address import Address
+from streambatch.storage.store import Listing, Stat, Store, cut_short, not_found
+
+
+class LocalStore(Store):
+    def read(self, file: Address, start: int, end: int | None) -> bytes:
+        with self.open(file) as stream:
+            if (end or start) > os.fstat(stream.fileno()).st_size:
+                raise cut_short(file, end or start)
+            stream.seek(start)
+            data = stream.read(-1 if end is None else end - start)
+        if end is not None and len(data) < end - start:
+            raise cut_short(file, end)
+        return data
+
+    def fetch(self, file: Address, start: int, end: int | None) -> Future[bytes]:
+        future: Future[bytes] = Future()
+        try:
+            future.set_result(self.read(file, start, end))
+        except (OSError, DataError) as error:
+            future.set_exception(error)
+        return future
+
+    def read_into(self, file: Address, out: memoryview, start: int) -> None:
+        try:
+            descriptor = os.open(file.path, os.O_RDONLY)
+            try:
+                done = 0
+                while done < len(out) and (count := os.preadv(descriptor, [out[done:]], start + done)):
+                    done += count
+            finally:
+                os.close(descriptor)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise not_found(file) from None
+        if done < len(out):
+            raise cut_short(file, start + len(out))
+
+    def open(self, file: Address) -> BinaryIO:
+        self.stat(file)  # Opening a pipe would wait for its writer.
+        return open(file.path, "rb")
+
+    @contextmanager
+    def create(self, file: Address) -> Iterator[BinaryIO]:
+        folder = os.path.dirname(file.path)
+        os.makedirs(folder, exist_ok=True)
+        temporary = os.path.join(folder, f".streambatch-{os.urandom(8).hex()}.tmp")
+        try:
+            with open(temporary, "xb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            os.replace(temporary, file.path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
+        _sync_folder(folder)
+
+    def stat(self, file: Address) -> Stat:
+        try:
+            status = os.stat(file.path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise not_found(file) from None
+        if S_ISDIR(status.st_mode):
+            raise not_found(file)
+        if not S_ISREG(status.st_mode):
+            raise StorageError(f"{file} is a pipe or a device, which cannot be read by range; save it to a file first")
+        return _stat(status)
+
+    def files(self, folder: Address, pattern: str) -> Listing:
+        matches = patterns.matcher(pattern)
+        found = []
+        for name in _walk(folder.path, pattern.split("/"), frozenset()):
+            if matches(name) and (status := _status(folder.child(name))) and S_ISREG(status.st_mode):
+                found.append((name, _stat(status)))
+        return found
+
+    def remove(self, file: Address) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(file.path)
+
+
+def _stat(status: os.stat_result) -> Stat:
+    return Stat(status.st_size, str(status.st_mtime_ns))
+
+
+def _status(file: Address) -> os.stat_result | None:
+    """None for a file that has just gone. A link to nothing is an error, because it may stand for a missing shard."""
+    try:
+        return os.stat(file.path)
+    except FileNotFoundError:
+        if os.path.islink(file.path) and not file.name.startswith("."):
+            raise FileNotFoundError(f"{file} is a link to a file that does not exist; repair or remove it") from None
+        return None
+
+
+def _walk(folder: str, parts: list[str], above: frozenset[str]) -> Iterator[str]:
+    """Relative paths of all but folders, entering only those that the pattern's `parts` allow. Links are followed."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    try:
+        with os.scandir(folder) as scan:
+            entries = list(scan)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    inner = parts if parts[0] == "**" else parts[1:]
+    for entry in entries:
+        if not entry.is_dir():
+            yield entry.name
+        elif inner and fnmatchcase(entry.name, parts[0]) and entry.name != "lost+found":
+            yield from (f"{entry.name}/{name}" for name in _walk(entry.path, inner, above | {real}))
+
+
+def _sync_folder(folder: str) -> None:
+    """Make a rename outlast a power cut, so that a manifest never survives without its shards."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network filesystems cannot.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,59 @@
+"""The interface between a `Location` and the place that holds its bytes."""
+
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple
+
+from streambatch.errors import DataError
+from streambatch.storage.address import Address
+
+
+class Stat(NamedTuple):
+    """A file's size, and a stamp that changes with its content (empty where the store offers nothing of the kind)."""
+
+    size: int
+    stamp: str
+
+
+Listing = list[tuple[str, Stat]]
+"""Files by their paths relative to a folder."""
+
+
+class Store(ABC):
+    """The methods of `Location`, which documents them, for one kind of store. Safe to use from several threads."""
+
+    @abstractmethod
+    def read(self, file: Address, start: int, end: int | None) -> bytes: ...
+
+    @abstractmethod
+    def fetch(self, file: Address, start: int, end: int | None) -> Future[bytes]: ...
+
+    @abstractmethod
+    def read_into(self, file: Address, out: memoryview, start: int) -> None: ...
+
+    @abstractmethod
+    def open(self, file: Address) -> BinaryIO: ...
+
+    @abstractmethod
+    def create(self, file: Address) -> AbstractContextManager[BinaryIO]: ...
+
+    @abstractmethod
+    def stat(self, file: Address) -> Stat: ...
+
+    @abstractmethod
+    def files(self, folder: Address, pattern: str) -> Listing:
+        """The files whose paths relative to `folder` match a glob pattern, in any order."""
+
+    @abstractmethod
+    def remove(self, file: Address) -> None: ...
+
+
+def not_found(file: Address) -> FileNotFoundError:
+    return FileNotFoundError(f"there is no file at {file}")
+
+
+def cut_short(file: Address, needed: int) -> DataError:
+    return DataError(
+        f"{file} has fewer than the {needed:,} bytes expected: it was cut short or replaced; copy or write it again"
+    )
