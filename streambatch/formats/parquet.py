@@ -1,0 +1,186 @@
+"""Parquet files. A run of small row groups is a seekable block, and a large row group is a chain.
+
+A chain has the number of its first row group, and a chain's block has the number of its first row as its offset.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streambatch.arguments import listed
+from streambatch.columns import ABSENT, Objects, Table
+from streambatch.errors import DataError, StorageError
+from streambatch.formats.base import Block, Cursor, Decoding, Field, Format, Piece, Shard, checksum
+from streambatch.formats.parquet_columns import join, to_column
+from streambatch.formats.parquet_file import WINDOW, CheckedFile, Footer, Footers, changed, digest
+
+SEEKABLE_BLOCKS = 4
+"""A row group up to this many times the block size is read in one piece."""
+
+_FIRST_ROWS = 16
+_MOST_ROWS = 1 << 16
+
+
+class Parquet(Format):
+    def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
+        super().__init__(fields, decoding)
+        self._footers = Footers()
+        self._wanted = [name for name in fields if decoding.fields is None or name in decoding.fields]
+
+    def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
+        with _explained(shard):
+            footer = Footer.scan(shard)
+            for groups in _runs(footer, block_size):
+                small = _scan_seekable(shard, footer, groups, block_size)
+                for block, rows in [small] if small else _scan_chain(shard, footer, groups, block_size):
+                    rows.validate(full=True)
+                    yield block, self._table(rows)
+
+    def decode(self, pieces: Sequence[Piece]) -> Table:
+        tables = [self._decode(piece) for piece in pieces]
+        return {name: join([table[name] for table in tables]) for name in tables[0]}
+
+    def open(self, shard: Shard, chain: int) -> Cursor:
+        with _explained(shard):
+            footer = self._footers.of(shard)
+            groups = range(chain, len(footer.rows))
+            return _Chain(self, shard, _Rows(CheckedFile(shard, footer), footer, groups, self._wanted))
+
+    def _decode(self, piece: Piece) -> Table:
+        shard, block, data = piece
+        with _explained(shard):
+            footer = self._footers.of(shard)
+            groups = np.flatnonzero((block.offset <= footer.starts) & (footer.starts < block.offset + block.size))
+            file = CheckedFile(shard, footer, (block.offset, data))
+            with closing(_Rows(file, footer, groups.tolist(), self._wanted)) as rows:
+                return self._table(rows.take(block.records))
+
+    def _table(self, rows: Any) -> Table:
+        present = set(rows.schema.names)
+        names = self._wanted if self.fields else rows.schema.names
+        return {
+            name: to_column(rows.column(name), self.fields.get(name))
+            if name in present
+            else Objects.of([ABSENT] * rows.num_rows)
+            for name in names
+        }
+
+
+class _Rows:
+    """The rows of some row groups, front to back, in batches of any size. It starts no thread."""
+
+    def __init__(self, file: CheckedFile, footer: Footer, groups: Sequence[int], names: list[str] | None) -> None:
+        self._file = file
+        self._reader = pq.ParquetFile(file, metadata=footer.metadata, buffer_size=WINDOW, pre_buffer=False).reader
+        schema = self._reader.schema_arrow
+        if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
+            raise pa.ArrowInvalid(f"several columns are named {listed(repeated)}")
+        wanted = set(schema.names if names is None else names)
+        columns = [number for number, path in enumerate(self._reader.column_paths) if path[0] in wanted]
+        groups = [group for group in groups if footer.rows[group]]
+        # With no column to read pyarrow ignores changes of batch size, so read one that nobody looks at.
+        self._batches = self._reader.iter_batches(1, groups, column_indices=columns or [0], use_threads=False)
+
+    def take(self, count: int) -> Any:
+        parts = []
+        while count > 0:
+            self._reader.set_batch_size(count)
+            parts.append(next(self._batches, None))
+            if parts[-1] is None or len(parts[-1]) > count:
+                raise pa.ArrowInvalid("a row group does not have the rows that the footer promises")
+            count -= len(parts[-1])
+        return _joined(parts)
+
+    def sized(self, count: int, block_size: int) -> Iterator[Any]:
+        """Take `count` rows in batches of about `block_size` bytes. The footer knows only encoded sizes."""
+        step, parts, size = _FIRST_ROWS, [], 0
+        while count:
+            parts.append(self.take(min(step, count)))
+            count, size = count - len(parts[-1]), size + parts[-1].nbytes
+            step = min(max(step * block_size // (4 * parts[-1].nbytes + 1), 1), 4 * step, _MOST_ROWS)
+            if size >= block_size or not count:
+                yield _joined(parts)
+                parts, size = [], 0
+
+    def close(self) -> None:
+        self._batches.close()
+        self._file.close()
+
+
+class _Chain(Cursor):
+    def __init__(self, parquet: Parquet, shard: Shard, rows: _Rows) -> None:
+        self._parquet, self._shard, self._rows = parquet, shard, rows
+        self._position = 0
+
+    def read(self, block: Block) -> Table:
+        if block.offset < self._position:
+            raise changed(self._shard)
+        with _explained(self._shard):
+            while self._position < block.offset:
+                self._position += len(self._rows.take(min(block.offset - self._position, max(block.records, 64))))
+            self._position += block.records
+            return self._parquet._table(self._rows.take(block.records))
+
+    def close(self) -> None:
+        self._rows.close()
+
+
+def _joined(batches: list[Any]) -> Any:
+    return batches[0] if len(batches) == 1 else pa.Table.from_batches(batches).combine_chunks().to_batches()[0]
+
+
+def _runs(footer: Footer, block_size: int) -> Iterator[list[int]]:
+    """Gather tiny row groups that follow one another in the file. Empty ones are left out."""
+    run: list[int] = []
+    size = 0
+    for group in np.flatnonzero(footer.rows).tolist():
+        more = max(footer.metadata.row_group(group).total_byte_size, footer.ends[group] - footer.starts[group])
+        if run and size + more > block_size:
+            yield run
+            run, size = [], 0
+        run.append(group)
+        size += more
+    if run:
+        yield run
+
+
+def _scan_seekable(shard: Shard, footer: Footer, groups: list[int], block_size: int) -> tuple[Block, Any] | None:
+    """Make one block of row groups, unless they are too large or other row groups lie among their bytes."""
+    start, end, limit = int(footer.starts[groups].min()), int(footer.ends[groups].max()), SEEKABLE_BLOCKS * block_size
+    if end - start > limit or np.count_nonzero((start <= footer.starts) & (footer.starts < end)) != len(groups):
+        return None
+    data, count = shard.location.read(start, end), sum(footer.rows[group] for group in groups)
+    with closing(_Rows(CheckedFile(shard, footer, (start, data), scanning=True), footer, groups, None)) as reader:
+        rows = next(reader.sized(count, limit))
+    return (Block(start, end - start, max(rows.nbytes, 1), count, checksum(data)), rows) if len(rows) == count else None
+
+
+def _scan_chain(shard: Shard, footer: Footer, groups: list[int], block_size: int) -> Iterator[tuple[Block, Any]]:
+    count, stored = sum(footer.rows[group] for group in groups), int((footer.ends - footer.starts)[groups].sum())
+    row, noted = 0, len(shard.notes)
+    with closing(_Rows(CheckedFile(shard, footer, scanning=True), footer, groups, None)) as reader:
+        for rows in reader.sized(count, block_size):
+            end = row + len(rows)
+            # Windows do the checking. This only makes the dataset's fingerprint follow the content.
+            content = digest(shard.notes[noted:]) if end == count else footer.checksum
+            share = stored * end // count - stored * row // count
+            yield Block(row, max(share, 1), max(rows.nbytes, 1), len(rows), content, groups[0]), rows
+            row = end
+
+
+@contextmanager
+def _explained(shard: Shard) -> Iterator[None]:
+    try:
+        yield
+    except (StorageError, FileNotFoundError, PermissionError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        raise DataError(
+            f"{shard.location} cannot be read as Parquet: {str(error).strip()!r}; "
+            "restore the file or leave it out of the source"
+        ) from error
