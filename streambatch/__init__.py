@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from streambatch.errors import DataError as DataError
     from streambatch.errors import StorageError as StorageError
+    from streambatch.writer import ShardWriter as ShardWriter
+    from streambatch.writer import commit as commit
+    from streambatch.writer import write_parallel as write_parallel
 
 # Names are imported on first use, so that writing data and the command line never wait for torch.
 _HOMES = {
     "DataError": "errors",
     "StorageError": "errors",
+    "ShardWriter": "writer",
+    "commit": "writer",
+    "write_parallel": "writer",
 }
 __all__ = sorted(_HOMES)
 

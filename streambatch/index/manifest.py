@@ -1,0 +1,180 @@
+"""The manifest: the small, checksummed file that commits a dataset and says where the rest of its index is."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
+
+import numpy as np
+
+from streambatch.errors import DataError
+from streambatch.formats.base import Field, checksum
+from streambatch.index.merge import Measure
+from streambatch.storage import Location
+
+VERSION = 1
+MANIFEST = "streambatch.json"
+OWN_FORMAT = "streambatch"
+MAX_RECORDS = 10**11
+
+_MAX_MANIFEST = 32 << 20
+_INDEX_FILE = r"streambatch-index-[0-9a-f]{16}\.bin"
+_OWN_FILE = re.compile(
+    rf"streambatch\.json|{_INDEX_FILE}|streambatch-part-[\w.-]+\.json|\.streambatch-[0-9a-f]{{16}}\.tmp"
+    r"|streambatch-([\w.-]+-)?[0-9a-f]{12}-\d{5,}\.tar(\.zst)?"
+)
+_KINDS = get_args(get_type_hints(Field)["kind"])
+_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64|128)|complex(64|128|256)")
+_COLUMN_DTYPE = re.compile(r"\|(b1|[ui]1|S[1-9]\d?)|<([ui][248]|f8)")
+
+T = TypeVar("T")
+
+
+def is_own_file(name: str) -> bool:
+    """Whether streambatch wrote a file of this name: a shard, index, part or manifest, whole or in the making.
+
+    A folder that has such files but no `MANIFEST` is an unfinished dataset.
+    """
+    return _OWN_FILE.fullmatch(name) is not None
+
+
+class Section(NamedTuple):
+    """A range of the index file, with the checksum of its bytes."""
+
+    offset: int
+    size: int
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    records: int
+    fingerprint: str
+    fields: Mapping[str, Field]
+    index_name: str
+    index: Section
+    shards: Section
+    blocks: Section
+    columns: Mapping[Measure, tuple[np.dtype[Any], Section] | None]
+    notes: Mapping[str, Any]
+
+    def to_bytes(self) -> bytes:
+        columns = [
+            {"path": measure.path, "of": measure.of}
+            | ({"dtype": stored[0].str, **_section_json(stored[1])} if stored else {})
+            for measure, stored in self.columns.items()
+        ]
+        body = {
+            "version": VERSION,
+            "format": self.format,
+            "records": self.records,
+            "fingerprint": self.fingerprint,
+            "fields": fields_to_json(self.fields),
+            "index": {"name": self.index_name, **_section_json(self.index)},
+            "shards": _section_json(self.shards),
+            "blocks": _section_json(self.blocks),
+            "columns": columns,
+            "notes": self.notes,
+        }
+        return json.dumps({**body, "checksum": _digest(body)}, indent=1).encode() + b"\n"
+
+
+def read_manifest(file: Location) -> Manifest:
+    """Fetch and check a manifest, in one request. Raises `FileNotFoundError` if there is none."""
+    data = file.read()
+    with reporting_damage(file):
+        require(len(data) <= _MAX_MANIFEST, f"it has {len(data)} bytes")
+        body = typed(json.loads(data), dict)
+        if typed(body["version"], int) > VERSION:
+            raise DataError(
+                f"{file} has format version {body['version']}, but this streambatch reads version {VERSION}; "
+                "upgrade streambatch"
+            )
+        require(body.pop("checksum") == _digest(body) and body["version"] == VERSION, "its checksum is wrong")
+        return _parse(body)
+
+
+def _parse(body: dict[str, Any]) -> Manifest:
+    records = typed(body["records"], int)
+    require(0 <= records <= MAX_RECORDS, f"it claims {records} records")
+    require(re.fullmatch(_INDEX_FILE, body["index"]["name"]), f"it names the index {body['index']['name']!r}")
+    require(body["format"] in (OWN_FORMAT, "webdataset", "jsonl", "text", "parquet"), f"format {body['format']!r}")
+    index = _section(body["index"], 2**62)
+    columns: dict[Measure, tuple[np.dtype[Any], Section] | None] = {}
+    for entry in body["columns"]:
+        measure = Measure(tuple(typed(key, str) for key in typed(entry["path"], list)), entry["of"])
+        require(measure.path and (type(measure.of) is int or measure.of in ("value", "given", "inside")), "a column")
+        columns[measure] = None
+        if "dtype" in entry:
+            require(_COLUMN_DTYPE.fullmatch(entry["dtype"]), f"a column has dtype {entry['dtype']!r}")
+            dtype, section = np.dtype(entry["dtype"]), _section(entry, index.size)
+            require(section.size in (dtype.itemsize, records * dtype.itemsize), f"a column has {section.size} bytes")
+            columns[measure] = dtype, section
+    fields = fields_from_json(body["fields"])
+    for field in fields.values():
+        numeric = field.kind in ("array", "number")
+        require(_DTYPE.fullmatch(field.dtype or "") if numeric else field.dtype is None, f"dtype {field.dtype!r}")
+    shards, blocks = _section(body["shards"], index.size), _section(body["blocks"], index.size)
+    require(re.fullmatch("[0-9a-f]{32}", body["fingerprint"]), "its fingerprint is malformed")
+    return Manifest(
+        body["format"], records, body["fingerprint"], fields, body["index"]["name"], index, shards, blocks, columns,
+        typed(body["notes"], dict),
+    )  # fmt: skip
+
+
+def _digest(body: dict[str, Any]) -> str:
+    return f"{checksum(json.dumps(body, sort_keys=True, separators=(',', ':')).encode()):016x}"
+
+
+def _section_json(section: Section) -> dict[str, Any]:
+    return {"offset": section.offset, "size": section.size, "checksum": f"{section.checksum:016x}"}
+
+
+def _section(entry: dict[str, Any], end: int) -> Section:
+    offset, size = typed(entry["offset"], int), typed(entry["size"], int)
+    require(0 <= offset <= offset + size <= end, f"{size} bytes at {offset} lie outside the index")
+    return Section(offset, size, int(entry["checksum"], 16))
+
+
+def fields_to_json(fields: Mapping[str, Field]) -> list[dict[str, Any]]:
+    return [{"name": name, **vars(field)} for name, field in fields.items()]
+
+
+def fields_from_json(entries: list[dict[str, Any]]) -> dict[str, Field]:
+    fields = {}
+    for entry in entries:
+        kind, dtype, shape, tensor = entry["kind"], entry["dtype"], entry["shape"], entry["tensor"]
+        require(kind in _KINDS and (kind == "array") == (shape is not None), f"a field has kind {kind!r}")
+        require(all(name is None or re.fullmatch(r"[a-z]\w*", name) for name in (dtype, tensor)), "a field's dtype")
+        require(all(size is None or 0 <= typed(size, int) < 2**48 for size in shape or ()), f"shape {shape!r}")
+        axes = None if shape is None else tuple(shape)
+        fields[typed(entry["name"], str)] = Field(kind, dtype, axes, tensor, typed(entry["optional"], bool))
+    return fields
+
+
+def require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def typed(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise ValueError(f"it has {type(value).__name__} where {kind.__name__} belongs")
+    return value
+
+
+@contextmanager
+def reporting_damage(file: Location) -> Iterator[None]:
+    """Turn whatever goes wrong in making sense of a stored file into one `DataError`."""
+    try:
+        yield
+    except DataError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise DataError(
+            f"{file} is damaged ({problem[:200]}); restore it from a copy, or write or index the data again"
+        ) from None

@@ -1,0 +1,229 @@
+"""Saving and loading an index, for shards of any format.
+
+    measurer = Measurer()                        # fed one shard's records or tables
+    shard_index = ShardIndex(shard, stamp, blocks, *measurer.finish())
+    index = save(folder, "jsonl", [shard_index, ...])
+    index = load(folder)
+    unchanged = [one for one in shard_indexes(index) if one.stamp == ...]
+
+An index is two files: one index file named after its content, and the manifest, which is written last.
+"""
+
+import base64
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+
+from streambatch.columns import Array, Ints
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Blocks, Field, Shard
+from streambatch.index.manifest import (
+    MANIFEST,
+    OWN_FORMAT,
+    Manifest,
+    Section,
+    fields_from_json,
+    fields_to_json,
+    read_manifest,
+    reporting_damage,
+    require,
+    typed,
+)
+from streambatch.index.merge import Columns, Measure, Merger
+from streambatch.index.schema import settle
+from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_section
+from streambatch.storage import Location
+
+_BLOCK_ROWS = ("shard", *Block._fields)
+_SHARD_COLUMNS = ("name", "size", "compression", "stamp", "notes", "schema")
+_RELATIVE = re.compile(r"[^./\\%:?#\0][^/\\%:?#\0]*(/[^./\\%:?#\0][^/\\%:?#\0]*)*")
+
+
+@dataclass(frozen=True)
+class ShardIndex:
+    """All that an index knows of one shard. It can be pickled.
+
+    `stamp` is any text that changes with the shard. `fields` and `columns` come from `Measurer.finish`. `given`
+    has lengths that were worked out otherwise, one number per record; they go before a field of the same name.
+    """
+
+    shard: Shard
+    stamp: str
+    blocks: Sequence[Block]
+    fields: Mapping[str, Field]
+    columns: Columns
+    given: Mapping[str, Array] = field(default_factory=dict)
+
+
+class IndexBuilder:
+    """Takes shards in order, spilling their columns to a temporary file, and saves them as one index."""
+
+    def __init__(self, folder: Location, format: str) -> None:
+        self._folder, self._format = folder, format
+        self._merger = Merger()
+        self._table: dict[str, list[Any]] = {key: [] for key in _SHARD_COLUMNS}
+        self._schemas: dict[tuple[tuple[str, Field], ...], int] = {}
+        self._blocks: list[Ints] = [np.empty((len(_BLOCK_ROWS), 0), np.int64)]
+
+    def add(self, one: ShardIndex) -> None:
+        rows = [(len(self._blocks) - 1, *block._replace(checksum=_signed(block.checksum))) for block in one.blocks]
+        self._blocks.append(np.array(rows, "<i8").reshape(-1, len(_BLOCK_ROWS)).T)
+        given = {Measure((name,), "given"): np.asarray(data) for name, data in one.given.items()}
+        self._merger.add(sum(block.records for block in one.blocks), one.fields, {**one.columns, **given})
+        schema = self._schemas.setdefault(tuple(one.fields.items()), len(self._schemas))
+        notes = base64.b64encode(one.shard.notes).decode()
+        row = self._name(one.shard.location), one.shard.size, one.shard.compression, one.stamp, notes, schema
+        for column, value in zip(self._table.values(), row, strict=True):
+            column.append(value)
+
+    def _name(self, location: Location) -> str:
+        name = str(location).removeprefix(str(self._folder).rstrip("/") + "/")
+        if _RELATIVE.fullmatch(name):
+            return name
+        return location.url if location.is_local else str(location)
+
+    def save(self, notes: Mapping[str, Any] | None = None, name: str = MANIFEST) -> StoredIndex:
+        merger = self._merger
+        fields = {name: settle(draft) for name, draft in merger.fields.items()}
+        blocks = np.ascontiguousarray(np.concatenate(self._blocks, axis=1))
+        table = json.dumps({**self._table, "schemas": [fields_to_json(dict(pairs)) for pairs in self._schemas]})
+        fingerprint = xxhash.xxh3_128(json.dumps([self._format, fields_to_json(fields)]).encode())
+        fingerprint.update(blocks.tobytes())
+        with tempfile.SpooledTemporaryFile(1 << 20) as spool:
+            shards_at = _append(spool, [np.frombuffer(table.encode(), np.uint8)])
+            blocks_at = _append(spool, [blocks.ravel()])
+            columns = {
+                measure: None if dtype is None else (dtype, _append(spool, self._column(measure, dtype)))
+                for measure, dtype in merger.dtypes().items()
+            }
+            whole = _whole(spool)
+            manifest = Manifest(
+                self._format, merger.records, fingerprint.hexdigest(), fields,
+                f"streambatch-index-{whole.checksum:016x}.bin", whole, shards_at, blocks_at, columns, notes or {},
+            )  # fmt: skip
+            index = _open(self._folder, manifest, table.encode(), blocks.ravel().view(np.uint8))
+            with index.file.create() as out:
+                spool.seek(0)
+                shutil.copyfileobj(spool, out, 1 << 20)
+        (self._folder / name).write(manifest.to_bytes())
+        return index
+
+    def _column(self, measure: Measure, dtype: np.dtype[Any]) -> Iterable[Array]:
+        """A column's pieces, or just one value if all are the same."""
+        first = next(self._merger.pieces(measure, dtype))[:1]
+        if all((piece == first).all() for piece in self._merger.pieces(measure, dtype)):
+            return [first]
+        return self._merger.pieces(measure, dtype)
+
+    def close(self) -> None:
+        self._merger.close()
+
+
+def save(
+    folder: Location,
+    format: str,
+    shards: Iterable[ShardIndex],
+    *,
+    notes: Mapping[str, Any] | None = None,
+    name: str = MANIFEST,
+) -> StoredIndex:
+    """Merge shards, one at a time, into an index file, and then write the manifest `name`.
+
+    Shards below `folder` are stored by relative name, others by their URL without credentials. `notes` is any JSON
+    object. The same input gives the same bytes, so several processes may save at once. An earlier index's `file`
+    is left for the caller to remove.
+    """
+    with closing(IndexBuilder(folder, format)) as builder:
+        for one in shards:
+            builder.add(one)
+        return builder.save(notes, name)
+
+
+def load(folder: Location, name: str = MANIFEST) -> StoredIndex:
+    """Open an index in three requests. Raises `FileNotFoundError` only if there is no manifest."""
+    manifest = read_manifest(folder / name)
+    file = folder / manifest.index_name
+    return _open(folder, manifest, read_section(file, manifest.shards).tobytes(), read_section(file, manifest.blocks))
+
+
+def shard_indexes(index: StoredIndex) -> Iterator[ShardIndex]:
+    """Take an index apart again, to save it with other shards. This holds all its columns in memory."""
+    columns = {measure: stored and index.column(measure) for measure, stored in index.manifest.columns.items()}
+    edges = np.searchsorted(index.blocks.shard, np.arange(len(index.shards) + 1)).tolist()
+    rows = slice(0, 0)
+    for number, shard in enumerate(index.shards):
+        blocks = [index.blocks[block] for block in range(edges[number], edges[number + 1])]
+        rows = slice(rows.stop, rows.stop + sum(block.records for block in blocks))
+        own = {measure: None if data is None else data[rows] for measure, data in columns.items()}
+        given = {m.path[0]: data for m, data in own.items() if m.of == "given" and data is not None}
+        own = {measure: data for measure, data in own.items() if measure.of != "given"}
+        yield ShardIndex(shard, index.shards.stamps[number], blocks, index.shards.drafts[number], own, given)
+
+
+def _signed(checksum: int) -> int:
+    return checksum - (checksum >> 63 << 64)
+
+
+def _append(spool: IO[bytes], pieces: Iterable[Array]) -> Section:
+    start, digest = spool.tell(), xxhash.xxh3_64()
+    for piece in pieces:
+        data = piece.view(np.uint8).data
+        digest.update(data)
+        spool.write(data)
+    return Section(start, spool.tell() - start, digest.intdigest())
+
+
+def _whole(spool: IO[bytes]) -> Section:
+    spool.seek(0)
+    digest = xxhash.xxh3_64()
+    while data := spool.read(1 << 20):
+        digest.update(data)
+    return Section(0, spool.tell(), digest.intdigest())
+
+
+def _open(folder: Location, manifest: Manifest, table: bytes, rows: Array) -> StoredIndex:
+    file = folder / manifest.index_name
+    with reporting_damage(file):
+        shards = _shard_table(folder, json.loads(table), manifest.format)
+        arrays = dict(zip(_BLOCK_ROWS, rows.view("<i8").reshape(len(_BLOCK_ROWS), -1), strict=True))
+        blocks = Blocks(**arrays | {"checksum": arrays["checksum"].view("<u8")})
+        _check_blocks(blocks, np.array(shards.sizes, np.int64), manifest)
+    return StoredIndex(manifest.format, manifest.fields, shards, blocks, manifest.fingerprint, file, manifest)
+
+
+def _shard_table(folder: Location, table: dict[str, Any], format: str) -> ShardTable:
+    names, sizes, compressions, stamps, encoded, numbers = columns = [typed(table[key], list) for key in _SHARD_COLUMNS]
+    require(len(set(map(len, columns))) == 1, "its lists of shards differ in length")
+    require(set(map(type, sizes)) <= {int} and min(sizes, default=0) >= 0, "a shard's size is not a size")
+    require(set(compressions) <= {None, "gzip", "zstd"}, "a shard has an unknown compression")
+    for name in names:
+        if not _RELATIVE.fullmatch(name):
+            require(is_absolute(name) and format != OWN_FORMAT, f"the shard {name!r} lies outside the dataset")
+    schemas = [fields_from_json(entries) for entries in table["schemas"]]
+    notes = [base64.b64decode(text) if text else b"" for text in encoded]
+    return ShardTable(folder, names, sizes, compressions, stamps, notes, [schemas[number] for number in numbers])
+
+
+def _check_blocks(blocks: Blocks, shard_sizes: Ints, manifest: Manifest) -> None:
+    def within(values: Ints, low: Any, high: Any) -> bool:
+        return bool(((values >= low) & (values <= high)).all())
+
+    require(within(blocks.shard, 0, len(shard_sizes) - 1), "a block has no shard")
+    require((np.diff(blocks.shard) >= 0).all(), "its blocks are out of order")
+    require(within(blocks.raw_size, 0, MAX_BLOCK), f"a block claims more than {MAX_BLOCK} bytes")
+    most = MAX_BLOCK if manifest.format == "parquet" else blocks.raw_size  # only Parquet has records of no bytes
+    require(within(blocks.records, 1, most), "a block claims more records than it can hold, or none")
+    require(int(blocks.records.sum()) == manifest.records, f"its blocks do not hold {manifest.records} records")
+    require(within(blocks.chain, SEEKABLE, SEEKABLE if manifest.format == OWN_FORMAT else 2**40), "a block's chain")
+    sizes, seekable = shard_sizes[blocks.shard], blocks.chain == SEEKABLE
+    require(within(blocks.size, 0, MAX_BLOCK * 2), "a block claims an impossible size")
+    require(within(blocks.offset[seekable], 0, (sizes - blocks.size)[seekable]), "a block lies outside its shard")
+    same_shard = (np.diff(blocks.shard) == 0) & seekable[1:] & seekable[:-1]
+    require((np.diff(blocks.offset) >= blocks.size[:-1])[same_shard].all(), "its blocks overlap")

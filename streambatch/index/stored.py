@@ -1,0 +1,159 @@
+"""An index as it is read from its manifest and index file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streambatch.arguments import listed, suggestion
+from streambatch.columns import Array
+from streambatch.errors import DataError
+from streambatch.formats.base import Field, Shard, checksum
+from streambatch.index.manifest import Manifest, Section, reporting_damage, require
+from streambatch.index.merge import NO_TEXT, Measure, narrowest
+from streambatch.index.model import Index
+from streambatch.storage import Location
+
+_REQUEST = 32 << 20
+
+
+@dataclass(frozen=True)
+class ShardTable(Sequence[Shard]):
+    """The shards, made when asked for. A name is relative to `folder` unless it is an absolute path or a URL."""
+
+    folder: Location
+    names: list[str]
+    sizes: list[int]
+    compressions: list[Literal["gzip", "zstd"] | None]
+    stamps: list[str]
+    notes: list[bytes]
+    drafts: list[dict[str, Field]]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @overload
+    def __getitem__(self, number: int) -> Shard: ...
+    @overload
+    def __getitem__(self, number: slice) -> list[Shard]: ...
+    def __getitem__(self, number: int | slice) -> Shard | list[Shard]:
+        if isinstance(number, slice):
+            return [self[i] for i in range(len(self))[number]]
+        name = self.names[number]
+        location = Location(name, self.folder.storage_options) if is_absolute(name) else self.folder / name
+        return Shard(location, self.sizes[number], self.compressions[number], bytearray(self.notes[number]))
+
+
+def is_absolute(name: str) -> bool:
+    return name.startswith("/") or "://" in name
+
+
+@dataclass(frozen=True, eq=False)
+class StoredIndex(Index):
+    """`file` is the index file. `manifest.index` has its size and checksum, and `manifest.notes` what `save` got."""
+
+    shards: ShardTable
+    file: Location
+    manifest: Manifest
+
+    def lengths(self, name: str, axis: int = 0) -> Array:
+        measure = self._length_measure(name, axis)
+        field = self.fields.get(name) if isinstance(measure.of, int) else None
+        if field and field.shape and (size := field.shape[int(measure.of)]) is not None:
+            return np.full(self.manifest.records, size, narrowest(0, size))
+        data = self.column(measure)
+        if data.dtype.kind == "u":
+            return data
+        wrong = ~(np.isfinite(data) & (data >= 0))
+        if wrong.any():
+            record = int(wrong.argmax())
+            found = "missing" if np.isnan(data[record]) else data[record]
+            raise ValueError(f"{name!r} cannot be a length, since it is {found} in record {record}{self._choices()}")
+        whole = narrowest(0, int(data.max()))
+        return data.astype(whole) if whole and (data == np.floor(data)).all() else data
+
+    def values(self, name: str) -> Array:
+        """Numbers come as bool, int64 or floats. A missing number is NaN, and missing text is None."""
+        measure = self._find(name, "given") or self._find(name, "value")
+        if measure is None:
+            names = self.value_names()
+            raise ValueError(
+                f"the index has no values of {name!r}: it keeps numbers, bools and short text, here "
+                f"{listed(names) or 'none'}{suggestion(name, names)}"
+            )
+        data, field = self.column(measure), self.fields.get(name)
+        if data.dtype.kind == "S":
+            return _text(data)
+        if data.dtype.kind in "ui":
+            return data if int(data.max()) >= 2**63 else data.astype(np.int64)
+        narrow = field and measure.of == "value" and field.dtype in ("float16", "float32")
+        return data.astype(field.dtype) if field and narrow else data
+
+    def length_names(self) -> list[str]:
+        """The names that have a length in every record, unless it is a number that is missing or negative."""
+        found = (m for m, stored in self.manifest.columns.items() if stored and stored[0].kind in "uf")
+        return list(dict.fromkeys(".".join(measure.path) for measure in found))
+
+    def value_names(self) -> list[str]:
+        found = (m for m, stored in self.manifest.columns.items() if stored and m.of in ("value", "given"))
+        return list(dict.fromkeys(".".join(measure.path) for measure in found))
+
+    def column(self, measure: Measure) -> Array:
+        """Fetch one column as it is stored."""
+        stored = self.manifest.columns[measure]
+        assert stored is not None
+        data = read_section(self.file, stored[1]).view(stored[0])
+        return data if len(data) == self.manifest.records else data.repeat(self.manifest.records)
+
+    def _find(self, name: str, of: int | str) -> Measure | None:
+        """The kept column of a dotted name. A field that has dots in its name goes before keys inside another."""
+        found = [m for m in self.manifest.columns if m.of == of and ".".join(m.path) == name]
+        measure = min(found, key=lambda measure: len(measure.path), default=None)
+        if measure is None or (name in self.fields and len(measure.path) > 1):
+            return None
+        return measure if self.manifest.columns[measure] else None
+
+    def _length_measure(self, name: str, axis: int) -> Measure:
+        field, given = self.fields.get(name), self._find(name, "given")
+        axes = len(field.shape) if field and field.shape and not given else 1
+        from_end = axes if field and field.kind != "json" else 0
+        measure = given or self._find(name, axis % axes) or self._find(name, "value")
+        stored = measure and self.manifest.columns[measure]
+        if not (measure and stored and stored[0].kind in "uif") or (field and field.optional and not given):
+            known = field or any(".".join(m.path) == name for m in self.manifest.columns)
+            problem = f"not every record has a length in {name!r}" if known else f"there is no field {name!r}"
+            raise ValueError(problem + self._choices() + ("" if known else suggestion(name, self.length_names())))
+        if not -from_end <= axis < axes:
+            raise ValueError(f"{name!r} has no axis {axis}; choose one from 0 to {axes - 1}")
+        return measure
+
+    def _choices(self) -> str:
+        return f"; the lengths in the index are {listed(self.length_names()) or 'none'}"
+
+
+def _text(data: Array) -> Array:
+    if data.view(np.uint8).max() < 128:
+        return data.astype(str)
+    distinct, codes = np.unique(data, return_inverse=True)
+    texts = [None if raw == NO_TEXT else raw.decode("utf-8", "surrogatepass") for raw in distinct.tolist()]
+    return np.array(texts, object if None in texts else str)[codes]
+
+
+def read_section(file: Location, section: Section) -> NDArray[np.uint8]:
+    """Fetch and check part of an index file. Nothing big is allocated until the file has proved to be that long."""
+    end = section.offset + section.size
+    try:
+        if section.size > _REQUEST:
+            file.read(end - 1, end)
+        data = np.empty(section.size, np.uint8)
+        for start in range(0, section.size, _REQUEST):
+            file.read_into(data[start : start + _REQUEST].data, section.offset + start)
+    except FileNotFoundError:
+        raise DataError(
+            f"the index {file} is missing; if the dataset was replaced open it again, else restore the file"
+        ) from None
+    with reporting_damage(file):
+        require(checksum(data.data) == section.checksum, f"the checksum of bytes {section.offset} to {end} is wrong")
+    return data

@@ -1,0 +1,152 @@
+"""Turning a record into tar members, after checking it against the records before it."""
+
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from streambatch.arguments import listed
+from streambatch.columns import KEY, WHOLE
+from streambatch.formats.base import MAX_BLOCK, Field
+from streambatch.index import schema
+from streambatch.index.merge import check_field_count
+from streambatch.writer.values import encode, utf8
+
+MAX_NAME = 1024
+"""The most bytes in a key or in a field's name."""
+
+Drafted = list[tuple[str, Any, Field]]
+
+_PADDING = [bytes(-size % 512) for size in range(512)]
+_OWNER, _TIME, _USTAR = b"0000444\0" + b"0000000\0" * 2, b"00000000000\0", bytes(100) + b"ustar\x0000"
+_HEADER = struct.Struct("100s24s12s12s8sc355s")
+_FIXED_SUM = sum(_OWNER + _TIME + _USTAR + b" " * 8)
+_BAD_KEY = re.compile(r"\0|^/|(^|/)\.\./|^__[^/]*__/|(^|/|\.[^/]*)\Z")
+
+
+class RecordEncoder:
+    """Holds what the records so far have in common. A record that is refused changes nothing."""
+
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self._fields = {name: _unshaped(draft) for name, draft in fields.items()}
+        self._last: dict[str, Field] = {}
+        self._suffixes = {name: f".{name}.".encode() for name in fields}
+
+    def encode(self, key: bytes, record: Mapping[str, Any]) -> tuple[bytes, Drafted]:
+        """The record's bytes in a tar, and its values for the `Measurer`."""
+        fields, suffixes = self._fields, self._suffixes
+        if not fields:
+            suffixes = _suffixes(record)
+            fields = dict.fromkeys(suffixes, schema.NULL)
+        elif len(record) - (KEY in record) != len(fields):
+            raise _other_fields(record, fields)
+        parts: list[bytes] = []
+        drafted: Drafted = []
+        changes = {}
+        for name, earlier in fields.items():
+            if name not in record:
+                raise _other_fields(record, fields)
+            try:
+                extension, payload, value, draft = encode(record[name], earlier)
+                if draft is not self._last.get(name):
+                    changes[name] = draft, _agreed(earlier, draft)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"field {name!r} {error}") from None
+            size = len(payload)
+            parts += _header(key + suffixes[name] + extension, size), payload, _PADDING[size & 511]
+            drafted.append((name, value, draft))
+        data = b"".join(parts)
+        if len(data) > MAX_BLOCK:
+            raise ValueError(f"it has {len(data):,} bytes, above the limit of {MAX_BLOCK:,}; split it into several")
+        for name, change in changes.items():
+            self._suffixes = suffixes
+            self._last[name], self._fields[name] = change
+        return data, drafted
+
+
+def _unshaped(draft: Field) -> Field:
+    shape = draft.shape if draft.dtype == "empty" else draft.shape and (None,) * len(draft.shape)
+    return replace(draft, shape=shape)
+
+
+def _agreed(earlier: Field, draft: Field) -> Field:
+    if agreed := schema.agree(earlier, draft):
+        return agreed
+    raise ValueError(disagreement(earlier, draft))
+
+
+def disagreement(earlier: Field, draft: Field) -> str:
+    """Say why two drafts cannot share a field, and what to do."""
+    found, expected = (schema.describe(replace(_unshaped(one), optional=False)) for one in (draft, earlier))
+    remedy = "convert it, since a field has one kind, dtype and number of dimensions"
+    if {earlier.dtype, draft.dtype} == {"bigint", "float64"}:
+        remedy = "a float cannot hold an int above 2**53 exactly, so write only ints or only floats"
+    elif {earlier.kind, draft.kind} == {"json", "array"}:
+        remedy = 'only rectangular lists of numbers become arrays, so to store any list write {"items": the_list}'
+    return f"is {found}, but earlier records have {expected}; {remedy}"
+
+
+def _other_fields(record: Mapping[str, Any], fields: Mapping[str, Field]) -> ValueError:
+    extra = [name for name in record if name not in fields and name != KEY]
+    missing = [name for name in fields if name not in record]
+    problems = [f"{words} {listed(names)}" for words, names in (("has", extra), ("lacks", missing)) if names]
+    return ValueError(
+        f"it {' and '.join(problems)}, but earlier records have the fields {listed(fields)}; "
+        "give every record the same fields, with None where there is no value"
+    )
+
+
+def _suffixes(record: Mapping[str, Any]) -> dict[str, bytes]:
+    """Check the first record's field names, and return what goes between the key and the extension."""
+    names = [name for name in record if name != KEY]
+    if not names:
+        raise ValueError("it has no fields; give it at least one")
+    check_field_count(len(names))
+    folded: dict[str, str] = {}
+    for name in names:
+        _name_bytes("the field name", name)
+        if not name or "/" in name or "\0" in name or name == WHOLE:
+            raise ValueError(f"the field name {name!r} is empty, reserved, or has a slash or a NUL; rename the field")
+        if folded.setdefault(name.lower(), name) != name:
+            raise ValueError(
+                f"the fields {folded[name.lower()]!r} and {name!r} differ only in case, which webdataset ignores; "
+                "rename one"
+            )
+    return {name: f".{name}.".encode() for name in names}
+
+
+def checked_key(key: Any) -> bytes:
+    data = _name_bytes("the key", key)
+    if _BAD_KEY.search(key):
+        raise ValueError(
+            f"the key {key!r} cannot name tar members: it must be a relative path without '..', NUL or a first folder "
+            "like '__x__', whose last part is not empty and has no dot; change it, or store it in a field"
+        )
+    return data
+
+
+def _name_bytes(what: str, name: Any) -> bytes:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} {name!r} is not text; convert it with str()")
+    try:
+        data = utf8(name)
+    except ValueError as error:
+        raise ValueError(f"{what} {error}") from None
+    if len(data) > MAX_NAME:
+        raise ValueError(f"{what} {name[:40]!r}... has {len(data):,} bytes, above the limit of {MAX_NAME}; shorten it")
+    return data
+
+
+def _header(name: bytes, size: int, kind: bytes = b"0") -> bytes:
+    if len(name) > 100:
+        return _pax_header(name) + _header(name.decode().encode("ascii", "replace")[-100:].replace(b"/", b"_"), size)
+    octal = b"%011o" % size
+    total = _FIXED_SUM + sum(name) + sum(octal) + kind[0]
+    return _HEADER.pack(name, _OWNER, octal, _TIME, b"%06o\0 " % total, kind, _USTAR)
+
+
+def _pax_header(name: bytes) -> bytes:
+    line = b" path=" + name + b"\n"
+    size = len(line) + len(str(len(line) + len(str(len(line)))))  # the line starts with its own length
+    return _header(b"PaxHeader", size, b"x") + b"%d" % size + line + _PADDING[size & 511]

@@ -1,0 +1,83 @@
+"""The folder that a dataset is written to: what may be in it, and the steps of a commit.
+
+Nothing that a manifest refers to is ever changed. New files get new names, the manifest is replaced in one step, and
+only then are the files that it no longer needs removed. So a crash leaves the old dataset or the new one.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from streambatch.arguments import listed, one_of
+from streambatch.errors import DataError
+from streambatch.index import store
+from streambatch.index.manifest import MANIFEST, OWN_FORMAT, is_own_file
+from streambatch.index.store import IndexBuilder
+from streambatch.index.stored import StoredIndex
+from streambatch.storage import Location, Stat
+
+
+class Output:
+    """A folder as it was when writing began. `previous` is the dataset that is being appended to."""
+
+    def __init__(self, folder: Location, overwrite: bool, append: bool) -> None:
+        check_mode(overwrite, append)
+        self.folder = folder
+        self.files = self._list()
+        others = [name for name in self.files if not is_own_file(name) and not name.startswith(".")]
+        if MANIFEST in self.files and not (overwrite or append):
+            raise already_exists(folder)
+        if MANIFEST not in self.files and others and not overwrite:
+            raise FileExistsError(
+                f"{folder} is not empty (it has {listed(others, 3)}); choose another folder, "
+                "or pass overwrite=True to write beside those files"
+            )
+        self.previous = store.load(folder) if append and MANIFEST in self.files else None
+        if self.previous and self.previous.format != OWN_FORMAT:
+            raise ValueError(f"{folder} holds an index of {self.previous.format} files, which cannot be appended to")
+
+    def start_index(self) -> IndexBuilder:
+        builder = IndexBuilder(self.folder, OWN_FORMAT)
+        for one in store.shard_indexes(self.previous) if self.previous else ():
+            builder.add(one)
+        return builder
+
+    def check(self, shards: Collection[str]) -> None:
+        """Make sure, just before a commit, that there is something to commit and that nobody has interfered."""
+        if not shards and not self.previous:
+            raise ValueError(f"no records were written to {self.folder}, so nothing was committed; check the input")
+        files = self._list()
+        if files.get(MANIFEST) != self.files.get(MANIFEST):
+            raise FileExistsError(
+                f"another writer has committed to {self.folder} meanwhile, so this one committed nothing; "
+                "to write from several processes, give each a part="
+            )
+        if missing := [name for name in shards if name not in files]:
+            raise DataError(f"the new shards {listed(missing, 3)} have gone from {self.folder}; write them again")
+
+    def sweep(self, *keep: StoredIndex, also: Collection[str] = ()) -> None:
+        """Remove the files that streambatch had left here before, except for those of `keep` and `also`."""
+        needed = {MANIFEST, *also, *(name for index in keep for name in (index.file.name, *index.shards.names))}
+        # Parts go first, so that none outlives its shards.
+        for name in sorted(self.files, key=lambda name: not name.endswith(".json")):
+            if is_own_file(name) and name not in needed:
+                with suppress(OSError):  # The commit stands, and the next one will try again.
+                    (self.folder / name).remove()
+
+    def _list(self) -> dict[str, Stat]:
+        if self.folder.is_local:
+            with suppress(FileNotFoundError):
+                self.folder.stat()
+                raise FileExistsError(f"{self.folder} is a file, but a dataset is a folder; choose another name")
+        start = len(str(self.folder).rstrip("/")) + 1
+        return {str(file)[start:]: stat for file, stat in self.folder.files()}
+
+
+def check_mode(overwrite: bool, append: bool) -> None:
+    if one_of("overwrite", overwrite, (False, True)) & one_of("append", append, (False, True)):
+        raise ValueError("overwrite=True and append=True contradict each other; choose one")
+
+
+def already_exists(folder: Location) -> FileExistsError:
+    return FileExistsError(
+        f"{folder} already holds a dataset; pass overwrite=True to replace it, or append=True to add to it"
+    )

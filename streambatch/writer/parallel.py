@@ -1,0 +1,112 @@
+"""Writing one dataset from many tasks, on any executor."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from tqdm import tqdm
+
+from streambatch.storage import Location
+from streambatch.writer.origin import digest
+from streambatch.writer.output import Output
+from streambatch.writer.parts import commit_parts, load_parts, part_name
+from streambatch.writer.shard_writer import ShardWriter, checked_layout
+
+T = TypeVar("T")
+
+
+def write_parallel(
+    url: str | os.PathLike[str],
+    function: Callable[[T], Iterable[Mapping[str, Any]]],
+    inputs: Iterable[T],
+    *,
+    executor: Executor | None = None,
+    version: str = "",
+    shard_size: int | str = "256MB",
+    block_size: int | str = "1MB",
+    compression: Literal["zstd"] | None = "zstd",
+    overwrite: bool = False,
+    append: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> int:
+    """Write the records of `function(input)` for every input, in the inputs' order, and commit them.
+
+    Each input is one task on `executor` (or in this process) and one part, so make it worth a shard or more. After a
+    failure, the same call skips the parts that were finished, unless the function, the input or a setting has
+    changed. Change `version` when something else has, such as a remote file. Returns the dataset's number of records.
+    """
+    if isinstance(inputs, str | bytes):
+        raise TypeError(f"inputs must be a list of inputs, not {type(inputs).__name__}")
+    return write_parts(
+        Location(url, storage_options), partial(_write_records, function), list(inputs), (function, version), executor,
+        overwrite, append, {"shard_size": shard_size, "block_size": block_size, "compression": compression},
+    )  # fmt: skip
+
+
+def write_parts(
+    folder: Location,
+    fill: Callable[[ShardWriter, T], None],
+    inputs: Sequence[T],
+    recipe: Any,
+    executor: Executor | None,
+    overwrite: bool,
+    append: bool,
+    layout: Mapping[str, Any],
+) -> int:
+    """Call `fill` for every input that has no finished part made by the same `recipe`, then commit."""
+    job = digest((recipe, checked_layout(**layout)))
+    origins = {part_name(number): digest((job, item)) for number, item in enumerate(inputs)}
+    finished = _finished(Output(folder, overwrite, append), origins)
+    tasks = [
+        partial(_write_part, folder, name, origin, layout, fill, item)
+        for (name, origin), item in zip(origins.items(), inputs, strict=True)
+        if name not in finished
+    ]
+    with tqdm(total=len(inputs), initial=len(finished), desc="writing", unit="part", disable=None) as bar:
+        for _ in _run(tasks, executor):
+            bar.update()
+    output = Output(folder, overwrite, append)
+    index = commit_parts(output, origins)
+    output.sweep(index)
+    return index.manifest.records
+
+
+def _finished(output: Output, origins: Mapping[str, str]) -> set[str]:
+    """The parts that an earlier run left whole and uncommitted."""
+    committed = set(output.previous.shards.names if output.previous else ())
+    return {
+        name
+        for name, part in zip(origins, load_parts(output, list(origins)), strict=True)
+        if part
+        and part.manifest.notes.get("origin") == origins[name]
+        and all(shard in output.files and shard not in committed for shard in part.shards.names)
+    }
+
+
+def _run(tasks: Sequence[Callable[[], None]], executor: Executor | None) -> Iterator[None]:
+    if executor is None:
+        yield from (task() for task in tasks)
+        return
+    futures = [executor.submit(task) for task in tasks]
+    try:
+        yield from (future.result() for future in as_completed(futures))
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _write_part(
+    folder: Location, name: str, origin: str, layout: Mapping[str, Any], fill: Callable[[ShardWriter, T], None], item: T
+) -> None:
+    with ShardWriter(folder.url, part=name, overwrite=True, storage_options=folder.storage_options, **layout) as writer:
+        writer._notes["origin"] = origin
+        fill(writer, item)
+
+
+def _write_records(function: Callable[[T], Iterable[Mapping[str, Any]]], writer: ShardWriter, item: T) -> None:
+    records = function(item)
+    if isinstance(records, Mapping) or records is None:
+        raise TypeError(f"the function returned {type(records).__name__}; it must yield records, or return a list")
+    writer.write_all(records)

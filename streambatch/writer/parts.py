@@ -1,0 +1,112 @@
+"""Parts: runs of shards that separate processes write, and that one call commits as a dataset."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+from streambatch.arguments import listed, whole_number
+from streambatch.errors import DataError
+from streambatch.formats.base import Field
+from streambatch.index import schema, store
+from streambatch.index.stored import StoredIndex
+from streambatch.storage import Location
+from streambatch.writer.members import disagreement
+from streambatch.writer.output import Output
+
+_PART_FILE = re.compile(r"streambatch-part-([\w-]+)\.json")
+_AT_ONCE = 16
+
+
+def part_name(part: str | int) -> str:
+    name = part if isinstance(part, str) else f"{whole_number('part', part, least=0):05d}"
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise ValueError(f"part={part!r} cannot go into a file name; use up to 64 letters, digits, '_' and '-'")
+    return name
+
+
+def part_file(name: str) -> str:
+    return f"streambatch-part-{name}.json"
+
+
+def commit(
+    url: str | os.PathLike[str],
+    parts: Iterable[str | int],
+    *,
+    overwrite: bool = False,
+    append: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> int:
+    """Make a dataset of the parts that `ShardWriter(url, part=...)` wrote, in the order given.
+
+    Nothing is committed unless every one of them is finished. Other finished parts stay for a later commit. Returns
+    the number of records in the dataset.
+    """
+    if isinstance(parts, str | int):
+        raise TypeError(f"parts must be a list of names or numbers, such as range(8), not {parts!r}")
+    names = [part_name(part) for part in parts]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"the parts {listed(twice)} are listed more than once; list each once")
+    output = Output(Location(url, storage_options), overwrite, append)
+    index = commit_parts(output, dict.fromkeys(names))
+    found = {match[1] for file in output.files if (match := _PART_FILE.fullmatch(file))}
+    others = sorted(found - set(names))
+    kept = [part for part in load_parts(output, others) if part]
+    output.sweep(index, *kept, also=[part_file(name) for name in others])
+    return index.manifest.records
+
+
+def commit_parts(output: Output, origins: Mapping[str, str | None]) -> StoredIndex:
+    """Commit parts by name. An origin that is not None must be the one that its part was written with."""
+    present = set(output.previous.shards.names if output.previous else ())
+    fields = draft_fields(output.previous)
+    shards: list[str] = []
+    with closing(output.start_index()) as builder:
+        for (name, origin), part in zip(origins.items(), load_parts(output, list(origins)), strict=True):
+            if part is None or origin not in (None, part.manifest.notes.get("origin")):
+                raise DataError(f"part {name!r} of {output.folder} is not finished, so nothing was committed; write it")
+            if present.isdisjoint(part.shards.names):
+                fields = _joined(fields, draft_fields(part), name)
+                shards += part.shards.names
+                for one in store.shard_indexes(part):
+                    builder.add(one)
+        output.check(shards)
+        return builder.save()
+
+
+def load_parts(output: Output, names: Sequence[str]) -> Iterator[StoredIndex | None]:
+    """Each part's index, or None if the part is not finished or has been damaged since."""
+
+    def load(name: str) -> StoredIndex | None:
+        try:
+            return store.load(output.folder, part_file(name)) if part_file(name) in output.files else None
+        except (DataError, FileNotFoundError):
+            return None
+
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        for start in range(0, len(names), _AT_ONCE):
+            yield from threads.map(load, names[start : start + _AT_ONCE])
+
+
+def draft_fields(index: StoredIndex | None) -> dict[str, Field]:
+    fields: dict[str, Field] = {}
+    for drafts in index.shards.drafts if index else ():
+        fields = schema.merge_schemas(fields, drafts) if fields else drafts
+    return fields
+
+
+def _joined(fields: dict[str, Field], more: dict[str, Field], part: str) -> dict[str, Field]:
+    if not fields or not more:
+        return fields or more
+    if list(fields) != list(more):
+        raise ValueError(
+            f"part {part!r} has the fields {listed(more)}, but earlier records have {listed(fields)}; "
+            "write it again with the same fields in the same order"
+        )
+    for name, draft in more.items():
+        if not schema.agree(fields[name], draft):
+            raise ValueError(f"part {part!r}: field {name!r} {disagreement(fields[name], draft)}")
+    return schema.merge_schemas(fields, more)

@@ -1,0 +1,105 @@
+"""One shard on its way to the store. Blocks are compressed and written on a background thread."""
+
+import struct
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import xxhash
+import zstandard
+
+from streambatch.formats.base import LARGE_RECORD, Block, Shard, checksum
+from streambatch.index.measure import Measurer
+from streambatch.index.store import ShardIndex
+from streambatch.storage import Location
+from streambatch.writer.members import Drafted
+
+_WORTH_COMPRESSING = 0.85
+_RAW_BLOCK = 128 << 10
+_BACKLOG = 4 << 20
+_END_OF_TAR = bytes(1024)
+
+
+class ShardFile:
+    def __init__(self, location: Location, block_size: int, compress: bool) -> None:
+        self.raw_size = 0
+        self._location, self._block_size = location, block_size
+        self._compressor = zstandard.ZstdCompressor(level=1) if compress else None
+        self._measurer = Measurer()
+        self._records: list[bytes] = []
+        self._held = 0
+        self._pending: deque[tuple[Future[None], int]] = deque()
+        self._backlog = 0
+        self._blocks: list[Block] = []
+        self._size, self._digest = 0, xxhash.xxh3_64()
+        self._stack = ExitStack()
+        self._file = self._stack.enter_context(location.create())
+        self._thread = ThreadPoolExecutor(1, "streambatch-writer")
+
+    def add(self, record: bytes, drafted: Drafted) -> None:
+        size = len(record)
+        if size >= LARGE_RECORD or self._held + size > self._block_size:
+            self._end_block()
+        self._measurer.add_drafted(drafted)
+        self._records.append(record)
+        self._held += size
+        self.raw_size += size
+        if size >= LARGE_RECORD:
+            self._end_block()
+
+    def finish(self) -> ShardIndex:
+        """Publish the file."""
+        self._end_block()
+        self._wait(0)
+        self._thread.shutdown()
+        self._write(self._stored(_END_OF_TAR))
+        self._stack.close()
+        shard = Shard(self._location, self._size, "zstd" if self._compressor else None)
+        return ShardIndex(shard, self._digest.hexdigest(), self._blocks, *self._measurer.finish())
+
+    def discard(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._measurer.close()
+        reason = InterruptedError("the shard was discarded")
+        with suppress(OSError):
+            self._stack.__exit__(type(reason), reason, None)
+
+    def _end_block(self) -> None:
+        if self._records:
+            self._wait(_BACKLOG)
+            self._pending.append((self._thread.submit(self._write_block, self._records), self._held))
+            self._backlog += self._held
+            self._records, self._held = [], 0
+
+    def _wait(self, backlog: int) -> None:
+        while self._backlog > backlog:
+            future, size = self._pending.popleft()
+            future.result()
+            self._backlog -= size
+
+    def _write_block(self, records: list[bytes]) -> None:
+        raw = b"".join(records)
+        stored = self._stored(raw)
+        self._blocks.append(Block(self._size, len(stored), len(raw), len(records), checksum(stored)))
+        self._write(stored)
+
+    def _stored(self, raw: bytes) -> bytes:
+        if self._compressor is None:
+            return raw
+        frame = self._compressor.compress(raw)
+        return frame if len(frame) <= _WORTH_COMPRESSING * len(raw) else _raw_frame(raw)
+
+    def _write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._digest.update(data)
+        self._size += len(data)
+
+
+def _raw_frame(raw: bytes) -> bytes:
+    """A zstd frame that holds its content as it is, and so decodes at the speed of memory."""
+    parts: list[bytes | memoryview] = [struct.pack("<4sBBQ", b"\x28\xb5\x2f\xfd", 0xC0, 0x38, len(raw))]
+    for start in range(0, len(raw), _RAW_BLOCK):
+        piece = memoryview(raw)[start : start + _RAW_BLOCK]
+        last = start + _RAW_BLOCK >= len(raw)
+        parts += (len(piece) << 3 | last).to_bytes(3, "little"), piece
+    return b"".join(parts)

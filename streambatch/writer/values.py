@@ -1,0 +1,164 @@
+"""Turning one value into the bytes of a tar member. Every error here completes "field 'x' ..."."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from streambatch.columns import Array
+from streambatch.formats.base import Field
+from streambatch.index import schema
+from streambatch.index.measure import array_field, is_tensor, number_field, tensor_field
+
+MAX_NESTING = 100
+
+Member: TypeAlias = tuple[bytes, bytes, Any, Field]
+"""A member's extension and payload, then the value to measure and its draft field."""
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass(slots=True)
+class AsJson:
+    """A value to store as JSON even though it looks like text, a number or an array."""
+
+    value: Any
+
+
+def encode(value: Any, earlier: Field) -> Member:
+    """Encode a value for a field whose values so far have had the draft `earlier`."""
+    kind = type(value)
+    if earlier.kind == "json" and earlier.dtype is None and isinstance(value, str | int | float | list | tuple):
+        return _json(value)
+    if kind is np.ndarray:
+        return _array(value)
+    if kind is int or kind is float or kind is bool:
+        return _number(value, earlier)
+    if isinstance(value, str):
+        return b"txt", utf8(value), value, schema.TEXT
+    if isinstance(value, bytes | bytearray | memoryview):
+        data = bytes(value)
+        return b"bin", data, data, schema.BYTES
+    if isinstance(value, list | tuple):
+        return _list(value, earlier)
+    if isinstance(value, dict | AsJson):
+        return _json(value.value if isinstance(value, AsJson) else value)
+    if value is None:
+        return b"json", b"null", None, schema.NULL
+    return _uncommon(value, earlier)
+
+
+def _uncommon(value: Any, earlier: Field) -> Member:
+    if is_tensor(value):
+        return _tensor(value)
+    if isinstance(value, np.generic) and earlier.kind == "number" and value.dtype.kind in "biuf":
+        return _number(value.item(), earlier)
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("is a masked array, whose mask would be lost; write its .data and .mask as two fields")
+    if isinstance(value, np.ndarray | np.generic):
+        return _array(np.asarray(value))
+    if isinstance(value, int | float):
+        return _number(int(value) if isinstance(value, int) else float(value), earlier)
+    raise TypeError(
+        f"is a {type(value).__name__}, which cannot be stored; "
+        "convert it to an array, a tensor, a number, text, bytes or a JSON value"
+    )
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"has the lone surrogate {text[error.start]!r} at character {error.start}, which UTF-8 cannot hold; "
+            'clean it with text.encode(errors="replace").decode()'
+        ) from None
+
+
+def _number(value: int | float, earlier: Field) -> Member:
+    if earlier.shape == () and not earlier.tensor and (scalar := _exactly(np.array(value), earlier)) is not None:
+        return _array(scalar)
+    draft = number_field(value)
+    if draft is schema.INT or draft is schema.BIGINT:
+        return b"json", b"%d" % value, value, draft
+    if draft is schema.JSON:
+        raise ValueError(f"is an int of {int(value).bit_length()} bits, beyond int64; write it as text")
+    text = repr(value) if draft is schema.FLOAT and math.isfinite(value) else _to_json(value)
+    return b"json", text.encode(), value, draft
+
+
+def _exactly(array: Array, earlier: Field) -> Array | None:
+    """Python's numbers in the float dtype of the earlier values, if that changes none of them."""
+    if array.dtype.kind not in "if" or earlier.dtype not in ("float16", "float32", "float64"):
+        return None
+    with np.errstate(over="ignore"):
+        cast = array.astype(earlier.dtype)
+    return cast if cast.tolist() == array.tolist() else None
+
+
+def _list(value: list[Any] | tuple[Any, ...], earlier: Field) -> Member:
+    found = schema.as_array(value)
+    if found is None:
+        return _json(value)
+    array, dtype = found
+    if dtype == "int" and not earlier.tensor and (cast := _exactly(array, earlier)) is not None:
+        return _array(cast)
+    return b"npy", _array(array)[1], array, array_field(dtype, array.ndim)
+
+
+def _array(array: Array) -> Member:
+    dtype = array.dtype
+    header = _npy_header(dtype, array.shape)
+    if dtype.byteorder == ">":
+        array = array.astype(dtype.newbyteorder("<"))
+    return b"npy", header + array.tobytes(), array, array_field(dtype, array.ndim)
+
+
+@lru_cache(8192)
+def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    if dtype.kind not in "biufc" or dtype.char in "gG":
+        raise TypeError(f"is an array of dtype {dtype}; use a dtype of plain numbers, or .tolist() to store it as JSON")
+    text = f"{{'descr': '{dtype.newbyteorder('<').str}', 'fortran_order': False, 'shape': {shape}, }}"
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
+
+
+def _tensor(tensor: Any) -> Member:
+    import torch
+
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        raise TypeError("is a sparse, quantized, nested or meta tensor; write a dense tensor")
+    draft = tensor_field(tensor.dtype, tensor.ndim)
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    plain = tensor if draft.dtype == draft.tensor else tensor.view(getattr(torch, str(draft.dtype)))
+    return b"npy", _array(plain.numpy())[1], tensor, draft
+
+
+def _json(value: Any) -> Member:
+    if value is None:
+        return encode(None, schema.NULL)
+    _check_json(value, 0)
+    return b"json", _to_json(value).encode(), value, schema.JSON
+
+
+def _check_json(value: Any, depth: int) -> None:
+    """Refuse what `json` would fail on or change without a word."""
+    if isinstance(value, dict):
+        if wrong := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"has the key {wrong[0]!r}, but JSON's keys are text; convert it with str()")
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        if value is not None and not isinstance(value, str | int | float):
+            raise TypeError(
+                f"holds a {type(value).__name__} inside a list or dict, where only JSON values can go; "
+                "give it a field of its own, stack a list of arrays into one, or convert it with .tolist()"
+            )
+        return
+    if depth == MAX_NESTING:
+        raise ValueError(f"is nested more than {MAX_NESTING} deep, or contains itself; flatten it")
+    for item in value:
+        if type(item) not in (str, int, float):
+            _check_json(item, depth + 1)
