@@ -1,0 +1,71 @@
+"""Random draws and sorts that give the same result on every processor and numpy version."""
+
+import hashlib
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streambatch.columns import Array, Ints
+
+Seed: TypeAlias = tuple[int | str, ...]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def derive(seed: Seed) -> int:
+    """Hash a seed and its purposes to 64 bits, so that neighbouring seeds and epochs share nothing."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, seed)).encode(), digest_size=8).digest(), "little")
+
+
+def bits(count: int, seed: Seed, first: int = 0) -> NDArray[np.uint64]:
+    """Words `first` to `first + count` of a SplitMix64 sequence."""
+    words = np.arange(first, first + count, dtype=np.uint64) * _GOLDEN + np.uint64(derive(seed))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words ^= words >> np.uint64(shift)
+        words *= np.uint64(factor)
+    words ^= words >> np.uint64(31)
+    return words
+
+
+def below(limit: int, count: int, seed: Seed, first: int = 0) -> Ints:
+    return (bits(count, seed, first) % np.uint64(limit)).astype(np.int64)
+
+
+def _order_of_high_bits(words: NDArray[np.uint64]) -> Ints:
+    """Argsort through a plain sort of unique keys, which is fast and leaves no tie for the processor to break."""
+    low = np.uint64((1 << len(words).bit_length()) - 1)
+    words = words & ~low | np.arange(len(words), dtype=np.uint64)
+    words.sort()
+    return (words & low).view(np.int64)
+
+
+def permutation(count: int, seed: Seed) -> Ints:
+    return _order_of_high_bits(bits(count, seed))
+
+
+def evenly_mixed(count: int, seed: Seed) -> Ints:
+    """A permutation of which every run is spread evenly over the whole range (the golden-ratio sequence)."""
+    return _order_of_high_bits(np.arange(count, dtype=np.uint64) * _GOLDEN + np.uint64(derive(seed)))
+
+
+def stable_order(keys: Array) -> Ints:
+    """A stable argsort of keys that are not negative."""
+    if keys.dtype.kind in "iu" and keys.itemsize > 2 and len(keys) < 1 << 32 and keys.max(initial=0) < 1 << 31:
+        return _order_of_high_bits(keys.astype(np.uint64) << np.uint64(32))
+    return np.argsort(keys, kind="stable")
+
+
+def random_order(keys: Array, seed: Seed) -> Ints:
+    """An argsort that breaks ties at random."""
+    mixed = permutation(len(keys), seed)
+    return mixed[stable_order(keys[mixed])]
+
+
+def stratified(first: int, count: int, width: int, seed: Seed) -> Ints:
+    """Random numbers below `width << 20`, such that each aligned `width` of them covers that range evenly."""
+    start, stop = first // width * width, -(-(first + count) // width) * width
+    words = bits(stop - start, seed, start)
+    slots = np.argsort(words.reshape(-1, width), axis=1, kind="stable").ravel()
+    numbers: Ints = slots << 20 | (words & np.uint64(0xFFFFF)).view(np.int64)
+    return numbers[first - start : first - start + count]
