@@ -1,0 +1,57 @@
+"""Reading the same small thing at many places of one buffer, in a few numpy calls."""
+
+import numpy as np
+
+from streambatch.columns import Array, Ints
+from streambatch.formats.compression import Bytes
+
+
+def load(raw: Bytes, starts: Ints, dtype: str) -> Array:
+    """One value of `dtype` from each start, which need not be aligned. Bytes past the end read as zeros."""
+    width = np.dtype(dtype).itemsize
+    try:
+        return np.ndarray((max(len(raw) - width + 1, 0),), dtype, raw, 0, (1,))[starts]
+    except IndexError:
+        padded = np.concatenate([raw, np.zeros(width, np.uint8)])
+        return np.ndarray((len(raw) + 1,), dtype, padded, 0, (1,))[np.minimum(starts, len(raw))]
+
+
+def as_matrix(texts: Array) -> Bytes:
+    """View fixed-width byte strings as one row of bytes each."""
+    return texts.view(np.uint8).reshape(len(texts), texts.itemsize)
+
+
+def texts_at(raw: Bytes, starts: Ints, sizes: Ints) -> Array:
+    """Copy out ranges of bytes as fixed-width strings."""
+    width = int(sizes.max(initial=1))
+    texts = load(raw, starts, f"S{width}")
+    if sizes.min(initial=width) < width:
+        as_matrix(texts)[...] *= np.arange(width, dtype=np.int16) < sizes.astype(np.int16)[:, None]
+    return texts
+
+
+def cut_at_nul(texts: Array) -> Array:
+    """Clear whatever follows each string's first NUL, in place."""
+    matrix = as_matrix(texts)
+    if np.count_nonzero(matrix) != np.char.str_len(texts).sum():
+        matrix *= np.logical_and.accumulate(matrix != 0, axis=1)
+    return texts
+
+
+def leading_decimals(raw: Bytes, starts: Ints, most: int = 18) -> tuple[Ints, Ints]:
+    """The value and number of the decimal digits at each start, reading at most `most` of them."""
+    values, counts = np.zeros(len(starts), np.int64), np.zeros(len(starts), np.int64)
+    live = np.ones(len(starts), bool)
+    for column in as_matrix(load(raw, starts, f"S{most}")).T:
+        digits = column - np.uint8(ord("0"))
+        live &= digits < 10
+        if not live.any():
+            break
+        values = np.where(live, values * 10 + digits, values)
+        counts += live
+    return values, counts
+
+
+def word(text: bytes) -> int:
+    """What `load` gives for these bytes as a little-endian integer."""
+    return int.from_bytes(text, "little")

@@ -1,0 +1,73 @@
+"""Reading WebDataset tars that other programs wrote, with webdataset's field names and decoders."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from streambatch.columns import ABSENT, KEY, Coded, Column, Objects, Scalars, Table
+from streambatch.errors import DataError
+from streambatch.formats import codecs
+from streambatch.formats.streams import Span
+from streambatch.formats.tar import Tar, check_counts
+from streambatch.formats.tar_columns import ArrayLayout, encoded, npy_arrays, npy_layout, numbers, scattered
+from streambatch.formats.tar_headers import Members
+from streambatch.formats.tar_records import Grouped, group, key_column
+
+
+class ForeignTar(Tar):
+    """Gives `Scalars` for integers, `Arrays` for npy members of one layout, and `Encoded` for the rest.
+
+    Integers and arrays that those cannot hold come as `Objects`, in which a member that does not decode stays
+    `Coded`, so that it fails only its own record. So does any field that some record lacks, with `ABSENT`.
+    """
+
+    def parse_members(self, members: Members, spans: Sequence[Span]) -> Table:
+        grouped = group(members, [span.start for span in spans])
+        check_counts(grouped.members.begins[grouped.bounds()[:-1]], spans)
+        return self.tabulate(grouped)
+
+    def tabulate(self, grouped: Grouped) -> Table:
+        wanted = self.decoding.fields
+        table: Table = {KEY: key_column(grouped.keys)} if wanted is not None and KEY in wanted else {}
+        codes = {name: code for code, name in enumerate(grouped.fields)}
+        for name in self.fields or codes:
+            if wanted is not None and name not in wanted:
+                continue
+            rows = np.flatnonzero(grouped.codes == codes.get(name, -1))
+            column = self._column(grouped.members.take(rows), name)
+            if len(rows) < len(grouped):
+                column = scattered(column, grouped.records[rows], len(grouped), ABSENT)
+            table[name] = column
+        return table
+
+    def _column(self, members: Members, name: str) -> Column:
+        if not self.decoding.decode or not len(members):
+            return encoded(members, bytes)
+        column, kind = encoded(members, codecs.decoder(name, name in self.decoding.unpickle)), codecs.kind(name)
+        if kind not in ("number", "array") or codecs.is_gzipped(name):
+            return column
+        if kind == "number":
+            if (values := numbers(members, np.dtype(np.int64))) is not None:
+                return Scalars(values)
+        elif layout := self._layout(members, name):
+            arrays, fits = npy_arrays(members, layout)
+            if fits.all():
+                return arrays
+        return Objects.of([_decoded_if_sound(value) for value in column.values()])
+
+    def _layout(self, members: Members, name: str) -> ArrayLayout | None:
+        field = self.fields.get(name)
+        if field is None:
+            return npy_layout(members)
+        found = npy_layout(members)
+        if found is None or field.kind != "array" or field.shape is None:
+            return None
+        return ArrayLayout(found.dtype, field.shape) if found.dtype == field.dtype else None
+
+
+def _decoded_if_sound(value: Coded) -> Any:
+    with suppress(DataError):
+        return value.decode(value.raw)
+    return value

@@ -1,0 +1,294 @@
+"""Listing the members of a tar that lies in memory: ustar, GNU, PAX and v7.
+
+`_list_at_once` takes all headers together, and gives up on anything unusual or wrong. `_list_in_turn` then follows
+them one by one; it defines what is accepted, and says what is wrong with the rest.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from streambatch.columns import Array, Ints
+from streambatch.formats.base import MAX_BLOCK
+from streambatch.formats.compression import Bytes
+from streambatch.formats.tar_bytes import cut_at_nul, leading_decimals, load, texts_at, word
+
+SECTOR = 512
+MAX_NAME = 4096
+MAX_EXTENSION = 16 << 20
+"""The most bytes in a PAX header, which may carry a file's extended attributes."""
+
+# Places in a header.
+_SIZE, _CHECKSUM, _KIND, _MAGIC, _PREFIX = 124, 148, 156, 257, 345
+_NAME_WIDTH, _PREFIX_WIDTH = 100, 155
+
+_PAX, _GLOBAL, _LONG_NAME = b"xgL"
+_EXTENSIONS = b"xXgLK"
+_WITHOUT_DATA = b"123456"
+_USUAL = np.isin(np.arange(256), list(b"0\x005xL"))
+_EXTENDS = np.isin(np.arange(256), list(_EXTENSIONS))
+_PAX_LENGTH = re.compile(rb"(\d{1,8}) ")
+_ZEROS = word(b"0" * 8)
+
+
+class BadTarError(Exception):
+    """What is wrong, at an offset in the buffer if it has one. The caller knows which shard that is."""
+
+    def __init__(self, offset: int | None, cause: str, remedy: str = "restore the file from a good copy") -> None:
+        super().__init__(f"{cause}; {remedy}")
+        self.offset = offset
+
+
+@dataclass(slots=True)
+class Members:
+    """Members of any kind, by byte offsets into `raw`.
+
+    `begins` includes a member's PAX and GNU headers, `starts` is its payload. `name_sizes` is 0 unless one of those
+    headers holds the name, at `name_starts`.
+    """
+
+    raw: Bytes
+    begins: Ints
+    starts: Ints
+    sizes: Ints
+    name_starts: Ints
+    name_sizes: Ints
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def take(self, rows: Array | slice) -> Self:
+        columns = (self.begins, self.starts, self.sizes, self.name_starts, self.name_sizes)
+        return type(self)(self.raw, *(column[rows] for column in columns))
+
+    def ends(self) -> Ints:
+        return self.starts + (self.sizes + (SECTOR - 1) & -SECTOR)
+
+    def kinds(self) -> Bytes:
+        return self.raw[self.starts + (_KIND - SECTOR)]
+
+    def payload(self, row: int) -> bytes:
+        start = self.starts.item(row)
+        return self.raw[start : start + self.sizes.item(row)].tobytes()
+
+    def names(self) -> Array:
+        """Whole names, as fixed-width byte strings."""
+        raw, headers = self.raw, self.starts - SECTOR
+        width = next((width for width in (16, 32, 64) if not raw[headers + width].any()), _NAME_WIDTH)
+        names = cut_at_nul(load(raw, headers, f"S{width}"))
+        if raw[headers + _PREFIX].any():
+            # GNU headers, whose magic differs, keep times in this place.
+            prefixes = cut_at_nul(load(raw, headers + _PREFIX, f"S{_PREFIX_WIDTH}"))
+            prefixed = (prefixes != b"") & (load(raw, headers + _MAGIC, "S6") == b"ustar")
+            names = np.where(prefixed, np.char.add(np.char.add(prefixes, b"/"), names), names)
+        if self.name_sizes.any():
+            names = np.where(self.name_sizes, cut_at_nul(texts_at(raw, self.name_starts, self.name_sizes)), names)
+        return names
+
+
+class Listing(NamedTuple):
+    """The members that lie wholly in a buffer, up to `end`.
+
+    If `marked`, the end-of-archive mark is there. Otherwise the next member needs a buffer of at least `needed` bytes.
+    """
+
+    members: Members
+    end: int
+    marked: bool
+    needed: int
+
+
+def list_members(raw: Bytes, verify: bool) -> Listing:
+    """List a buffer that starts with a header. Headers' own checksums may go unchecked unless `verify` is set."""
+    raw = raw[: len(raw) & -SECTOR]
+    return _list_at_once(raw, verify) or _list_in_turn(raw)
+
+
+def _list_at_once(raw: Bytes, verify: bool) -> Listing | None:
+    chain = _chain(raw)
+    if chain is None:
+        return None
+    headers, sizes, ends = chain
+    kinds = raw[headers + _KIND]
+    if not _USUAL.take(kinds).all() or (verify and not _checksums_hold(raw, headers)):
+        return None
+    last = int(ends[-1])
+    marked = last < len(raw)
+    if sizes.max() > MAX_BLOCK or sizes[kinds == ord("5")].any() or (marked and raw[last : last + SECTOR].any()):
+        return None
+    extends = _EXTENDS.take(kinds)
+    unnamed = np.zeros(len(headers), np.int64)
+    members = Members(raw, headers, headers + SECTOR, sizes, unnamed, unnamed)
+    whole = len(headers) - (last > len(raw))
+    if extends.any():
+        if (marked and extends[-1]) or (extends[1:] & extends[:-1]).any() or sizes[extends].max() > MAX_EXTENSION:
+            return None
+        named = _with_long_names(members, extends[:whole], kinds)
+        if named is None:
+            return None
+        members = named
+    elif whole < len(headers):
+        members = members.take(slice(whole))
+    end = int(members.take(slice(-1, None)).ends().sum())
+    return Listing(members, end, marked, last if last > len(raw) else last + SECTOR)
+
+
+def _chain(raw: Bytes) -> tuple[Ints, Ints, Ints] | None:
+    """Offsets, sizes and ends of the sectors that look like headers, for as long as each leads to the next."""
+    if not len(raw):
+        return None
+    magics = np.ndarray((len(raw) // SECTOR,), "<u4", raw, _MAGIC, (SECTOR,))
+    headers = np.flatnonzero(magics == word(b"usta")) * SECTOR
+    if not len(headers) or headers[0]:
+        return None
+    # Eleven octal digits and a terminator: the last eight digits as one word, and the first three as another.
+    low = load(raw, headers + (_SIZE + 3), "<i8") ^ _ZEROS
+    high = load(raw, headers + (_SIZE - 5), "<i8") >> 40 ^ word(b"000")
+    odd = low & ~word(b"\7" * 8) | high & ~word(b"\7" * 3) | raw[headers + (_SIZE + 11)] & 0xDF
+    sizes = _octal(low)
+    if high.any():
+        sizes += _octal(high << 40) << 24
+    ends = headers + (sizes + (2 * SECTOR - 1) & -SECTOR)
+    breaks = np.flatnonzero(ends[:-1] != headers[1:])
+    count = breaks[0] + 1 if len(breaks) else len(headers)
+    return None if odd[:count].any() else (headers[:count], sizes[:count], ends[:count])
+
+
+def _octal(digits: Ints) -> Ints:
+    """The value of eight octal digits in a word's bytes, by joining neighbours three times."""
+    digits = digits * (8 << 8 | 1) >> 8 & 0x003F003F003F003F
+    digits = digits * (64 << 16 | 1) >> 16 & 0x00000FFF00000FFF
+    return digits * (4096 << 32 | 1) >> 32
+
+
+def _checksums_hold(raw: Bytes, headers: Ints) -> bool:
+    sectors = raw.reshape(-1, SECTOR)[headers // SECTOR]
+    stored = sectors[:, _CHECKSUM : _CHECKSUM + 8].astype(np.int64)
+    sums = sectors.sum(axis=1, dtype=np.int32) - stored.sum(axis=1) + 8 * ord(" ")
+    expected = (sums[:, None] >> np.arange(15, -1, -3) & 7) + ord("0")
+    return bool((stored[:, :6] == expected).all() and not (stored[:, 6:] & 0xDF).any())
+
+
+def _with_long_names(entries: Members, extends: Array, kinds: Bytes) -> Members | None:
+    """Fold each PAX or GNU header into the member that follows it."""
+    rows = np.flatnonzero(~extends)
+    members = entries.take(rows)
+    owners = np.flatnonzero(extends[rows - 1] & (rows > 0))
+    extensions = rows[owners] - 1
+    members.begins[owners] = entries.begins[extensions]
+    starts, sizes, is_pax = entries.starts[extensions], entries.sizes[extensions], kinds[extensions] == _PAX
+    if not is_pax.all():
+        members.name_starts[owners[~is_pax]], members.name_sizes[owners[~is_pax]] = starts[~is_pax], sizes[~is_pax]
+        owners, starts, sizes = owners[is_pax], starts[is_pax], sizes[is_pax]
+    if _find_pax_paths(members, owners, starts, starts + sizes) and members.name_sizes.max(initial=0) <= MAX_NAME:
+        return members
+    return None
+
+
+def _find_pax_paths(members: Members, owners: Ints, starts: Ints, ends: Ints) -> bool:
+    """Go through all PAX headers side by side, one "length keyword=value" line at a time."""
+    raw = members.raw
+    for _ in range(16):
+        live = starts < ends
+        if not live.any():
+            return True
+        if not live.all():
+            owners, starts, ends = owners[live], starts[live], ends[live]
+        lengths, digits = leading_decimals(raw, starts, 8)
+        keywords, starts = starts + digits, starts + lengths
+        if ((starts <= keywords + 1) | (starts > ends)).any() or (raw[starts - 1] != ord("\n")).any():
+            return False
+        heads = load(raw, keywords, "<i8") & word(b"\xff" * 6)
+        if ((heads & 0xFF != ord(" ")) | (heads == word(b" size=")) | (heads == word(b" GNU.s"))).any():
+            return False
+        paths = np.flatnonzero(heads == word(b" path="))
+        members.name_starts[owners[paths]] = keywords[paths] + 6
+        members.name_sizes[owners[paths]] = starts[paths] - keywords[paths] - 7
+    return False
+
+
+def _list_in_turn(raw: Bytes) -> Listing:
+    rows: list[tuple[int, ...]] = []
+    begin = at = 0
+    pending: dict[bytes, tuple[int, int]] = {}
+    marked, needed = False, SECTOR
+    while needed <= len(raw):
+        header = raw[at : at + SECTOR].tobytes()
+        if header.count(0) == SECTOR:
+            if pending:
+                raise BadTarError(at, "the archive ends where a long name or PAX header announces a member")
+            marked = True
+            break
+        kind, start, size = header[_KIND], at + SECTOR, _payload_size(raw, at, header, pending)
+        at = needed = start + (size + SECTOR - 1 & -SECTOR)
+        if needed > len(raw):
+            break
+        if kind in _EXTENSIONS:
+            pending |= _extension(raw, kind, start, size)
+        else:
+            name = pending.get(b"path") or pending.get(b"long name", (0, 0))
+            if name[1] > MAX_NAME:
+                raise BadTarError(begin, f"a name has {name[1]:,} bytes, above the limit of {MAX_NAME:,}", "rename it")
+            rows.append((begin, start, size, *name))
+            begin, pending = at, {}
+        needed = at + SECTOR
+    members = Members(raw, *np.array(rows, np.int64).reshape(-1, 5).T)
+    return Listing(members, at if marked else begin, marked, needed)
+
+
+def _payload_size(raw: Bytes, at: int, header: bytes, pending: dict[bytes, tuple[int, int]]) -> int:
+    """Check a header, and say how many bytes follow it."""
+    summed = header[:_CHECKSUM] + b" " * 8 + header[_CHECKSUM + 8 :]
+    stored, unsigned = _number(header[_CHECKSUM : _CHECKSUM + 8]), sum(summed)
+    # Some old programs summed signed bytes.
+    if stored != unsigned and stored != unsigned - 256 * sum(byte > 127 for byte in summed):
+        raise BadTarError(at, "a header is damaged (its checksum is wrong)")
+    kind, size = header[_KIND], _number(header[_SIZE : _SIZE + 12])
+    if kind not in _EXTENSIONS and b"size" in pending:
+        start, width = pending[b"size"]
+        text = raw[start : start + width].tobytes()
+        size = int(text) if text.isdigit() and width <= 30 else None
+    if size is None:
+        raise BadTarError(at, "a header is damaged (its size is not a number)")
+    if kind == ord("S"):
+        raise _sparse(at)
+    limit, what = (MAX_EXTENSION, "a PAX or GNU header") if kind in _EXTENSIONS else (MAX_BLOCK, "a member")
+    if size > limit:
+        raise BadTarError(at, f"{what} claims {size:,} bytes, above the limit of {limit:,}", "leave it out")
+    return 0 if kind in _WITHOUT_DATA else size
+
+
+def _number(field: bytes) -> int | None:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    digits = field.partition(b"\0")[0].strip(b" ")
+    return None if digits.strip(b"01234567") else int(digits or b"0", 8)
+
+
+def _extension(raw: Bytes, kind: int, start: int, size: int) -> dict[bytes, tuple[int, int]]:
+    """Where the values lie that a PAX or GNU header sets for the next member."""
+    if kind in b"LK":
+        return {b"long name" if kind == _LONG_NAME else b"long link": (start, size)}
+    body, at = raw[start : start + size].tobytes(), 0
+    values: dict[bytes, tuple[int, int]] = {}
+    while at < size and body[at]:
+        length = _PAX_LENGTH.match(body, at)
+        at += int(length[1]) if length else 0
+        if not length or at <= length.end() or body[at - 1 : at] != b"\n":
+            raise BadTarError(start - SECTOR, "a PAX header is damaged")
+        keyword, _, value = body[length.end() : at - 1].partition(b"=")
+        if keyword.startswith(b"GNU.sparse."):
+            raise _sparse(start - SECTOR)
+        if keyword in (b"path", b"size") and value:
+            values[keyword] = (start + at - 1 - len(value), len(value))
+    if kind != _GLOBAL:
+        return values | {b"pax": (start, size)}
+    if values:
+        raise BadTarError(start - SECTOR, "a global PAX header sets every member's name or size", "tar the files again")
+    return {}
+
+
+def _sparse(at: int) -> BadTarError:
+    return BadTarError(at, "a member is stored as a sparse file", "tar the files again without --sparse")

@@ -1,0 +1,89 @@
+"""Reading the shards that ShardWriter writes, in which every record has one member for each field of the schema."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from streambatch.columns import KEY, Array, Arrays, Column, Scalars, Table
+from streambatch.formats.base import Field
+from streambatch.formats.streams import Span
+from streambatch.formats.tar import Tar, check_counts
+from streambatch.formats.tar_bytes import load
+from streambatch.formats.tar_columns import ArrayLayout, encoded, npy_arrays, numbers, read_npy, scattered, with_rows
+from streambatch.formats.tar_headers import BadTarError, Members
+from streambatch.formats.tar_records import Grouped, Names, key_column
+
+_DECODERS: dict[str, Callable[[bytes], Any]] = {"text": bytes.decode, "bytes": bytes, "json": json.loads}
+
+
+class OwnTar(Tar):
+    """Tells members apart by their order, so it needs the schema even to scan."""
+
+    def tabulate(self, grouped: Grouped) -> Table:
+        if len(grouped.members) != len(grouped) * len(self.fields):
+            raise BadTarError(None, f"its records do not have the index's {len(self.fields)} fields")
+        return self._table(grouped.members)
+
+    def parse_members(self, members: Members, spans: Sequence[Span]) -> Table:
+        check_counts(members.begins, spans, len(self.fields))
+        return self._table(members)
+
+    def _table(self, members: Members) -> Table:
+        wanted, step = self.decoding.fields, len(self.fields)
+        table: Table = {}
+        if wanted is not None and KEY in wanted:
+            table[KEY] = key_column(Names.of(members.take(slice(0, None, step))).keys())
+        for place, (name, field) in enumerate(self.fields.items()):
+            if wanted is None or name in wanted:
+                table[name] = self._column(members.take(slice(place, None, step)), name, field)
+        return table
+
+    def _column(self, members: Members, name: str, field: Field) -> Column:
+        if not self.decoding.decode:
+            return encoded(members, bytes)
+        if field.optional and (nulls := _nulls(members)).any():
+            return scattered(_values(members.take(~nulls), name, field), ~nulls, len(members), None)
+        return _values(members, name, field)
+
+
+def _nulls(members: Members) -> Array:
+    nulls: Array = (members.sizes == 4) & (load(members.raw, members.starts, "S4") == b"null")
+    nulls[nulls] = np.char.endswith(members.take(nulls).names(), b".json")
+    return nulls
+
+
+def _values(members: Members, name: str, field: Field) -> Column:
+    if field.kind == "array":
+        return _arrays(members, name, field)
+    if field.kind != "number":
+        return encoded(members, _DECODERS.get(field.kind, bytes))
+    dtype = np.dtype(field.dtype)
+    values = members.raw[members.starts] == ord("t") if dtype.kind == "b" else numbers(members, dtype)
+    if values is None:
+        raise BadTarError(members.begins.item(0), f"the field {name!r} does not hold numbers of {dtype} throughout")
+    return Scalars(values)
+
+
+def _arrays(members: Members, name: str, field: Field) -> Arrays:
+    layout = ArrayLayout(np.dtype(field.dtype), field.shape or ())
+    arrays, fits = npy_arrays(members, layout)
+    arrays.tensor = field.tensor
+    if fits.all():
+        return arrays
+    rows = np.flatnonzero(~fits).tolist()
+    return with_rows(arrays, rows, [_conformed(members, row, name, layout) for row in rows])
+
+
+def _conformed(members: Members, row: int, name: str, layout: ArrayLayout) -> Array:
+    """An array that was stored before the schema was final: an empty list, or ints among floats."""
+    try:
+        array = read_npy(members.payload(row))
+        if array.shape == (0,) and layout.shape:
+            array = array.reshape(0, *(size or 0 for size in layout.shape[1:]))
+        if array.ndim != len(layout.shape):
+            raise ValueError(f"it has the shape {array.shape}")
+    except ValueError as error:
+        raise BadTarError(members.begins.item(row), f"the field {name!r} is not as the index says: {error}") from None
+    return array.astype(layout.dtype)
