@@ -3,13 +3,14 @@
 import math
 import os
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import fsspec
 
 from streambatch.arguments import missing_extra, suggestion
 from streambatch.storage.address import WEB, Address
-from streambatch.storage.generic import GenericStore
+from streambatch.storage.generic import GenericStore, HubStore
 from streambatch.storage.remote import RemoteStore
 from streambatch.storage.s3 import S3Store
 
@@ -42,6 +43,8 @@ def connect(address: Address, options: Mapping[str, Any]) -> RemoteStore:
 
 def _driver(address: Address) -> Any:
     try:
+        if address.scheme in ("gs", "gcs") and "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" not in os.environ:
+            return import_module("gcsfs.core").GCSFileSystem  # The default class uses gRPC, which a fork can hang.
         return fsspec.get_filesystem_class(address.scheme)
     except ImportError as error:
         if address.scheme in _EXTRAS:
@@ -57,7 +60,7 @@ def _kind(scheme: str) -> type[RemoteStore]:
         from streambatch.storage.web import WebStore  # Needs an extra.
 
         return WebStore
-    return S3Store if scheme in ("s3", "s3a") else GenericStore
+    return {"s3": S3Store, "s3a": S3Store, "hf": HubStore}.get(scheme, GenericStore)
 
 
 def _timeout() -> float:

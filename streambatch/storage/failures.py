@@ -55,15 +55,13 @@ def may_pass(error: BaseException) -> bool:
 def final_error(error: BaseException, file: Address, options: Mapping[str, Any]) -> OSError:
     """The error to raise for a failure that trying again cannot help."""
     status = status_of(error)
-    if status in (401, 403) or isinstance(error, PermissionError) or "NoCredentialsError" in _kinds(error):
-        return PermissionError(
-            f"access to {file} was refused ({describe(error, file, options)}); check the credentials and storage_options"
-        )
+    reason = describe(error, file, options)
+    forbidden = str(error).startswith("Forbidden")  # All that gcsfs keeps of a 403.
+    if status in (401, 403) or forbidden or _kinds(error) & {"PermissionError", "NoCredentialsError"}:
+        return PermissionError(f"access to {file} was refused ({reason}); check the credentials and storage_options")
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return not_found(file)
-    return StorageError(
-        f"a request for {file} failed ({describe(error, file, options)}); check the URL and storage_options"
-    )
+    return StorageError(f"a request for {file} failed ({reason}); check the URL and storage_options")
 
 
 def describe(error: BaseException, file: Address, options: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from streambatch.errors import DataError, StorageError
 from streambatch.storage import patterns
 from streambatch.storage.address import Address
-from streambatch.storage.store import Listing, Stat, Store, cut_short, not_found
+from streambatch.storage.store import Listing, Stat, Store, cut_short, not_found, temporary_name
 
 
 class LocalStore(Store):
@@ -56,7 +56,7 @@ class LocalStore(Store):
     def create(self, file: Address) -> Iterator[BinaryIO]:
         folder = os.path.dirname(file.path)
         os.makedirs(folder, exist_ok=True)
-        temporary = os.path.join(folder, f".streambatch-{os.urandom(8).hex()}.tmp")
+        temporary = os.path.join(folder, temporary_name())
         try:
             with open(temporary, "xb") as stream:
                 yield stream
@@ -83,7 +83,7 @@ class LocalStore(Store):
     def files(self, folder: Address, pattern: str) -> Listing:
         matches = patterns.matcher(pattern)
         found = []
-        for name in _walk(folder.path, pattern.split("/"), frozenset()):
+        for name in _walk(folder.path, pattern, frozenset()):
             if matches(name) and (status := _status(folder.child(name))) and S_ISREG(status.st_mode):
                 found.append((name, _stat(status)))
         return found
@@ -107,8 +107,8 @@ def _status(file: Address) -> os.stat_result | None:
         return None
 
 
-def _walk(folder: str, parts: list[str], above: frozenset[str]) -> Iterator[str]:
-    """Relative paths of all but folders, entering only those that the pattern's `parts` allow. Links are followed."""
+def _walk(folder: str, pattern: str, above: frozenset[str]) -> Iterator[str]:
+    """Relative paths of all but folders, entering only those that `pattern` allows. Links are followed."""
     real = os.path.realpath(folder)
     if real in above:
         return
@@ -117,12 +117,12 @@ def _walk(folder: str, parts: list[str], above: frozenset[str]) -> Iterator[str]
             entries = list(scan)
     except (FileNotFoundError, NotADirectoryError):
         return
-    inner = parts if parts[0] == "**" else parts[1:]
+    first, rest = patterns.descend(pattern)
     for entry in entries:
         if not entry.is_dir():
             yield entry.name
-        elif inner and fnmatchcase(entry.name, parts[0]) and entry.name != "lost+found":
-            yield from (f"{entry.name}/{name}" for name in _walk(entry.path, inner, above | {real}))
+        elif rest and fnmatchcase(entry.name, first) and entry.name != "lost+found":
+            yield from (f"{entry.name}/{name}" for name in _walk(entry.path, rest, above | {real}))
 
 
 def _sync_folder(folder: str) -> None:

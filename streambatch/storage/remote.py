@@ -107,7 +107,7 @@ class RemoteStore(Store):
             _result(self._start(self.retried(file, lambda: self.delete(file))))
 
     async def retried(self, file: Address, request: Callable[[], Awaitable[T]]) -> T:
-        """Make a request until it succeeds or fails for good. Drivers' own errors can quote secrets, so none escapes."""
+        """Make a request until it succeeds or fails for good. A driver's error may quote secrets, so none escapes."""
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 async with self._slots, asyncio.timeout(self.timeout) as deadline:

@@ -44,8 +44,13 @@ class S3Store(RemoteStore):
             if end is None and start == (await self.head(file)).size:
                 return b""
             raise cut_short(file, end or start) from None
-        async with reply["Body"] as stream:
+        stream = getattr(reply["Body"], "raw_stream", reply["Body"])  # Older aiobotocores have a proxy instead.
+        try:
+            if reply.get("ETag") == '""' and not reply.get("ContentLength"):
+                raise FileNotFoundError  # SeaweedFS serves a folder as an empty object without a tag.
             return await replies.body(stream, file, start, end, self.expect)
+        finally:
+            stream.release()
 
     async def head(self, file: Address) -> Stat:
         reply = await self._call("head_object", **self._object(file))
@@ -58,7 +63,7 @@ class S3Store(RemoteStore):
         bucket, key = self._split(folder)
         root = f"{key}/" if key else ""
         query = {"Bucket": bucket, "Prefix": root + re.split(r"[*?\[]", pattern)[0]}
-        if patterns.depth(pattern) == 1:
+        if not patterns.descend(pattern)[1]:
             query["Delimiter"] = "/"
         found = []
         while True:

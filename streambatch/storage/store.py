@@ -1,5 +1,6 @@
 """The interface between a `Location` and the place that holds its bytes."""
 
+import os
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -47,6 +48,11 @@ class Store(ABC):
 
     @abstractmethod
     def remove(self, file: Address) -> None: ...
+
+
+def temporary_name() -> str:
+    """For a file that is being written beside its destination. It is hidden, so nothing takes it for a shard."""
+    return f".streambatch-{os.urandom(8).hex()}.tmp"
 
 
 def not_found(file: Address) -> FileNotFoundError:
