@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from streambatch.errors import DataError as DataError
     from streambatch.errors import StorageError as StorageError
+    from streambatch.index import build_index as build_index
     from streambatch.writer import ShardWriter as ShardWriter
     from streambatch.writer import commit as commit
     from streambatch.writer import write_parallel as write_parallel
@@ -15,6 +16,7 @@ _HOMES = {
     "DataError": "errors",
     "StorageError": "errors",
     "ShardWriter": "writer",
+    "build_index": "index",
     "commit": "writer",
     "write_parallel": "writer",
 }

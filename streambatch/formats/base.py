@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from streambatch.columns import Ints, Table
+from streambatch.columns import KEY, Ints, Table
 from streambatch.storage import Location
 
 LARGE_RECORD = 32_768
@@ -103,6 +103,12 @@ class Decoding:
     fields: tuple[str, ...] | None = None
     decode: bool = True
     unpickle: tuple[str, ...] = ()
+
+    def choose(self, schema: Mapping[str, Field]) -> list[str] | None:
+        """The names to deliver, in the schema's order. None means whatever is found, since there is no schema yet."""
+        if self.fields is None:
+            return list(schema) or None
+        return [name for name in (KEY, *schema) if name in self.fields] if schema else list(self.fields)
 
 
 class Piece(NamedTuple):

@@ -84,7 +84,7 @@ class TextLines(_Lines):
 class JsonLines(_Lines):
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
-        self._decode = _JsonDecoder(fields, decoding.fields)
+        self._decode = _JsonDecoder(fields, decoding)
 
     def _table(self, lines: Arrays) -> Table:
         return {WHOLE: Encoded(lines, self._decode)}
@@ -99,9 +99,9 @@ class JsonLines(_Lines):
 class _JsonDecoder:
     """Turns a line into a record with the fields that were asked for, in the schema's order and dtypes."""
 
-    def __init__(self, fields: Mapping[str, Field], wanted: tuple[str, ...] | None) -> None:
-        self._names = [name for name in fields if wanted is None or name in wanted] if fields else wanted
-        chosen = {name: field for name, field in fields.items() if wanted is None or name in wanted}
+    def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
+        self._names = decoding.choose(fields)
+        chosen = {name: field for name, field in fields.items() if name in (self._names or ())}
         self._arrays = {name: field for name, field in chosen.items() if field.kind == "array"}
         self._floats = [name for name, field in chosen.items() if (field.kind, field.dtype) == ("number", "float64")]
 

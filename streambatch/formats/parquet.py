@@ -30,7 +30,7 @@ class Parquet(Format):
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
         self._footers = Footers()
-        self._wanted = [name for name in fields if decoding.fields is None or name in decoding.fields]
+        self._wanted = decoding.choose(fields)
 
     def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
         with _explained(shard):
@@ -62,7 +62,7 @@ class Parquet(Format):
 
     def _table(self, rows: Any) -> Table:
         present = set(rows.schema.names)
-        names = self._wanted if self.fields else rows.schema.names
+        names = rows.schema.names if self._wanted is None else self._wanted
         return {
             name: to_column(rows.column(name), self.fields.get(name))
             if name in present

@@ -92,7 +92,8 @@ class Footers:
         self._known: dict[tuple[int, int], Footer] = {}
 
     def of(self, shard: Shard) -> Footer:
-        start, expected = key = np.frombuffer(shard.notes, _NOTE, 1).item()
+        first = np.frombuffer(shard.notes, _NOTE, 1)[0]
+        start, expected = key = int(first["start"]), int(first["checksum"])
         if footer := self._known.get(key):
             return footer
         data = shard.location.read(start, shard.size)

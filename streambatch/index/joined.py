@@ -1,0 +1,78 @@
+"""Several indexed datasets as one, with the records of each in turn."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import xxhash
+
+from streambatch.arguments import listed
+from streambatch.columns import Array
+from streambatch.errors import DataError
+from streambatch.formats.base import Block, Blocks, Field
+from streambatch.index import schema
+from streambatch.index.manifest import OWN_FORMAT
+from streambatch.index.model import Index
+from streambatch.index.stored import StoredIndex
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedIndex(Index):
+    parts: Sequence[StoredIndex]
+
+    def lengths(self, name: str, axis: int = 0) -> Array:
+        return self._column(lambda part: part.lengths(name, axis))
+
+    def values(self, name: str) -> Array:
+        return self._column(lambda part: part.values(name))
+
+    def _column(self, fetch: Callable[[StoredIndex], Array]) -> Array:
+        pieces = []
+        for part in self.parts:
+            try:
+                pieces.append(fetch(part))
+            except ValueError as error:
+                raise type(error)(f"in {part.file.parent}, {error}") from None
+        return np.concatenate(pieces)
+
+
+def join(indexes: Sequence[StoredIndex]) -> Index:
+    parts = [index for index in indexes if len(index.blocks)] or indexes[:1]
+    if len(parts) == 1:
+        return parts[0]
+    firsts = np.cumsum([0, *(len(part.shards) for part in parts)])
+    arrays = {name: np.concatenate([getattr(part.blocks, name) for part in parts]) for name in Block._fields}
+    shard = np.concatenate([part.blocks.shard + first for part, first in zip(parts, firsts, strict=False)])
+    fingerprint = xxhash.xxh3_128_hexdigest(" ".join(part.fingerprint for part in parts).encode())
+    shards = [one for part in parts for one in part.shards]
+    return JoinedIndex(parts[0].format, _fields(parts), shards, Blocks(shard=shard, **arrays), fingerprint, parts)
+
+
+def _fields(parts: Sequence[StoredIndex]) -> dict[str, Field]:
+    """Own shards are read by the position of their members, so they must have the same fields in the same order."""
+    first, fields = parts[0], _drafts(parts[0])
+    for part in parts[1:]:
+        drafts = _drafts(part)
+        if part.format != first.format:
+            raise _unlike(first, part, f"their formats are {first.format!r} and {part.format!r}")
+        if part.format == OWN_FORMAT:
+            if list(drafts) != list(fields):
+                raise _unlike(first, part, f"one has the fields {listed(fields)} and the other {listed(drafts)}")
+            for name, draft in drafts.items():
+                if not schema.agree(fields[name], draft):
+                    kinds = f"{schema.describe(fields[name])} in one and {schema.describe(draft)} in the other"
+                    raise _unlike(first, part, f"{name!r} is {kinds}")
+        fields = schema.merge_schemas(fields, drafts)
+    return {name: schema.settle(draft) for name, draft in fields.items()}
+
+
+def _drafts(index: StoredIndex) -> dict[str, Field]:
+    return reduce(schema.merge_schemas, [index.shards.drafts[shard] for shard in np.unique(index.blocks.shard)])
+
+
+def _unlike(one: StoredIndex, other: StoredIndex, difference: str) -> DataError:
+    return DataError(
+        f"{one.file.parent} and {other.file.parent} cannot be read as one dataset: {difference}; "
+        "write them alike, or open them as two Records and combine those with Mix"
+    )

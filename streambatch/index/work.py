@@ -1,0 +1,139 @@
+"""What scanning shards and measuring lengths share: a progress bar, an executor, a size limit and a cache folder."""
+
+import fcntl
+import os
+import shlex
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from streambatch.errors import StorageError
+from streambatch.storage import Location
+
+FIRST_USE_LIMIT = 10 * 10**9
+"""The most stored bytes that opening a source will read. More than that takes the `index` command."""
+
+KEEP_DAYS = 30
+"""A cached file that a newer one has replaced is deleted once nobody has opened it for this long."""
+
+_TASKS_AHEAD = 1024
+_SEARCHED = 8
+
+T = TypeVar("T")
+U = TypeVar("U")
+Advance = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Work:
+    """How to go through shards. `names` is the source when this is a side effect of opening it, and so is limited."""
+
+    names: Sequence[Location] | None = None
+    executor: Executor | None = None
+    force: bool = False
+
+    def check_limit(self, size: int, options: str = "") -> None:
+        if self.names is not None and size > FIRST_USE_LIMIT:
+            source = " ".join(shlex.quote(str(name)) for name in self.names) if len(self.names) <= 8 else "SOURCE"
+            raise ValueError(
+                f"indexing would read {size / 1e9:,.1f} GB, above the {FIRST_USE_LIMIT / 1e9:g} GB that are indexed "
+                f"on first use; run `streambatch index {source}{options} --jobs {os.cpu_count()}` once, "
+                "adding --output URL to share the result between machines"
+            )
+
+    def map(
+        self, task: Callable[[T, Advance], U], items: Sequence[T], sizes: Sequence[int], title: str
+    ) -> Generator[U, None, None]:
+        """Results in order. A task reports the bytes it has read, which reach the bar only from this process."""
+        with _bar(title, sum(sizes)) as bar:
+            if self.executor is None:
+                for item, size in zip(items, sizes, strict=True):
+                    goal = bar.n + size
+                    yield task(item, bar.update)
+                    bar.update(goal - bar.n)
+                return
+            waiting: deque[Future[U]] = deque()
+            try:
+                for number, size in enumerate(sizes):
+                    ahead = items[number + len(waiting) : number + _TASKS_AHEAD]
+                    waiting.extend(self.executor.submit(task, item, _ignore) for item in ahead)
+                    result = waiting.popleft().result()
+                    bar.update(size)
+                    yield result
+            finally:
+                for future in waiting:
+                    future.cancel()
+
+
+def _ignore(size: int) -> None:
+    pass
+
+
+def _bar(title: str, total: int) -> Any:
+    from tqdm import tqdm
+
+    # A plain tqdm leaves a thread and a semaphore behind, in a process that is about to fork.
+    quiet = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return quiet(desc=title, total=total, unit="B", unit_scale=True, delay=0.5, mininterval=interval)
+
+
+def cache_folder(*names: str) -> Path:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "streambatch", *names)
+
+
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Let one process on a machine do the work while the others wait for its result.
+
+    This only saves effort: where locks do not work, all write the same bytes to the same names, atomically.
+    """
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise StorageError(
+            f"cannot keep an index in {Location(folder)} ({error.strerror}); set XDG_CACHE_HOME to a writable folder"
+        ) from None
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+        os.close(descriptor)
+
+
+def mark_used(*files: Path) -> None:
+    for file in files:
+        with suppress(OSError):
+            os.utime(file)
+
+
+def last_used(folder: Path, pattern: str) -> list[Path]:
+    """The few files in which earlier results are looked for, most recent first."""
+    return [file for _, file in _by_age(folder, pattern)[:_SEARCHED]]
+
+
+def remove_unused(folder: Path) -> None:
+    for age, file in _by_age(folder, "*"):
+        if age > KEEP_DAYS * 86_400:
+            with suppress(OSError):
+                file.unlink()
+
+
+def _by_age(folder: Path, pattern: str) -> list[tuple[float, Path]]:
+    found, now = [], time.time()
+    for file in folder.glob(pattern):
+        with suppress(OSError):
+            found.append((now - file.stat().st_mtime, file))
+    return sorted(found)
