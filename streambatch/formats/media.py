@@ -43,7 +43,7 @@ def read_image(data: bytes) -> Array:
     with pillow.open(io.BytesIO(data), formats=[name for name in _IMAGE_FORMATS if name in pillow.OPEN]) as image:
         # Pillow's own conversion would turn all but the darkest of these pixels white.
         if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-            return (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, axis=2)
+            return np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
         if image.mode in ("I", "F"):
             raise ValueError("its 32-bit pixels have no fixed range to turn into RGB")
         return np.array(image if image.mode == "RGB" else image.convert("RGB"))

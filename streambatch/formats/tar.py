@@ -12,12 +12,14 @@ from streambatch.formats.base import LARGE_RECORD, MAX_BLOCK, Shard
 from streambatch.formats.compression import Bytes, sniff
 from streambatch.formats.streams import ByteFormat, Cut, Span, Window, changed
 from streambatch.formats.tar_headers import SECTOR, BadTarError, Listing, Members, list_members
-from streambatch.formats.tar_records import Grouped, Survey, group
+from streambatch.formats.tar_records import Grouped, Survey, decode_name, group
 
 MAX_PADDING = 16 << 20
 """The most zeros after the last member. No tar program writes as many, but an unfinished download leaves them."""
 
 _LOOK_AHEAD = 4 << 20
+_LONGEST_GAP = 64 << 20
+"""After this many bytes of members that are not data, the record before them is taken to be complete."""
 _OTHER_CONTAINERS = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x04\x22\x4d\x18": "lz4", b"PK\x03\x04": "zip"}
 
 
@@ -52,8 +54,6 @@ class Tar(ByteFormat):
                     survey.check()
                     _check_ending(window, origin)
                     return
-                if origin + listing.end - window.offset > 2 * MAX_BLOCK or listing.needed > 3 * MAX_BLOCK:
-                    raise BadTarError(0, f"a record is above the limit of {MAX_BLOCK:,} bytes", "leave it out")
             except BadTarError as error:
                 raise _located(error, window.shard, origin) from None
             done = window.offset - origin
@@ -64,9 +64,12 @@ class Tar(ByteFormat):
         origin, grouped = window.offset, group(listing.members, [])
         bounds, chosen = grouped.bounds(), survey.wanted(grouped)
         begins, ends = grouped.members.begins[bounds[:-1]], grouped.members.ends()[bounds[1:] - 1]
+        for record in np.flatnonzero(ends - begins > MAX_BLOCK)[:1].tolist():
+            cause = f"the record {decode_name(grouped.keys[record])!r} is above the limit of {MAX_BLOCK:,} bytes"
+            raise BadTarError(begins.item(record), cause, "leave it out")
         apart = ~chosen | (ends - begins >= LARGE_RECORD) & (window.shard.compression is None)
         edges, rest = _block_edges(begins, ends, apart, block_size), listing.end
-        if len(grouped) and not listing.marked:
+        if len(grouped) and not listing.marked and listing.end - ends[-1] <= _LONGEST_GAP:
             # More members of the last record may follow.
             edges.pop()
             chosen[edges[-1] :], rest = False, begins.item(edges[-1])

@@ -17,13 +17,16 @@ _NPY_MAGIC = b"\x93NUMPY\x01\x00"
 _NPY_TEXT = 10
 _NPY_LAYOUT = re.compile(rb"\{'descr': '([<>|][biufc]\d{1,2})', 'fortran_order': False, 'shape': \(([\d, ]*)\)")
 _MAX_NUMBER = 64
+_FEW = 200
+"""Up to this many numbers, one cast that takes them in turn is quicker than several calls for each digit."""
 
 
 class ArrayLayout(NamedTuple):
-    """The arrays that a column is to hold. In `shape`, `None` is an axis that varies."""
+    """The arrays that a column is to hold. `shape`, with `None` for an axis that varies, is given only if certain."""
 
     dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]
+    ndim: int
+    shape: tuple[int | None, ...] | None = None
 
 
 def encoded(members: Members, decode: Callable[[bytes], Any]) -> Encoded:
@@ -42,7 +45,7 @@ def numbers(members: Members, dtype: np.dtype[Any]) -> Array | None:
     raw, starts, sizes = members.raw, members.starts, members.sizes
     if sizes.min(initial=1) < 1 or sizes.max(initial=1) > _MAX_NUMBER:
         return None
-    if dtype == np.int64:
+    if dtype == np.int64 and len(members) > _FEW:
         values, digits = leading_decimals(raw, starts, min(int(sizes.max(initial=1)), 18))
         if (digits == sizes).all():
             return values
@@ -63,7 +66,7 @@ def npy_layout(members: Members) -> ArrayLayout | None:
     except TypeError:
         return None
     ndim = len(re.findall(rb"\d+", match[2]))
-    return ArrayLayout(dtype, (None,) * ndim) if dtype.isnative and ndim <= 32 else None
+    return ArrayLayout(dtype, ndim) if dtype.isnative and ndim <= 32 else None
 
 
 def npy_arrays(members: Members, layout: ArrayLayout) -> tuple[Arrays, Array]:
@@ -75,11 +78,10 @@ def npy_arrays(members: Members, layout: ArrayLayout) -> tuple[Arrays, Array]:
     fits = load(raw, starts, "<u8") == word(_NPY_MAGIC)
     fits &= load(raw, starts + _NPY_TEXT, f"S{len(opening)}") == opening
     fits &= (data_sizes >= 0) & (header_sizes & (itemsize - 1) == 0)
-    fixed = math.prod(size for size in layout.shape if size is not None)
-    if fixed and layout.shape.count(None) <= 1:
-        shapes = _shapes_from_sizes(data_sizes, layout.shape, fixed * itemsize, fits)
+    if layout.shape is not None and layout.shape.count(None) <= 1 and 0 not in layout.shape:
+        shapes = _shapes_from_sizes(data_sizes, layout.shape, itemsize, fits)
     else:
-        shapes = _shapes_from_text(members, starts + (_NPY_TEXT + len(opening)), len(layout.shape), fits)
+        shapes = _shapes_from_text(members, starts + (_NPY_TEXT + len(opening)), layout.ndim, fits)
         fits &= shapes.prod(axis=1, dtype=np.float64) * itemsize == data_sizes
     return Arrays(raw.view(layout.dtype), (starts + header_sizes) // itemsize, shapes), fits
 
@@ -113,8 +115,9 @@ def _npy_opening(dtype: np.dtype[Any]) -> bytes:
     return f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': (".encode()
 
 
-def _shapes_from_sizes(data_sizes: Ints, shape: tuple[int | None, ...], unit: int, fits: Array) -> Ints:
+def _shapes_from_sizes(data_sizes: Ints, shape: tuple[int | None, ...], itemsize: int, fits: Array) -> Ints:
     """With at most one axis that varies, the schema and a member's size tell its shape."""
+    unit = itemsize * math.prod(size for size in shape if size is not None)
     counts = data_sizes // unit
     fits &= data_sizes == (counts * unit if None in shape else unit)
     shapes = np.empty((len(counts), len(shape)), np.int64)
@@ -126,6 +129,8 @@ def _shapes_from_sizes(data_sizes: Ints, shape: tuple[int | None, ...], unit: in
 def _shapes_from_text(members: Members, places: Ints, ndim: int, fits: Array) -> Ints:
     """Read "3, 4), }" or "3,), }", as numpy writes them."""
     shapes = np.empty((len(members), ndim), np.int64)
+    if not ndim:
+        fits &= load(members.raw, places, "u1") == ord(")")
     for axis in range(ndim):
         shapes[:, axis], digits = leading_decimals(members.raw, places, 10)
         after = b", " if axis < ndim - 1 else b",)" if ndim == 1 else b"),"

@@ -1,17 +1,17 @@
 """Reading WebDataset tars that other programs wrote, with webdataset's field names and decoders."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from streambatch.columns import ABSENT, KEY, Coded, Column, Objects, Scalars, Table
+from streambatch.columns import ABSENT, KEY, Arrays, Coded, Column, Objects, Scalars, Table
 from streambatch.errors import DataError
 from streambatch.formats import codecs
+from streambatch.formats.base import Field
 from streambatch.formats.streams import Span
 from streambatch.formats.tar import Tar, check_counts
-from streambatch.formats.tar_columns import ArrayLayout, encoded, npy_arrays, npy_layout, numbers, scattered
+from streambatch.formats.tar_columns import encoded, npy_arrays, npy_layout, numbers, scattered
 from streambatch.formats.tar_headers import Members
 from streambatch.formats.tar_records import Grouped, group, key_column
 
@@ -48,26 +48,30 @@ class ForeignTar(Tar):
         column, kind = encoded(members, codecs.decoder(name, name in self.decoding.unpickle)), codecs.kind(name)
         if kind not in ("number", "array") or codecs.is_gzipped(name):
             return column
-        if kind == "number":
-            if (values := numbers(members, np.dtype(np.int64))) is not None:
-                return Scalars(values)
-        elif layout := self._layout(members, name):
-            arrays, fits = npy_arrays(members, layout)
-            if fits.all():
-                return arrays
-        return Objects.of([_decoded_if_sound(value) for value in column.values()])
-
-    def _layout(self, members: Members, name: str) -> ArrayLayout | None:
         field = self.fields.get(name)
-        if field is None:
-            return npy_layout(members)
-        found = npy_layout(members)
-        if found is None or field.kind != "array" or field.shape is None:
-            return None
-        return ArrayLayout(found.dtype, field.shape) if found.dtype == field.dtype else None
+        found = _integers(members) if kind == "number" else _arrays(members, field)
+        if found is not None:
+            return found
+        dtype = field.dtype if field and field.kind == "array" else None
+        return Objects.of([_decoded_if_sound(value, dtype) for value in column.values()])
 
 
-def _decoded_if_sound(value: Coded) -> Any:
-    with suppress(DataError):
-        return value.decode(value.raw)
-    return value
+def _integers(members: Members) -> Scalars | None:
+    values = numbers(members, np.dtype(np.int64))
+    return None if values is None else Scalars(values)
+
+
+def _arrays(members: Members, field: Field | None) -> Arrays | None:
+    layout = npy_layout(members)
+    if layout is None or (field and (field.kind != "array" or field.dtype != layout.dtype.name)):
+        return None
+    arrays, fits = npy_arrays(members, layout)
+    return arrays if fits.all() else None
+
+
+def _decoded_if_sound(coded: Coded, dtype: str | None) -> Any:
+    try:
+        value = coded.decode(coded.raw)
+    except DataError:
+        return coded
+    return value.astype(dtype, copy=False) if dtype else value

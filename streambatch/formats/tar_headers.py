@@ -18,7 +18,7 @@ from streambatch.formats.tar_bytes import cut_at_nul, leading_decimals, load, te
 SECTOR = 512
 MAX_NAME = 4096
 MAX_EXTENSION = 16 << 20
-"""The most bytes in a PAX header, which may carry a file's extended attributes."""
+"""The most bytes in one member's PAX and GNU headers, which may carry a file's extended attributes."""
 
 # Places in a header.
 _SIZE, _CHECKSUM, _KIND, _MAGIC, _PREFIX = 124, 148, 156, 257, 345
@@ -222,6 +222,8 @@ def _list_in_turn(raw: Bytes) -> Listing:
             marked = True
             break
         kind, start, size = header[_KIND], at + SECTOR, _payload_size(raw, at, header, pending)
+        if kind in _EXTENSIONS and at - begin + size > MAX_EXTENSION:
+            raise BadTarError(at, f"a member's PAX and GNU headers are above the limit of {MAX_EXTENSION:,} bytes")
         at = needed = start + (size + SECTOR - 1 & -SECTOR)
         if needed > len(raw):
             break
@@ -254,9 +256,8 @@ def _payload_size(raw: Bytes, at: int, header: bytes, pending: dict[bytes, tuple
         raise BadTarError(at, "a header is damaged (its size is not a number)")
     if kind == ord("S"):
         raise _sparse(at)
-    limit, what = (MAX_EXTENSION, "a PAX or GNU header") if kind in _EXTENSIONS else (MAX_BLOCK, "a member")
-    if size > limit:
-        raise BadTarError(at, f"{what} claims {size:,} bytes, above the limit of {limit:,}", "leave it out")
+    if size > MAX_BLOCK:
+        raise BadTarError(at, f"a member claims {size:,} bytes, above the limit of {MAX_BLOCK:,}", "leave it out")
     return 0 if kind in _WITHOUT_DATA else size
 
 

@@ -1,7 +1,7 @@
 """Reading the shards that ShardWriter writes, in which every record has one member for each field of the schema."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,6 @@ from streambatch.formats.tar_bytes import load
 from streambatch.formats.tar_columns import ArrayLayout, encoded, npy_arrays, numbers, read_npy, scattered, with_rows
 from streambatch.formats.tar_headers import BadTarError, Members
 from streambatch.formats.tar_records import Grouped, Names, key_column
-
-_DECODERS: dict[str, Callable[[bytes], Any]] = {"text": bytes.decode, "bytes": bytes, "json": json.loads}
 
 
 class OwnTar(Tar):
@@ -57,8 +55,10 @@ def _nulls(members: Members) -> Array:
 def _values(members: Members, name: str, field: Field) -> Column:
     if field.kind == "array":
         return _arrays(members, name, field)
+    if field.kind == "text":
+        return encoded(members, bytes.decode)
     if field.kind != "number":
-        return encoded(members, _DECODERS.get(field.kind, bytes))
+        return encoded(members, _json if field.kind == "json" else bytes)
     dtype = np.dtype(field.dtype)
     values = members.raw[members.starts] == ord("t") if dtype.kind == "b" else numbers(members, dtype)
     if values is None:
@@ -66,8 +66,13 @@ def _values(members: Members, name: str, field: Field) -> Column:
     return Scalars(values)
 
 
+def _json(data: bytes) -> Any:
+    # Empty lists are stored as arrays until a later value shows that the field is JSON.
+    return [] if data.startswith(b"\x93NUMPY") else json.loads(data)
+
+
 def _arrays(members: Members, name: str, field: Field) -> Arrays:
-    layout = ArrayLayout(np.dtype(field.dtype), field.shape or ())
+    layout = ArrayLayout(np.dtype(field.dtype), len(field.shape or ()), field.shape)
     arrays, fits = npy_arrays(members, layout)
     arrays.tensor = field.tensor
     if fits.all():
@@ -82,7 +87,7 @@ def _conformed(members: Members, row: int, name: str, layout: ArrayLayout) -> Ar
         array = read_npy(members.payload(row))
         if array.shape == (0,) and layout.shape:
             array = array.reshape(0, *(size or 0 for size in layout.shape[1:]))
-        if array.ndim != len(layout.shape):
+        if array.ndim != layout.ndim:
             raise ValueError(f"it has the shape {array.shape}")
     except ValueError as error:
         raise BadTarError(members.begins.item(row), f"the field {name!r} is not as the index says: {error}") from None

@@ -63,8 +63,12 @@ class Grouped:
     def select(self, chosen: Array) -> Self:
         rows = chosen[self.records]
         records = (np.cumsum(chosen) - 1)[self.records[rows]]
-        used, codes = np.unique(self.codes[rows], return_inverse=True)
-        return type(self)(self.members.take(rows), self.keys[chosen], records, codes, [self.fields[i] for i in used])
+        codes = self.codes[rows]
+        used = codes[np.sort(np.unique(codes, return_index=True)[1])]
+        renumbered = np.zeros(len(self.fields), np.int64)
+        renumbered[used] = np.arange(len(used))
+        fields = [self.fields[code] for code in used]
+        return type(self)(self.members.take(rows), self.keys[chosen], records, renumbered[codes], fields)
 
     def bounds(self) -> Ints:
         """Each record's first member, and then the number of members."""
