@@ -5,7 +5,7 @@ reports a busy server as a missing file, and unpacks files served with a Content
 """
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
@@ -47,9 +47,6 @@ class WebStore(RemoteStore):
         raise _read_only(file)
 
     async def upload(self, file: Address, content: BinaryIO, size: int) -> None:
-        raise _read_only(file)
-
-    def create(self, file: Address) -> AbstractContextManager[BinaryIO]:
         raise _read_only(file)
 
     async def listing(self, folder: Address, pattern: str) -> Listing:

@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
 from cloud_mocks import REPOSITORY, GoogleServer, HubServer
 from servers import BUCKET, FaultyProxy, FileServer
+
 from streambatch import DataError, StorageError
 from streambatch.storage import Location
 
