@@ -25,7 +25,7 @@ import pytest
 
 BUCKET = "bucket"
 FAULTS = (429, 500, 502, 503, "reset", "short")
-"""What `failure_rate` draws from. "stall" (before the reply) and "stall-body" can be added; each costs a time-out."""
+"""What `failure_rate` draws from. "stall" (before the reply), "stall-body" and "trickle" each cost a time-out."""
 
 
 class Server(ThreadingHTTPServer):
@@ -164,7 +164,12 @@ class _Handler(BaseHTTPRequestHandler):
             if fault is None:
                 self.send(status, headers, content)
                 return
-            if fault != "reset" and content:
+            if fault == "trickle":
+                self.send(status, {"Content-Length": len(content), **headers}, b"")
+                for byte in content:
+                    self.wfile.write(bytes([byte]))
+                    time.sleep(0.01)
+            elif fault != "reset" and content:
                 self.send(status, {"Content-Length": len(content), **headers}, content[: len(content) // 2])
         self.close_connection = True
         if fault.startswith("stall"):

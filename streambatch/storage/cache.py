@@ -101,7 +101,10 @@ class BlockCache:
             except BlockingIOError:
                 return lost_count
             try:
-                tally.truncate(self._evict(pages) + pages)
+                if lost_count or os.fstat(tally.fileno()).st_size >= used:
+                    tally.truncate(self._evict(pages) + pages)
+                else:  # Another has just evicted, and wiped out the first count.
+                    tally.write(bytes(pages))
             finally:
                 fcntl.flock(tally, fcntl.LOCK_UN)  # Closing would not do if a child has been forked meanwhile.
             return True

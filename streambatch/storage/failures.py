@@ -15,7 +15,6 @@ _PASSING = {
     *("TransportError", "ChunkedEncodingError", "Timeout", "ServiceRequestError", "ServiceResponseError"),
     *("FlexibleChecksumError", "ChecksumError"),
 }
-_LASTING = {"SSLCertVerificationError", "ClientConnectorCertificateError", "NoCredentialsError"}
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection|headers|cookies", re.IGNORECASE)
 
 
@@ -45,11 +44,10 @@ def status_of(error: BaseException) -> int | None:
 
 def may_pass(error: BaseException) -> bool:
     """Whether the same request could succeed later. The causes count too: drivers call a busy server "not found"."""
-    kinds = _kinds(error)
-    status = status_of(error)
-    if kinds & _LASTING:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):  # Every library wraps this in a connection error of its own.
         return False
-    return bool(kinds & _PASSING) or status in (408, 429) or (status is not None and status >= 500 and status != 501)
+    status = status_of(error) or 0
+    return bool(_kinds(error) & _PASSING) or status in (408, 429) or (status >= 500 and status != 501)
 
 
 def final_error(error: BaseException, file: Address, options: Mapping[str, Any]) -> OSError:

@@ -29,7 +29,7 @@ _BYTES_PER_TIMEOUT = 1_000_000
 
 _log = logging.getLogger("streambatch")
 _jitter = random.SystemRandom()  # Forked workers must not pause in step, nor disturb the user's seeded generator.
-_deadline: ContextVar[asyncio.Timeout] = ContextVar("deadline")
+_attempt: ContextVar[tuple[int, asyncio.Timeout]] = ContextVar("attempt")
 
 
 class RemoteStore(Store):
@@ -111,7 +111,7 @@ class RemoteStore(Store):
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 async with self._slots, asyncio.timeout(self.timeout) as deadline:
-                    _deadline.set(deadline)
+                    _attempt.set((attempt, deadline))
                     return await request()
             except (DataError, StorageError):
                 raise
@@ -129,8 +129,10 @@ class RemoteStore(Store):
         )
 
     def expect(self, size: int) -> None:
-        """Give the current attempt the time to move `size` bytes, from now."""
-        _deadline.get().reschedule(self._loop.time() + self.timeout * (1 + size / _BYTES_PER_TIMEOUT))
+        """Give this attempt the time to move `size` bytes, from now. Later ones get more: the link may be slow."""
+        attempt, deadline = _attempt.get()
+        if not deadline.expired():
+            deadline.reschedule(self._loop.time() + self.timeout * (1 + attempt * size / _BYTES_PER_TIMEOUT))
 
     def _pause(self, attempt: int, failure: Exception) -> float:
         """Doubles with each attempt until it reaches the time-out, unless the server asks for more."""

@@ -9,6 +9,7 @@ from streambatch.storage.address import Address
 from streambatch.storage.store import cut_short
 
 _MOST_SKIPPED = 16_000_000
+_PROGRESS = 64 << 10
 
 
 def range_header(start: int, end: int | None) -> dict[str, str]:
@@ -36,9 +37,13 @@ async def body(reply: Any, file: Address, start: int, end: int | None, expect: C
             "use a server that supports them, or copy the data to a local folder"
         )
     stop = size if end is None else end
-    expect(_MOST_SKIPPED if stop is None else stop - position)
-    chunks = []
-    while (stop is None or position < stop) and (chunk := await reply.content.readany()):
+    chunks, milestone = [], position
+    while stop is None or position < stop:
+        if position >= milestone:  # A reply that keeps coming is never given up, however many share a slow link.
+            expect(_PROGRESS)
+            milestone = position + _PROGRESS
+        if not (chunk := await reply.content.readany()):
+            break
         if position + len(chunk) > start:
             chunks.append(chunk[max(start - position, 0) : None if stop is None else stop - position])
         position += len(chunk)

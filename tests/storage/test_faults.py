@@ -72,7 +72,7 @@ def test_a_thousand_requests_get_through_when_a_fifth_fail(file, server):
 def test_a_stalled_request_is_dropped_and_sent_again(file, server, monkeypatch):
     monkeypatch.setenv("STREAMBATCH_TIMEOUT", "0.2")
     file.stat()
-    server.script.extend(["stall", "stall-body"])
+    server.script.extend(["stall", "stall-body", "trickle"])
     assert file.read() == DATA
     eventually(lambda: server.in_flight == 0)
 
