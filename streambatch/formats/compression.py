@@ -4,7 +4,10 @@ import gzip
 import io
 import threading
 import zlib
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
+from itertools import islice
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -21,6 +24,7 @@ MAX_WINDOW = 1 << 31
 """The longest zstd window, which is what `zstd --long=31` writes."""
 
 _CHUNK = 1 << 20
+_MOST_AHEAD = 6
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _RUN_BLOCK = 1
 _DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError)
@@ -89,17 +93,40 @@ class _Stored(io.RawIOBase):
         self._shard = shard
         self.position = 0
         self.hash = xxhash.xxh3_64()
+        self._starts = iter(range(0, shard.size, _CHUNK))
+        self._ahead: deque[Future[bytes]] = deque()
+        self._held = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         out = buffer[: self._shard.size - self.position]
-        if len(out):
+        if not len(out):
+            return 0
+        if self._shard.location.is_local:
             self._shard.location.read_into(out, self.position)
-            self.hash.update(out)
-            self.position += len(out)
+        else:
+            self._held = self._held or self._next_chunk()
+            out = out[: len(self._held)]
+            out[:], self._held = self._held[: len(out)], self._held[len(out) :]
+        self.hash.update(out)
+        self.position += len(out)
         return len(out)
+
+    def close(self) -> None:
+        while self._ahead:
+            self._ahead.pop().cancel()
+        super().close()
+
+    def _next_chunk(self) -> memoryview:
+        """Keep more requests in flight the longer reading goes on, so that a short read wastes little."""
+        wanted = min(2 + self.position // _CHUNK, _MOST_AHEAD)
+        for start in islice(self._starts, wanted - len(self._ahead)):
+            self._ahead.append(self._shard.location.fetch(start, min(start + _CHUNK, self._shard.size)))
+        chunk = self._ahead[0].result()
+        self._ahead.popleft()
+        return memoryview(chunk)
 
 
 class _WholeFrames:

@@ -10,8 +10,9 @@ from tars import COMPRESSORS, tar
 
 from streambatch import DataError, formats
 from streambatch.columns import KEY, to_records
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Decoding, Field
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Decoding, Field, Shard
 from streambatch.formats.compression import RawStream, sniff
+from streambatch.storage import Location
 
 PAYLOADS = [np.random.default_rng(number).bytes(700) for number in range(12)]
 RAW = tar({f"{number}.bin": data for number, data in enumerate(PAYLOADS)})
@@ -49,6 +50,15 @@ def test_sniffing():
 @pytest.mark.parametrize("block_size", [4000, 1 << 20])
 def test_containers_are_read_whole_whatever_their_name(tmp_path, container, block_size):
     assert tars.read(tars.shard_at(tmp_path / "a.tar.zst", CONTAINERS[container]), block_size) == RECORDS
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_a_remote_shard_is_fetched_in_chunks(monkeypatch, container):
+    monkeypatch.setattr("streambatch.formats.compression._CHUNK", 777)
+    data, location = CONTAINERS[container], Location("memory://compression/a.tar")
+    location.write(data)
+    assert tars.read(Shard(location, len(data), sniff(data)), 4000) == RECORDS
+    location.remove()
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress, checked_zstd])

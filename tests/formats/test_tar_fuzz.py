@@ -47,8 +47,13 @@ def files_of(listing):
 def check_listings_agree(data):
     raw = np.frombuffer(data[: len(data) & -512], np.uint8)
     if at_once := tar_headers._list_at_once(raw, verify=True):
-        in_turn = tar_headers._list_in_turn(raw)
-        assert (files_of(at_once), at_once[1:]) == (files_of(in_turn), in_turn[1:])
+        try:
+            in_turn = tar_headers._list_in_turn(raw)
+        except BadTarError as error:
+            # The fault lies in a member that is not whole yet, so it is found when more of the shard is there.
+            assert error.offset >= at_once.end and not at_once.marked
+        else:
+            assert (files_of(at_once), at_once[1:]) == (files_of(in_turn), in_turn[1:])
     with suppress(BadTarError):
         tar_headers.list_members(raw, verify=False).members.names()
 
