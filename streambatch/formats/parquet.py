@@ -17,7 +17,7 @@ from streambatch.columns import ABSENT, Objects, Table
 from streambatch.errors import DataError, StorageError
 from streambatch.formats.base import Block, Cursor, Decoding, Field, Format, Piece, Shard, checksum
 from streambatch.formats.parquet_columns import join, to_column
-from streambatch.formats.parquet_file import WINDOW, CheckedFile, Footer, Footers, changed, digest
+from streambatch.formats.parquet_file import WINDOW, CheckedFile, Footer, Footers, digest
 
 SEEKABLE_BLOCKS = 4
 """A row group up to this many times the block size is read in one piece."""
@@ -76,7 +76,9 @@ class _Rows:
 
     def __init__(self, file: CheckedFile, footer: Footer, groups: Sequence[int], names: list[str] | None) -> None:
         self._file = file
-        self._reader = pq.ParquetFile(file, metadata=footer.metadata, buffer_size=WINDOW, pre_buffer=False).reader
+        self._reader = pq.ParquetFile(
+            file, metadata=footer.metadata, buffer_size=WINDOW, pre_buffer=False, page_checksum_verification=True
+        ).reader
         schema = self._reader.schema_arrow
         if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
             raise pa.ArrowInvalid(f"several columns are named {listed(repeated)}")
@@ -90,10 +92,11 @@ class _Rows:
         parts = []
         while count > 0:
             self._reader.set_batch_size(count)
-            parts.append(next(self._batches, None))
-            if parts[-1] is None or len(parts[-1]) > count:
+            batch = next(self._batches, None)
+            if batch is None or len(batch) > count:
                 raise pa.ArrowInvalid("a row group does not have the rows that the footer promises")
-            count -= len(parts[-1])
+            parts.append(_without_dictionaries(batch))
+            count -= len(batch)
         return _joined(parts)
 
     def sized(self, count: int, block_size: int) -> Iterator[Any]:
@@ -101,8 +104,8 @@ class _Rows:
         step, parts, size = _FIRST_ROWS, [], 0
         while count:
             parts.append(self.take(min(step, count)))
-            count, size = count - len(parts[-1]), size + parts[-1].nbytes
-            step = min(max(step * block_size // (4 * parts[-1].nbytes + 1), 1), 4 * step, _MOST_ROWS)
+            count, size = count - len(parts[-1]), size + _size(parts[-1])
+            step = min(max(step * block_size // (4 * _size(parts[-1])), 1), 4 * step, _MOST_ROWS)
             if size >= block_size or not count:
                 yield _joined(parts)
                 parts, size = [], 0
@@ -119,7 +122,7 @@ class _Chain(Cursor):
 
     def read(self, block: Block) -> Table:
         if block.offset < self._position:
-            raise changed(self._shard)
+            raise ValueError(f"row {block.offset:,} of a row group of {self._shard.location} lies behind the cursor")
         with _explained(self._shard):
             while self._position < block.offset:
                 self._position += len(self._rows.take(min(block.offset - self._position, max(block.records, 64))))
@@ -128,6 +131,20 @@ class _Chain(Cursor):
 
     def close(self) -> None:
         self._rows.close()
+
+
+def _size(batch: Any) -> int:
+    """A row of bits or nulls counts as a number does, so that no block has an unbounded number of them."""
+    size: int = max(batch.nbytes, 8 * len(batch))
+    return size
+
+
+def _without_dictionaries(batch: Any) -> Any:
+    """Every batch of a categorical column carries all of its categories, which would count towards its size."""
+    for number, kind in enumerate(batch.schema.types):
+        if pa.types.is_dictionary(kind):
+            batch = batch.set_column(number, batch.schema.names[number], batch.column(number).dictionary_decode())
+    return batch
 
 
 def _joined(batches: list[Any]) -> Any:
@@ -157,7 +174,7 @@ def _scan_seekable(shard: Shard, footer: Footer, groups: list[int], block_size: 
     data, count = shard.location.read(start, end), sum(footer.rows[group] for group in groups)
     with closing(_Rows(CheckedFile(shard, footer, (start, data), scanning=True), footer, groups, None)) as reader:
         rows = next(reader.sized(count, limit))
-    return (Block(start, end - start, max(rows.nbytes, 1), count, checksum(data)), rows) if len(rows) == count else None
+    return (Block(start, end - start, _size(rows), count, checksum(data)), rows) if len(rows) == count else None
 
 
 def _scan_chain(shard: Shard, footer: Footer, groups: list[int], block_size: int) -> Iterator[tuple[Block, Any]]:
@@ -169,7 +186,7 @@ def _scan_chain(shard: Shard, footer: Footer, groups: list[int], block_size: int
             # Windows do the checking. This only makes the dataset's fingerprint follow the content.
             content = digest(shard.notes[noted:]) if end == count else footer.checksum
             share = stored * end // count - stored * row // count
-            yield Block(row, max(share, 1), max(rows.nbytes, 1), len(rows), content, groups[0]), rows
+            yield Block(row, max(share, 1), _size(rows), len(rows), content, groups[0]), rows
             row = end
 
 

@@ -15,8 +15,6 @@ _types = pa.types
 
 def to_column(array: Any, field: Field | None) -> Column:
     """Convert an array to what `field` says, or without a field to the closest column that its values fit."""
-    if _types.is_dictionary(array.type):
-        array = array.dictionary_decode()
     kind = field.kind if field else None
     if not array.null_count and not (field and field.optional):
         column = _plain_column(array, field)
@@ -67,7 +65,7 @@ def _byte_strings(array: Any) -> Arrays:
 
 def _arrays(array: Any, field: Field | None) -> Arrays | None:
     """Convert nested lists of numbers, unless some row is ragged or holds a null."""
-    tensor = array.type if isinstance(array.type, pa.FixedShapeTensorType) and not array.type.permutation else None
+    tensor = _tensor_shape(array.type)
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if not _is_list(array.type):
@@ -86,10 +84,18 @@ def _arrays(array: Any, field: Field | None) -> Arrays | None:
         data = np.empty(0, field.dtype)
     else:
         return None
-    shapes = np.tile(np.array(tensor.shape, np.int64), (len(sizes), 1)) if tensor else np.stack(axes, axis=1)
+    shapes = np.tile(np.array(tensor, np.int64), (len(sizes), 1)) if tensor else np.stack(axes, axis=1)
     if field and field.shape:
         shapes = _with_fixed_axes(shapes, field.shape)
     return Arrays(data, sizes.cumsum() - sizes, shapes)
+
+
+def _tensor_shape(kind: Any) -> list[int] | None:
+    """The shape of Arrow's tensors. Those whose axes are permuted stay flat, as pyarrow's `to_pylist` gives them."""
+    if not isinstance(kind, pa.FixedShapeTensorType):
+        return None
+    order = kind.permutation or []
+    return list(kind.shape) if order == sorted(order) else None
 
 
 def _axis(lists: Any, counts: Ints) -> Ints | None:

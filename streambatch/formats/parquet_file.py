@@ -7,6 +7,7 @@ into windows, and the checksums of the windows and of the footer are kept in the
 import io
 import itertools
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,8 @@ class Footer:
         self.metadata = pq.read_metadata(pa.BufferReader(data))
         groups = [self.metadata.row_group(number) for number in range(self.metadata.num_row_groups)]
         self.rows: list[int] = [group.num_rows for group in groups]
-        chunks = [[_extent(group.column(number)) for number in range(group.num_columns)] for group in groups]
-        chunks = [extents if rows else [] for extents, rows in zip(chunks, self.rows, strict=True)]
+        columns = range(self.metadata.num_columns)
+        chunks = [[_extent(group.column(number)) for number in columns if group.num_rows] for group in groups]
         flat = [extent for extents in chunks for extent in extents]
         if any(not 0 <= low <= high <= start for low, high in flat) or min(self.rows, default=0) < 0:
             raise pa.ArrowInvalid("its footer points outside the file")
@@ -70,9 +71,38 @@ class Footer:
             raise pa.ArrowInvalid("it does not end in a footer, so it is cut short, encrypted or of another format")
         start = shard.size - size
         data = shard.location.read(start, shard.size)
+        _try_column_metadata(data, shard.size)
         shard.notes.clear()
         note(shard, start, data)
         return cls(data, start)
+
+
+class _Unreadable(io.RawIOBase):
+    """A file that has a size but no content."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._size
+
+    def read(self, size: int = -1) -> bytes:
+        raise EOFError
+
+
+def _try_column_metadata(footer: bytes, size: int) -> None:
+    """Have pyarrow's reader look at every column chunk's metadata, up to the point where it wants data.
+
+    It raises an error for damage that would abort the process if `RowGroupMetaData.column` met it first.
+    """
+    metadata = pq.read_metadata(pa.BufferReader(footer))
+    file = pq.ParquetFile(_Unreadable(size), metadata=metadata, buffer_size=1, pre_buffer=False)
+    for group in range(metadata.num_row_groups):
+        with suppress(EOFError):
+            next(file.iter_batches(1, [group], use_threads=False), None)
 
 
 def _extent(chunk: Any) -> tuple[int, int]:

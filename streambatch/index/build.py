@@ -161,7 +161,9 @@ def _stored_lengths(index: StoredIndex, name: str) -> dict[str, Array]:
 
 def _has_lengths(index: Index, name: str, function: LengthFunction) -> bool:
     """Whether a stored index holds the results of this very function."""
-    if not isinstance(index, StoredIndex) or _digests(index).get(name) != function_digest(function):
+    if not isinstance(index, StoredIndex) or name not in _digests(index):
+        return False
+    if _digests(index)[name] != function_digest(function):
         return False
     parts = _stored_lengths(index, name)
     return parts.keys() == set(shard_keys(index)) and still_gives(index, name, function, parts)

@@ -63,7 +63,7 @@ class _Describer(pickle.Pickler):
         if isinstance(value, ModuleType):
             return None
         if isinstance(value, type):
-            if _is_installed(sys.modules.get(value.__module__)):
+            if value.__module__ != "__main__" and _is_installed(sys.modules.get(value.__module__)):
                 return value.__module__
             return value.__bases__, [pair for pair in vars(value).items() if not _is_plumbing(*pair)]
         cells = [_contents(cell) for cell in value.__closure__ or ()]

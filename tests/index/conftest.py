@@ -1,0 +1,23 @@
+import pytest
+
+from streambatch.index import foreign
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    """The names of the files that have been indexed in this process."""
+    names, scan_file = [], foreign.scan_file
+
+    def recording(file, advance):
+        names.append(file.location.name)
+        return scan_file(file, advance)
+
+    monkeypatch.setattr(foreign, "scan_file", recording)
+    return names

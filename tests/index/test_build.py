@@ -1,0 +1,231 @@
+import gzip
+import io
+import os
+import pickle
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from servers import FileServer
+from sources import jsonl, own, parquet, put, read
+from tars import npy, tar
+
+from streambatch import DataError, StorageError, build_index
+from streambatch.cli import main
+from streambatch.index import open_index, work
+
+
+@pytest.fixture
+def data(tmp_path):
+    for number in range(3):
+        put(tmp_path / "my data" / f"{number}.jsonl", [{"text": "a " * (number + 1)}])
+    return tmp_path / "my data"
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, ["index", *map(str, arguments)])
+
+
+def test_the_index_is_built_once_in_the_cache_and_never_beside_the_data(data, cache, scanned):
+    before = sorted(data.parent.rglob("*"))
+    index = pickle.loads(pickle.dumps(open_index(data)))
+    assert index.lengths("text").tolist() == open_index(data).lengths("text").tolist() == [2, 4, 6]
+    assert len(scanned) == 3 and sorted(data.parent.rglob("*")) == before
+    assert list(cache.rglob("*.bin"))
+
+
+def test_only_added_and_changed_shards_are_read_again(data, scanned):
+    first = open_index(data)
+    scanned.clear()
+    put(data / "1.jsonl", [{"text": "changed"}])
+    put(data / "3.jsonl", [{"text": ""}])
+    (data / "2.jsonl").unlink()
+    assert open_index(data).lengths("text").tolist() == [2, 7, 0]
+    assert read(f"{data}/{{3,0}}.jsonl") == [{"text": ""}, {"text": "a "}]
+    assert scanned == ["1.jsonl", "3.jsonl"]
+    assert first.lengths("text").tolist() == [2, 4, 6]
+
+
+def test_a_failed_build_keeps_what_it_finished(data, scanned):
+    put(data / "2.jsonl", b"oops")
+    with pytest.raises(DataError, match=r"2\.jsonl, line 1"):
+        open_index(data)
+    put(data / "2.jsonl", [{"text": "b"}])
+    assert len(read(data)) == 3
+    assert scanned == ["0.jsonl", "1.jsonl", "2.jsonl", "2.jsonl"]
+
+
+@pytest.mark.parametrize("pattern", ["*.json", "*.bin"])
+def test_a_damaged_cache_is_rebuilt(data, cache, pattern):
+    expected = read(data)
+    for file in cache.rglob(pattern):
+        file.write_bytes(file.read_bytes()[:-3])
+    assert read(data) == expected and open_index(data).lengths("text").tolist() == [2, 4, 6]
+
+
+def test_only_indexes_that_nobody_has_opened_for_long_are_deleted(data, cache):
+    open_index(data / "0.jsonl")
+    open_index(data / "1.jsonl")
+    for file in cache.rglob("*.*"):
+        os.utime(file, (0, 0))
+    used = open_index(data / "1.jsonl")
+    open_index(data)
+    assert len(list(cache.rglob("*.bin"))) == 2 and used.lengths("text").tolist() == [4]
+
+
+def test_a_cache_that_cannot_be_made_names_the_remedy(data, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(data / "0.jsonl"))
+    with pytest.raises(StorageError, match="set XDG_CACHE_HOME"):
+        open_index(data)
+
+
+@pytest.mark.parametrize("locks", ["", "import fcntl; fcntl.flock = lambda *_: None"])
+def test_processes_that_start_together_agree(tmp_path, locks):
+    for number in range(4):
+        put(tmp_path / f"{number}.jsonl", [{"n": n} for n in range(3000)])
+    program = (
+        f"import sys; from streambatch.index import open_index\n{locks}\nprint(flush=True); input()\n"
+        "index = open_index(sys.argv[1], lengths={'m': lambda record: record['n'] + 1})\n"
+        "print(index.fingerprint, index.lengths('m').sum())"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([sys.executable, "-c", program, tmp_path], **pipes) for _ in range(3)]
+    for rank in ranks:
+        rank.stdout.readline()
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    assert {rank.communicate(timeout=60)[0] for rank in ranks} == {f"{open_index(tmp_path).fingerprint} 18006000\n"}
+
+
+@pytest.mark.parametrize(
+    ("name", "encode"),
+    [("a.jsonl", jsonl), ("a.jsonl.gz", lambda records: gzip.compress(jsonl(records))), ("a.parquet", parquet)],
+)
+def test_the_fingerprint_follows_content_and_order_but_not_place(tmp_path, monkeypatch, name, encode):
+    monkeypatch.setattr("streambatch.index.scan.BLOCK_SIZE", 100)
+
+    def fingerprint(folder, values):
+        return open_index(put(tmp_path / folder / name, encode([{"n": n} for n in values]))).fingerprint
+
+    values = list(range(100, 400))
+    assert fingerprint("a", values) == fingerprint("b", values)
+    assert fingerprint("a", values) != fingerprint("c", [100, 102, 101, *values[3:]])
+    assert len({open_index([tmp_path / one for one in order]).fingerprint for order in ("ac", "ca")}) == 2
+
+
+def test_above_the_limit_the_error_gives_a_command_that_works(data, monkeypatch, scanned):
+    monkeypatch.setattr(work, "FIRST_USE_LIMIT", 30)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    with pytest.raises(ValueError, match="indexed on first use") as error:
+        open_index(data)
+    assert not scanned
+    result = command(*shlex.split(str(error.value).split("`")[1])[2:])
+    assert "3 records in 3 jsonl shards" in result.output
+    assert len(read(data)) == 3
+
+
+@pytest.mark.parametrize("output", ["index", "my data", "my data/index"])
+def test_a_shared_index_is_opened_by_its_folder_and_is_never_stale(data, cache, scanned, output):
+    output = data.parent / output
+    assert command(data, "--output", output).exit_code == 0
+    assert read(output) == [{"text": "a " * count} for count in (1, 2, 3)]
+    changes = {
+        "3.jsonl was added": lambda: put(data / "3.jsonl", [{"text": "new"}]),
+        "1.jsonl was changed": lambda: put(data / "1.jsonl", [{"text": "other"}]),
+        "0.jsonl was removed": (data / "0.jsonl").unlink,
+    }
+    for cause, change in changes.items():
+        change()
+        with pytest.raises(DataError, match=f"out of date, because .*{cause}") as error:
+            open_index(output)
+        assert command(*shlex.split(str(error.value).split("`")[1])[2:]).exit_code == 0
+    assert [record["text"] for record in read(output)] == ["other", "a a a ", "new"]
+    assert scanned[3:] == ["3.jsonl", "1.jsonl"] and not list(cache.iterdir())
+
+
+def test_an_index_in_the_folder_of_its_data_moves_with_it(data):
+    build_index(f"{data}/*.jsonl", data)
+    expected = read(data)
+    assert read(data.rename(data.parent / "moved")) == expected
+
+
+def test_a_shared_index_whose_data_has_gone(data):
+    build_index(data, data.parent / "index")
+    shutil.rmtree(data)
+    with pytest.raises(DataError, match="has gone"):
+        open_index(data.parent / "index")
+
+
+def test_an_index_never_replaces_a_dataset(data, tmp_path):
+    with pytest.raises(FileExistsError, match="holds a dataset"):
+        build_index(data, own(tmp_path / "own", [{"id": 0}]), force=True)
+    assert read(tmp_path / "own") == [{"id": 0}]
+
+
+def test_credentials_for_an_index_are_not_sent_to_the_host_that_it_names(data, tmp_path):
+    with FileServer(data) as shards, FileServer(tmp_path) as indexes:
+        build_index(shards.url + "/{0..2}.jsonl", tmp_path / "index")
+        assert len(read(f"{indexes.url}/index", {"headers": {"X-Key": "secret"}})) == 3
+        assert all("X-Key" in headers for *_, headers in indexes.requests)
+        assert not any("X-Key" in headers for *_, headers in shards.requests)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_change_that_keeps_size_and_time_is_caught_when_read_and_mended_by_force(data, shared):
+    output = data.parent / "index" if shared else None
+    build_index(data, output)
+    status = (data / "0.jsonl").stat()
+    os.utime(put(data / "0.jsonl", [{"text": "b "}]), ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(DataError, match=r"0\.jsonl .*changed"):
+        open_index(output or data, lengths={"n": len})
+    assert command(output or data, "--force").exit_code == 0
+    assert read(output or data)[0] == {"text": "b "}
+
+
+def test_the_index_does_not_depend_on_the_executor(data, tmp_path, monkeypatch):
+    put(tmp_path / "counting.py", b"def words(record):\n    return len(record['text'].split())\n")
+    arguments = [sys.executable, "-m", "streambatch", "index", data, "--length", "words=counting:words"]
+    subprocess.run([*arguments, "--jobs", "2", "--output", "processes"], cwd=tmp_path, check=True)
+    with ThreadPoolExecutor(2) as threads:
+        build_index(data, tmp_path / "threads", lengths={"words": lambda r: r["text"].count("a")}, executor=threads)
+    first, second = open_index(tmp_path / "processes"), open_index(tmp_path / "threads")
+    assert first.file.read() == second.file.read() and first.lengths("words").tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("spec", ["words", "words=json", "=json:loads", "n=no_such_module:f", "n=json:nothing"])
+def test_a_bad_length_option_is_one_line(data, monkeypatch, spec):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    result = command(data, "--length", spec)
+    assert result.exit_code == 2 and "--length" in result.output and "Traceback" not in result.output
+
+
+def wav(frames, rate):
+    file = io.BytesIO()
+    pytest.importorskip("soundfile").write(file, np.zeros(frames), rate, format="WAV")
+    return file.getvalue()
+
+
+def test_lengths_of_a_tar_come_from_arrays_text_json_and_audio_headers(tmp_path):
+    members = {}
+    for n in (1, 2):
+        members |= {f"{n}.wav": wav(4000 * n, 8000), f"{n}.mel.npy": npy(np.zeros((3, n))), f"{n}.jpg": b"no image"}
+        members |= {f"{n}.txt": "é".encode() * n, f"{n}.json": b'{"a": {"b": %d.5}}' % n, f"{n}.cls": b"%d" % n}
+    index = open_index(put(tmp_path / "a.tar", tar(members)))
+    expected = {"wav": [4000, 8000], "wav.duration": [0.5, 1], "txt": [2, 4], "json.a.b": [1.5, 2.5], "cls": [1, 2]}
+    assert {name: index.lengths(name).tolist() for name in expected} == expected
+    assert index.lengths("mel.npy", -1).tolist() == [1, 2]
+    with pytest.raises(ValueError, match=r"no field 'duration'.*'wav\.duration'"):
+        index.lengths("duration")
+
+
+def test_a_member_that_cannot_be_decoded_has_no_length_but_does_not_stop_the_index(tmp_path):
+    members = {"0.wav": wav(8, 8000), "0.txt": b"a", "1.wav": b"noise", "1.txt": b"bc"}
+    index = open_index(put(tmp_path / "a.tar", tar(members)))
+    assert index.lengths("txt").tolist() == [1, 2]
+    with pytest.raises(ValueError, match="missing in record 1"):
+        index.lengths("wav.duration")
