@@ -27,7 +27,7 @@ class Measurer:
 
     It measures values as it gets them and keeps no reference to them. Arrays, tensors and rectangular lists of
     numbers are arrays (give JSON's lists as lists, so that ints among floats and empty lists find their dtype);
-    other lists and dicts are JSON; a field may be null or absent, or of mixed kinds. The key is passed over.
+    other lists and dicts are JSON; a field may be null or absent, or of mixed kinds.
     """
 
     def __init__(self) -> None:
@@ -38,8 +38,7 @@ class Measurer:
     def add(self, record: Mapping[str, Any]) -> None:
         nodes, row = self._nodes, self._rows
         for name, value in record.items():
-            if name != KEY:
-                (nodes.get(name) or self._node(name)).add(row, value)
+            (nodes.get(name) or self._node(name)).add(row, value)
         self._next_row()
 
     def add_drafted(self, values: Iterable[tuple[str, Any, Field]]) -> None:
@@ -55,7 +54,7 @@ class Measurer:
             self._flush()
 
     def add_table(self, table: Table) -> None:
-        """Measure a table. `Arrays` and `Scalars` are vectorised; coded values are decoded, so give images as bytes."""
+        """Measure a table, but not its keys. Coded values are decoded, so give images as bytes."""
         if WHOLE in table:
             for record in to_records(table):
                 self.add(record)

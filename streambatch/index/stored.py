@@ -16,7 +16,8 @@ from streambatch.index.merge import NO_TEXT, Measure, narrowest
 from streambatch.index.model import Index
 from streambatch.storage import Location
 
-_REQUEST = 32 << 20
+_REQUEST = 96 << 20
+"""Few requests for the largest index, yet a remote store's copy of a reply stays small beside it."""
 
 
 @dataclass(frozen=True)

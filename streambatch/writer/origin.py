@@ -4,6 +4,7 @@ Pickle alone names a function without saying what it does. Here the user's own f
 code, defaults, closures and the globals they use. Whatever cannot be described never matches, which is the safe side.
 """
 
+import functools
 import hashlib
 import os
 import pickle
@@ -12,6 +13,7 @@ import sysconfig
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+_CACHED: Any = type(functools.cache(print))
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -50,7 +52,7 @@ class _Describer(pickle.Pickler):
             again = id(value) in self._seen
             self._seen[id(value)] = value
             return value.__qualname__.encode(), again or _contents(value)
-        return None
+        return [value.__wrapped__] if isinstance(value, _CACHED) else None
 
 
 def _file_stamp(path: str | os.PathLike[str]) -> bytes | None:

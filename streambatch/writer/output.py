@@ -6,6 +6,7 @@ only then are the files that it no longer needs removed. So a crash leaves the o
 
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 from streambatch.arguments import listed, one_of
 from streambatch.errors import DataError
@@ -34,6 +35,11 @@ class Output:
         self.previous = store.load(folder) if append and MANIFEST in self.files else None
         if self.previous and self.previous.format != OWN_FORMAT:
             raise ValueError(f"{folder} holds an index of {self.previous.format} files, which cannot be appended to")
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What the manifest says besides its index, which an append must keep."""
+        return dict(self.previous.manifest.notes) if self.previous else {}
 
     def start_index(self) -> IndexBuilder:
         builder = IndexBuilder(self.folder, OWN_FORMAT)

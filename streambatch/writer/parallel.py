@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from tqdm import tqdm
 
-from streambatch.storage import Location
+from streambatch.storage import Location, Stat
 from streambatch.writer.origin import digest
 from streambatch.writer.output import Output
 from streambatch.writer.parts import commit_parts, load_parts, part_name
@@ -57,7 +57,7 @@ def write_parts(
 ) -> int:
     """Call `fill` for every input that has no finished part made by the same `recipe`, then commit."""
     job = digest((recipe, checked_layout(**layout)))
-    origins = {part_name(number): digest((job, item)) for number, item in enumerate(inputs)}
+    origins = {part_name(number): digest((job, item, _folder_stamp(item))) for number, item in enumerate(inputs)}
     finished = _finished(Output(folder, overwrite, append), origins)
     tasks = [
         partial(_write_part, folder, name, origin, layout, fill, item)
@@ -73,6 +73,13 @@ def write_parts(
     return index.manifest.records
 
 
+def _folder_stamp(item: Any) -> list[tuple[str, Stat]]:
+    """An input that is a local folder stands for the files in it."""
+    if not (isinstance(item, str | os.PathLike) and os.path.isdir(item)):
+        return []
+    return [(file.url, stat) for file, stat in Location(item).files()]
+
+
 def _finished(output: Output, origins: Mapping[str, str]) -> set[str]:
     """The parts that an earlier run left whole and uncommitted."""
     committed = set(output.previous.shards.names if output.previous else ())
@@ -80,8 +87,8 @@ def _finished(output: Output, origins: Mapping[str, str]) -> set[str]:
         name
         for name, part in zip(origins, load_parts(output, list(origins)), strict=True)
         if part
-        and part.manifest.notes.get("origin") == origins[name]
-        and all(shard in output.files and shard not in committed for shard in part.shards.names)
+        and part.origin == origins[name]
+        and all(shard in output.files and shard not in committed for shard in part.index.shards.names)
     }
 
 
@@ -89,12 +96,17 @@ def _run(tasks: Sequence[Callable[[], None]], executor: Executor | None) -> Iter
     if executor is None:
         yield from (task() for task in tasks)
         return
-    futures = [executor.submit(task) for task in tasks]
+    futures = [executor.submit(_call, task, os.urandom(8)) for task in tasks]
     try:
         yield from (future.result() for future in as_completed(futures))
     finally:
         for future in futures:
             future.cancel()
+
+
+def _call(task: Callable[[], None], attempt: bytes) -> None:
+    """`attempt` makes every call a new one to Dask, which would answer an equal call from memory."""
+    task()
 
 
 def _write_part(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from streambatch.arguments import listed, whole_number
 from streambatch.errors import DataError
@@ -19,6 +19,16 @@ from streambatch.writer.output import Output
 
 _PART_FILE = re.compile(r"streambatch-part-([\w-]+)\.json")
 _AT_ONCE = 16
+
+
+class Part(NamedTuple):
+    index: StoredIndex
+    shards: list[store.ShardIndex]
+
+    @property
+    def origin(self) -> Any:
+        """What `write_parallel` made the part from."""
+        return self.index.manifest.notes.get("origin")
 
 
 def part_name(part: str | int) -> str:
@@ -54,7 +64,7 @@ def commit(
     index = commit_parts(output, dict.fromkeys(names))
     found = {match[1] for file in output.files if (match := _PART_FILE.fullmatch(file))}
     others = sorted(found - set(names))
-    kept = [part for part in load_parts(output, others) if part]
+    kept = [part.index for part in load_parts(output, others) if part]
     output.sweep(index, *kept, also=[part_file(name) for name in others])
     return index.manifest.records
 
@@ -66,23 +76,26 @@ def commit_parts(output: Output, origins: Mapping[str, str | None]) -> StoredInd
     shards: list[str] = []
     with closing(output.start_index()) as builder:
         for (name, origin), part in zip(origins.items(), load_parts(output, list(origins)), strict=True):
-            if part is None or origin not in (None, part.manifest.notes.get("origin")):
+            if part is None or origin not in (None, part.origin):
                 raise DataError(f"part {name!r} of {output.folder} is not finished, so nothing was committed; write it")
-            if present.isdisjoint(part.shards.names):
-                fields = _joined(fields, draft_fields(part), name)
-                shards += part.shards.names
-                for one in store.shard_indexes(part):
+            if present.isdisjoint(part.index.shards.names):
+                fields = _joined(fields, draft_fields(part.index), name)
+                shards += part.index.shards.names
+                for one in part.shards:
                     builder.add(one)
         output.check(shards)
-        return builder.save()
+        return builder.save(output.notes)
 
 
-def load_parts(output: Output, names: Sequence[str]) -> Iterator[StoredIndex | None]:
-    """Each part's index, or None if the part is not finished or has been damaged since."""
+def load_parts(output: Output, names: Sequence[str]) -> Iterator[Part | None]:
+    """Each part, or None if it is not finished or has been damaged since."""
 
-    def load(name: str) -> StoredIndex | None:
+    def load(name: str) -> Part | None:
+        if part_file(name) not in output.files:
+            return None
         try:
-            return store.load(output.folder, part_file(name)) if part_file(name) in output.files else None
+            index = store.load(output.folder, part_file(name))
+            return Part(index, list(store.shard_indexes(index)))
         except (DataError, FileNotFoundError):
             return None
 

@@ -55,7 +55,7 @@ class ShardWriter:
         self._last_key = b""
         self._shard: ShardFile | None = None
         self._names: list[str] = []
-        self._notes: dict[str, str] = {}
+        self._notes = self._output.notes if self._output else {}
         self._state: Literal["open", "closed", "discarded"] = "open"
 
     def write(self, record: Mapping[str, Any]) -> None:
@@ -71,7 +71,7 @@ class ShardWriter:
             raise kind(f"record {self._count}{which} for {self._folder}: {error}") from None
         try:
             if self._shard and self._shard.raw_size + len(data) > self._shard_size:
-                self._end_shard()
+                self.end_shard()
             (self._shard or self._start_shard()).add(data, drafted)
         except BaseException:
             self._discard()
@@ -88,6 +88,16 @@ class ShardWriter:
         for record in _each(records):
             self.write(record if names is None else self._named(record, names))
 
+    def end_shard(self) -> None:
+        """Make the next record the first of a new shard."""
+        if self._shard:
+            try:
+                self._index.add(self._shard.finish())
+            except BaseException:
+                self._discard()
+                raise
+        self._shard, self._last_key = None, b""
+
     def close(self) -> None:
         """Commit the dataset, or finish the part."""
         if self._state == "closed":
@@ -95,7 +105,7 @@ class ShardWriter:
         if self._state == "discarded":
             raise self._not_open()
         try:
-            self._end_shard()
+            self.end_shard()
             if self._output:
                 self._output.check(self._names)
         except BaseException:
@@ -145,16 +155,12 @@ class ShardWriter:
         self._shard = ShardFile(self._folder / self._names[-1], self._block_size, self._compress)
         return self._shard
 
-    def _end_shard(self) -> None:
-        if self._shard:
-            self._index.add(self._shard.finish())
-        self._shard, self._last_key = None, b""
-
     def _discard(self) -> None:
         self._state = "discarded"
         self._index.close()
-        if self._shard:
-            self._shard.discard()
+        shard, self._shard = self._shard, None
+        if shard:
+            shard.discard()
         with suppress(OSError):  # The next commit removes whatever stays.
             for name in self._names:
                 (self._folder / name).remove()

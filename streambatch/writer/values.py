@@ -79,7 +79,7 @@ def utf8(text: str) -> bytes:
 
 
 def _number(value: int | float, earlier: Field) -> Member:
-    if earlier.shape == () and not earlier.tensor and (scalar := _exactly(np.array(value), earlier)) is not None:
+    if earlier.shape == () and (scalar := _exactly(np.array(value), earlier)) is not None:
         return _array(scalar)
     draft = number_field(value)
     if draft is schema.INT or draft is schema.BIGINT:
@@ -91,12 +91,13 @@ def _number(value: int | float, earlier: Field) -> Member:
 
 
 def _exactly(array: Array, earlier: Field) -> Array | None:
-    """Python's numbers in the float dtype of the earlier values, if that changes none of them."""
-    if array.dtype.kind not in "if" or earlier.dtype not in ("float16", "float32", "float64"):
+    """Python's numbers in the dtype of the earlier values (for a list, floats only), if that changes none of them."""
+    fitting = ("float", "int", "uint") if array.dtype.kind == "i" and not array.ndim else ("float",)
+    if array.dtype.kind not in "if" or earlier.tensor or not (earlier.dtype or "").startswith(fitting):
         return None
     with np.errstate(over="ignore"):
         cast = array.astype(earlier.dtype)
-    return cast if cast.tolist() == array.tolist() else None
+    return cast if cast.tolist() == array.tolist() or np.isnan(array).all() else None
 
 
 def _list(value: list[Any] | tuple[Any, ...], earlier: Field) -> Member:
@@ -104,7 +105,7 @@ def _list(value: list[Any] | tuple[Any, ...], earlier: Field) -> Member:
     if found is None:
         return _json(value)
     array, dtype = found
-    if dtype == "int" and not earlier.tensor and (cast := _exactly(array, earlier)) is not None:
+    if dtype == "int" and (cast := _exactly(array, earlier)) is not None:
         return _array(cast)
     return b"npy", _array(array)[1], array, array_field(dtype, array.ndim)
 

@@ -1,0 +1,70 @@
+"""`streambatch write`."""
+
+import re
+from typing import Any
+
+import click
+
+from streambatch.cli.common import storage_options_option
+
+
+@click.command(short_help="Turn JSON Lines, text, tars or Parquet into a dataset.")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.argument("output")
+@click.option("--tokenizer", metavar="bytes|NAME_OR_FILE", help="Add a 'tokens' field made with this tokenizer.")
+@click.option(
+    "--text-field", multiple=True, help="The field to tokenise; several are joined by newlines.  [default: text]"
+)
+@click.option("--field", "fields", multiple=True, help="A field to keep; repeat it for more.  [default: all]")
+@click.option("--jobs", type=click.IntRange(1), default=1, show_default=True, help="Processes that write.")
+@click.option("--shard-size", default="256MB", show_default=True, help="Uncompressed bytes in a shard, at most.")
+@click.option("--block-size", default="1MB", show_default=True, help="Uncompressed bytes that are read as one.")
+@click.option("--compression", type=click.Choice(["zstd", "none"]), default="zstd", show_default=True)
+@click.option("--overwrite", is_flag=True, help="Replace the dataset at OUTPUT.")
+@click.option("--append", is_flag=True, help="Add to the dataset at OUTPUT.")
+@storage_options_option
+def write(
+    inputs: tuple[str, ...],
+    output: str,
+    tokenizer: str | None,
+    text_field: tuple[str, ...],
+    fields: tuple[str, ...],
+    jobs: int,
+    shard_size: str,
+    block_size: str,
+    compression: str,
+    overwrite: bool,
+    append: bool,
+    storage_options: dict[str, Any] | None,
+) -> None:
+    """Write the records of INPUT (files, folders or patterns) as a dataset in the folder OUTPUT."""
+    if text_field and tokenizer is None:
+        raise click.UsageError("--text-field has no effect without --tokenizer.")
+    if overwrite and append:
+        raise click.UsageError("--overwrite and --append contradict each other.")
+
+    from streambatch.storage import Location
+    from streambatch.writer.repack import repack
+    from streambatch.writer.tokens import Tokens
+
+    folder = Location(output, storage_options)
+    tokens = None if tokenizer is None else Tokens(tokenizer, text_field or ("text",))
+    layout = {
+        "shard_size": shard_size,
+        "block_size": block_size,
+        "compression": None if compression == "none" else "zstd",
+    }
+    try:
+        count = repack(
+            inputs,
+            folder,
+            fields=fields or None,
+            tokens=tokens,
+            jobs=jobs,
+            overwrite=overwrite,
+            append=append,
+            layout=layout,
+        )
+    except FileExistsError as error:
+        raise FileExistsError(re.sub(r"\b(overwrite|append)=True", r"--\1", str(error))) from None
+    click.echo(f"{'added' if append else 'wrote'} {count:,} records to {folder}")
