@@ -4,15 +4,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from streambatch.collate.batch import Batch as Batch
+    from streambatch.collate.collate import Collate as Collate
     from streambatch.errors import DataError as DataError
     from streambatch.errors import StorageError as StorageError
     from streambatch.index import build_index as build_index
+    from streambatch.loader import DataLoader as DataLoader
+    from streambatch.mixture import mix as mix
+    from streambatch.plan.sizes import Pack as Pack
+    from streambatch.plan.sizes import TokenBudget as TokenBudget
+    from streambatch.records import Records as Records
+    from streambatch.stream import BatchStream as BatchStream
     from streambatch.writer import ShardWriter as ShardWriter
     from streambatch.writer import commit as commit
     from streambatch.writer import write_parallel as write_parallel
 
 # Names are imported on first use, so that writing data and the command line never wait for torch.
 _HOMES = {
+    "Batch": "collate.batch",
+    "Collate": "collate.collate",
+    "DataLoader": "loader",
+    "mix": "mixture",
+    "Pack": "plan.sizes",
+    "TokenBudget": "plan.sizes",
+    "Records": "records",
+    "BatchStream": "stream",
     "DataError": "errors",
     "StorageError": "errors",
     "ShardWriter": "writer",

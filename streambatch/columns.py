@@ -83,6 +83,15 @@ class Arrays(Column):
     def take(self, rows: Ints) -> Self:
         return type(self)(self.data, self.starts[rows], self.shapes.take(rows, axis=0), self.tensor)
 
+    def flatten(self) -> Array:
+        """All elements, one array after another, in new memory."""
+        data, sizes = self.data, self.sizes()
+        total = int(sizes.sum())
+        if total <= 64 * len(sizes):
+            return data.take(np.repeat(self.starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(total))
+        spans = zip(self.starts.tolist(), (self.starts + sizes).tolist(), strict=True)
+        return np.concatenate([data[start:stop] for start, stop in spans])
+
     def views(self) -> list[Array]:
         data, places = self.data, zip(self.starts.tolist(), self.shapes.tolist(), strict=True)
         return [data[start : start + math.prod(shape)].reshape(shape) for start, shape in places]
@@ -144,14 +153,16 @@ def as_tensor(array: Array, dtype: str) -> Any:
     return torch.from_numpy(array).view(getattr(torch, dtype))
 
 
-def to_record(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Decode one row's `(name, value)` pairs into a record that shares no memory with its columns."""
+def to_record(fields: Iterable[tuple[str, Any]], copy: bool = True) -> dict[str, Any]:
+    """Decode one row's `(name, value)` pairs into a record that, with `copy`, shares no memory with its columns."""
     record: dict[str, Any] = {}
     for name, value in fields:
         if name == WHOLE:
             record.update(value.decode(value.raw))
+        elif type(value) is Coded:
+            record[name] = value.decode(value.raw)
         elif value is not ABSENT:
-            record[name] = value.decode(value.raw) if type(value) is Coded else owned(value)
+            record[name] = owned(value) if copy else value
     return record
 
 

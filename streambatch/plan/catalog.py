@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -80,7 +81,7 @@ class _Tally:
         edges = supply.runs.edges
         self.supply, self.lengths = supply, lengths
         self.scale = 1000 if lengths.dtype.kind == "f" else 1
-        self.per_run = np.array([self._whole(lengths[a:b]).sum() for a, b in zip(edges, edges[1:], strict=False)])
+        self.per_run = np.array([self._whole(lengths[a:b]).sum() for a, b in pairwise(edges)])
         self.total = int(self.per_run.sum())
         self._sums: dict[int, Ints] = {}
 

@@ -53,6 +53,8 @@ class Rules:
             raise ValueError("listed batch sizes depend on the number of ranks, so lanes= cannot pin their order")
         if isinstance(self.size, Pack) and (in_buckets or len(self.measures) > 1):
             raise ValueError("Pack fills rows by one length and needs no buckets; drop buckets= and name one length")
+        if isinstance(self.size, Pack) and any(measure.concat for measure in self.measures):
+            raise ValueError('Pack gives rows of one length; for one long row use a TokenBudget with mode="concat"')
         if self.pad_to_bucket and (not isinstance(self.buckets, tuple) or any(m.concat for m in self.measures)):
             raise ValueError('pad_to_bucket needs mode="stack" and explicit buckets, such as buckets=[128, 256, 512]')
 

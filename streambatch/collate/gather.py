@@ -1,0 +1,93 @@
+"""Copies many arrays into one: padded side by side, or joined end to end."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from streambatch.columns import Array, Arrays, Ints
+
+_COPY_SINGLY = 16_384
+
+
+@dataclass(slots=True)
+class Loose:
+    """Arrays that each have their own memory, with the attributes that collating needs from `Arrays`."""
+
+    arrays: list[Array]
+    shapes: Ints
+    dtype: np.dtype[Any]
+    tensor: str | None = None
+
+    @classmethod
+    def of(cls, arrays: list[Array], dtype: np.dtype[Any], tensor: str | None = None) -> "Loose":
+        return cls(arrays, np.array([array.shape for array in arrays], np.int64), dtype, tensor)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def views(self) -> list[Array]:
+        return self.arrays
+
+
+Ragged: TypeAlias = Arrays | Loose
+
+
+def dtype_of(column: Ragged) -> np.dtype[Any]:
+    return column.data.dtype if isinstance(column, Arrays) else column.dtype
+
+
+def stack(column: Ragged, low: list[int], high: list[int], shape: list[int], fill: Any, left: bool) -> Array:
+    """`[len(column), *shape]` in the dtype of `fill`. `low` and `high` are the least and greatest size on each axis."""
+    if isinstance(column, Arrays) and shape and low[1:] == shape[1:]:
+        out = _stack_at_once(column, low[0], high[0], shape, fill, left)
+        if out is not None:
+            return out
+    out = np.empty((len(column), *shape), fill.dtype)
+    by_first_axis = bool(shape) and low[1:] == shape[1:]
+    if not by_first_axis and low != shape:
+        out.fill(fill)
+    for row, array in enumerate(column.views()):
+        if not by_first_axis:
+            out[(row, *(slice(n - k, n) if left else slice(k) for k, n in zip(array.shape, shape, strict=True)))] = (
+                array
+            )
+        elif left:
+            out[row, : shape[0] - len(array)], out[row, shape[0] - len(array) :] = fill, array
+        else:
+            out[row, : len(array)], out[row, len(array) :] = array, fill
+    return out
+
+
+def _stack_at_once(column: Arrays, low: int, high: int, shape: list[int], fill: Any, left: bool) -> Array | None:
+    """One gather that reads every row at the longest row's width, then overwrites what it read beyond each record."""
+    data, lengths, inner = column.data, column.shapes[:, 0], math.prod(shape[1:])
+    width, item = high * inner, data.itemsize
+    if not 0 < width * item <= _COPY_SINGLY or width > len(data):
+        return None
+    starts = column.starts - (high - lengths) * inner if left else column.starts
+    if left and starts.min() < 0:
+        return None
+    windows = np.ndarray((len(data) - width + 1,), f"V{width * item}", data, strides=(item,))
+    try:
+        rows = windows[starts].view(data.dtype).reshape(len(starts), high, *shape[1:])
+    except IndexError:  # a short record at the very end of the memory
+        return None
+    rows = rows.astype(fill.dtype, copy=False)
+    if low < high and left:
+        rows[:, : high - low][np.arange(high - low) < (high - lengths)[:, None]] = fill
+    elif low < high:
+        rows[:, low:][np.arange(low, high) >= lengths[:, None]] = fill
+    if high == shape[0]:
+        return rows
+    out = np.full((len(starts), *shape), fill)
+    out[:, slice(shape[0] - high, None) if left else slice(high)] = rows
+    return out
+
+
+def concat(column: Ragged, axis: int, dtype: np.dtype[Any]) -> Array:
+    """Join arrays along `axis`, on which alone they differ."""
+    if not (isinstance(column, Arrays) and axis == 0):
+        return np.concatenate(column.views(), axis, dtype=dtype, casting="unsafe")
+    return column.flatten().astype(dtype, copy=False).reshape(column.shapes[:, 0].sum(), *column.shapes[0, 1:])

@@ -1,0 +1,166 @@
+"""Passes batches from a worker to the main process.
+
+Torch gives every tensor a shared-memory file of its own, which costs more than a small batch takes to make. Here
+many batches travel in one piece of anonymous shared memory, which is used again once they have been dropped.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import tempfile
+import weakref
+from dataclasses import dataclass
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+import torch
+
+from streambatch.columns import Array, as_tensor
+
+_SMALL = 512 * 1024
+"""Up to this size, copying a tensor's bytes is quicker than sharing them."""
+
+_HEADER = 64
+_MOST_LENT = 4
+
+_UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+
+def as_array(tensor: torch.Tensor) -> tuple[Array, str | None]:
+    """A tensor's data as numpy, and its dtype's name if numpy lacks it and holds the bits as unsigned integers."""
+    try:
+        return tensor.numpy(force=True), None
+    except TypeError:
+        bits = tensor.detach().view(_UNSIGNED[tensor.element_size()])
+        return bits.numpy(force=True), str(tensor.dtype).removeprefix("torch.")
+
+
+def _tensor(data: Any, dtype: str, shape: tuple[int, ...], exotic: str | None) -> torch.Tensor:
+    array = np.ndarray(shape, dtype, data)
+    return as_tensor(array, exotic) if exotic else torch.from_numpy(array)
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles plain CPU tensors as bare buffers."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
+            return NotImplemented
+        if value.requires_grad or value.is_quantized or value.is_nested or not value.numel():
+            return NotImplemented
+        array, exotic = as_array(value.contiguous())
+        return _tensor, (pickle.PickleBuffer(array), array.dtype.str, array.shape, exotic)
+
+
+def _dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, 5, buffer_callback=None if buffers is None else buffers.append).dump(value)
+    return file.getvalue()
+
+
+def as_bytes_if_small(batch: Any) -> tuple[Any, ...]:
+    """How a `Batch` leaves a worker of torch's own loader: as one string of bytes, except for large tensors."""
+    large = {name: v for name, v in batch.items() if isinstance(v, torch.Tensor) and v.nbytes > _SMALL}
+    if large:
+        batch = batch.copy()
+        batch.update(dict.fromkeys(large))
+    return _with_large, (_dumps(batch), large)
+
+
+def _with_large(data: bytes, large: dict[str, torch.Tensor]) -> Any:
+    batch = pickle.loads(data)
+    batch.update(large)
+    return batch
+
+
+class _Slot:
+    """Shared memory without a name. Its first byte says whether the main process may still be using it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+        self.memory = mmap.mmap(descriptor, 0)
+
+    @classmethod
+    def of_size(cls, size: int) -> "_Slot":
+        if hasattr(os, "memfd_create"):  # unlike /dev/shm, this is not limited to 64 MB in a default container
+            descriptor = os.memfd_create("streambatch")
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        os.ftruncate(descriptor, size)
+        return cls(descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (reduction.DupFd(self.descriptor),)
+
+
+def _attach(handle: Any) -> _Slot:
+    return _Slot(handle.detach())
+
+
+@dataclass
+class Parcel:
+    """A pickle whose buffers lie at `spans` in a slot. The slot itself comes along only the first time."""
+
+    pickled: bytes
+    spans: list[tuple[int, int]]
+    number: int
+    slot: _Slot | None
+
+
+class Outbox:
+    """A worker's end."""
+
+    def __init__(self) -> None:
+        self._slots: list[_Slot] = []
+
+    def pack(self, value: Any) -> Parcel:
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = _dumps(value, buffers)
+        if not hasattr(reduction, "DupFd"):  # Windows
+            return Parcel(_dumps(value), [], 0, None)
+        views, spans, size = [buffer.raw() for buffer in buffers], [], _HEADER
+        for view in views:
+            spans.append((size, size + len(view)))
+            size += -(-len(view) // 64) * 64
+
+        number = next((n for n, slot in enumerate(self._slots) if not slot.memory[0]), len(self._slots))
+        fresh = number == len(self._slots) or len(self._slots[number].memory) < size
+        if fresh:
+            self._slots[number : number + 1] = [_Slot.of_size(2 * size)]
+        slot = self._slots[number]
+        slot.memory[0] = 1
+        out = np.frombuffer(slot.memory, np.uint8)
+        for view, (start, stop) in zip(views, spans, strict=True):
+            out[start:stop] = view
+        return Parcel(pickled, spans, number, slot if fresh else None)
+
+
+class Inbox:
+    """The main process's end, for one worker."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, _Slot] = {}
+        self._lent: set[int] = set()
+
+    def unpack(self, parcel: Parcel) -> Any:
+        """Small buffers are copied out. Large ones stay in the slot, unless the user is keeping many batches."""
+        if parcel.slot:
+            self._slots[parcel.number] = parcel.slot
+        if parcel.number not in self._slots:
+            return pickle.loads(parcel.pickled)
+        memory = self._slots[parcel.number].memory
+        whole, lend = np.frombuffer(memory, np.uint8), len(self._lent) < _MOST_LENT
+        self._lent.add(parcel.number)
+        weakref.finalize(whole, _give_back, memory, self._lent, parcel.number, os.getpid())
+        buffers = [whole[a:b] if lend and b - a > _SMALL else whole[a:b].copy() for a, b in parcel.spans]
+        return pickle.loads(parcel.pickled, buffers=buffers)
+
+
+def _give_back(memory: mmap.mmap, lent: set[int], number: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child that drops its copy of a batch must not free the parent's
+        lent.discard(number)
+        memory[0] = 0

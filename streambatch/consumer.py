@@ -1,0 +1,63 @@
+"""One consumer's share of a pass: plan, read, assemble."""
+
+import os
+from collections.abc import Generator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from streambatch.assemble import Assembler
+from streambatch.plan.planner import Planner
+from streambatch.plan.position import Position
+from streambatch.read.jobs import Crew
+from streambatch.read.prefetch import Prefetcher
+from streambatch.read.subset import Subsets
+from streambatch.stats import Meter
+
+_BUNDLE_BYTES = 8_000_000
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    subsets: Subsets
+    planner: Planner
+    assembler: Assembler
+    skip: bool
+
+    def steps_left(self, position: Position, rank: int) -> int:
+        return max(0, self.planner.deal(position).steps(rank) - position.legs[-1].steps)
+
+    def bundle_size(self, position: Position) -> int:
+        """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""
+        if not self.assembler.is_vectorised:
+            return 1
+        catalog, ranks = self.planner.catalog, position.legs[0].ranks
+        blocks = [part.index.blocks for part in self.subsets.parts]
+        record = max(int(b.raw_size.sum() // b.records.sum()) for b in blocks)
+        steps = self.planner.deal(position).steps(0) + position.steps - position.legs[-1].steps
+        return min(max(_BUNDLE_BYTES * steps * ranks // max(1, record * catalog.epoch_size), 1), 64)
+
+    def batches(self, position: Position, rank: int, worker: int, meter: Meter) -> Generator[Any, None, None]:
+        """The batches of the worker that is asked `worker`-th after `position`, and then in turn with the others."""
+        _, workers, step = position.legs[-1]
+        count = len(range(worker, self.steps_left(position, rank), workers))
+        if not count:
+            return
+        buffer = self.planner.rules.buffer_size
+        on_demand = any(runs.on_demand for runs in self.planner.catalog.sources)
+        crew = Crew(_threads(workers), max(buffer // 4, min(buffer, 32_000_000)), self.skip)
+        with ExitStack() as stack:
+            feeds = []
+            for feed in self.planner.deal(position).feeds(rank, workers, step + worker):
+                prefetcher = Prefetcher(self.subsets, crew, meter, buffer, on_demand)
+                stack.callback(prefetcher.close)
+                feeds.append(prefetcher.read(feed))
+            stack.callback(crew.close)
+            for records in islice(cycle(feeds), count):
+                yield self.assembler.batch(*next(records), position.epoch, meter.own)
+
+
+def _threads(workers: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // workers, 2), 4)

@@ -1,0 +1,111 @@
+"""Turns a stream's source and `length` argument into what the planner works on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streambatch.arguments import listed, whole_number
+from streambatch.columns import Array
+from streambatch.formats.base import LARGE_RECORD, SEEKABLE
+from streambatch.mixture import Mixture
+from streambatch.plan.catalog import Catalog, Recipe, quotas_of
+from streambatch.plan.order import Runs
+from streambatch.plan.rules import Rules, Size
+from streambatch.plan.sizes import Pack, TokenBudget
+from streambatch.read.subset import Subset, Subsets
+from streambatch.shared_array import SharedArray
+
+
+def lengths_of(subsets: Subsets, field: str, axis: int) -> Array:
+    parts = [part.select(part.index.lengths(field, axis)) for part in subsets.parts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def named_lengths(length: Any, size: Size, mixture: Mixture, subsets: Subsets) -> list[tuple[str, int]]:
+    """The fields to bucket by, each with its axis."""
+    limits = list(size.n) if isinstance(size, TokenBudget) and isinstance(size.n, Mapping) else []
+    if length is None and not limits:
+        return [_only_length(size, mixture, subsets)] if isinstance(size, TokenBudget | Pack) else []
+    length = limits if length is None else length
+    several = isinstance(length, list | tuple) and not (len(length) == 2 and hasattr(length[1], "__index__"))
+    names = []
+    for one in length if several else [length]:
+        field, axis = one if isinstance(one, list | tuple) and len(one) == 2 else (one, 0)
+        if not isinstance(field, str):
+            raise TypeError(f'length={length!r} must be a field such as "tokens" or ("mel", -1), or a list of two')
+        names.append((field, whole_number("a length's axis", axis, least=None)))
+    if not 1 <= len(names) <= 2 or len(dict(names)) < len(names):
+        raise ValueError(f"length={length!r} must name one field, or two different ones")
+    if unknown := [name for name in limits if name not in dict(names)]:
+        raise ValueError(f"the TokenBudget limits {listed(unknown)}, which length={length!r} does not name")
+    return names
+
+
+def _only_length(size: Size, mixture: Mixture, subsets: Subsets) -> tuple[str, int]:
+    shapes = {name: field.shape for name, field in mixture.fields.items() if field.kind == "array" and field.shape}
+    varying = [(name, shape.index(None)) for name, shape in shapes.items() if None in shape]
+    choices = varying or [(name, 0) for name in shapes]
+    if len(choices) == 1:
+        return choices[0]
+    if choices:
+        first = lengths_of(subsets, *choices[0])
+        if all(np.array_equal(first, lengths_of(subsets, *other)) for other in choices[1:]):
+            return choices[0]
+    measurable = [name for name, field in mixture.fields.items() if field.kind in ("text", "bytes", "number")]
+    names = [name if not axis else (name, axis) for name, axis in choices] or measurable or list(mixture.fields)
+    raise ValueError(f"{size} needs to know what to count; pass length= with one of {listed(names)}")
+
+
+def check_lengths(rules: Rules, lengths: Sequence[Array], subsets: Subsets) -> None:
+    """Refuse a record that can never be batched, before the first batch."""
+    size = rules.size
+    for measure, column in zip(rules.measures, lengths, strict=True):
+        if isinstance(size, Pack) and column.dtype.kind == "f":
+            raise ValueError(f"Pack needs an array field to fill its rows, and {measure.field!r} is a number")
+        cost = rules.cost(measure, np.array([measure.longest])).item()
+        if isinstance(size, TokenBudget) and size.oversize == "error" and cost > size.limit(measure.field):
+            charged = f" (charged as {cost:,.10g})" if cost != measure.longest else ""
+            problem = f'{charged}, above {size}; raise the budget, filter it out, or pass oversize="alone"'
+        elif isinstance(size, Pack) and size.oversize == "error" and measure.longest > size.length:
+            problem = f', above a row of {size.length:,}; use longer rows, filter it out, or pass oversize="split"'
+        elif isinstance(size, dict) and measure.longest > max(size) and measure is rules.measures[0]:
+            problem = f", above the last bucket in batch_size={size}; add a size for math.inf, or filter it out"
+        else:
+            continue
+        record = subsets.describe(int(column.argmax()))
+        raise ValueError(f"{record} has a {measure.field!r} length of {measure.longest:,.10g}{problem}")
+
+
+def catalog_of(mixture: Mixture, subsets: Subsets, rules: Rules, lengths: Sequence[Array]) -> Catalog:
+    shared = tuple(map(SharedArray, lengths))
+    if mixture.weights is None or mixture.epoch_size is None:
+        return Catalog((_runs(subsets.parts, 0, rules),), shared)
+    if mixture.by == "length" and not lengths:
+        raise ValueError('a mixture with by="length" needs BatchStream(length=...) to say what to count')
+    used = [number for number, weight in enumerate(mixture.weights) if weight]
+    weights = tuple(mixture.weights[number] for number in used)
+    if mixture.by == "records" and 0 in (quotas := quotas_of(weights, mixture.epoch_size)):
+        raise ValueError(
+            f"with epoch_size={mixture.epoch_size}, source {used[quotas.index(0)]} would never be drawn; "
+            f"raise its weight, or make the epoch at least {math.ceil(sum(weights) / min(weights)):,} records"
+        )
+    sources = tuple(_runs(subsets.parts[n : n + 1], subsets.edges.item(n), rules) for n in used)
+    return Catalog(sources, shared, Recipe(weights, mixture.epoch_size, mixture.by == "length"))
+
+
+def _runs(parts: Sequence[Subset], first: int, rules: Rules) -> Runs:
+    columns, chains_before = [], 0
+    for part in parts:
+        blocks, counts = part.index.blocks, part.per_block()
+        seekable = blocks.chain == SEEKABLE
+        chains = np.unique(blocks.shard << 32 | np.where(seekable, 0, blocks.chain), return_inverse=True)[1]
+        sizes = np.maximum(blocks.raw_size * counts // blocks.records, 1)
+        alone = seekable & (blocks.records == 1) & (blocks.raw_size >= LARGE_RECORD)
+        columns.append((counts, sizes, np.where(seekable, -1, chains + chains_before), alone))
+        chains_before += len(blocks)
+    counts, sizes, chains, alone = map(np.concatenate, zip(*columns, strict=True))
+    return Runs.of(
+        first, counts, sizes, chains, alone, rules.buffer_size, bool(rules.measures) and rules.buckets is not None
+    )

@@ -1,0 +1,171 @@
+"""Fetches blocks, checks them, and has their format turn them into columns."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streambatch import formats
+from streambatch.columns import Table
+from streambatch.errors import DataError
+from streambatch.formats.base import SEEKABLE, Block, Cursor, Decoding, Piece, Shard, checksum
+from streambatch.index.model import Index
+from streambatch.stats import Meter
+from streambatch.storage import BlockCache
+
+_OPEN_CHAINS = 40
+
+
+class _Span(NamedTuple):
+    """Neighbouring blocks of one shard, which one request fetches."""
+
+    shard: Shard
+    blocks: list[Block]
+
+    @property
+    def start(self) -> int:
+        return self.blocks[0].offset
+
+    @property
+    def stop(self) -> int:
+        return self.blocks[-1].offset + self.blocks[-1].size
+
+
+class Request:
+    """Seekable blocks on their way. Remote ones are asked for at once; local ones are read by `table`."""
+
+    def __init__(self, reader: "BlockReader", numbers: Sequence[int]) -> None:
+        self._reader = reader
+        self._spans: list[_Span] = []
+        self._sources: dict[int, bytes | Future[bytes]] = {}
+        index, cache = reader.index, reader.cache
+        for number in numbers:
+            shard, block = index.shards[index.blocks.shard.item(number)], index.blocks[number]
+            last = self._spans[-1] if self._spans and len(self._spans) - 1 not in self._sources else None
+            if cache and (cached := cache.get(block.checksum, block.size)) is not None:
+                self._sources[len(self._spans)] = cached
+                self._spans.append(_Span(shard, [block]))
+            elif last and last.stop == block.offset and last.shard.location == shard.location:
+                last.blocks.append(block)
+            else:
+                self._spans.append(_Span(shard, [block]))
+        for number, span in enumerate(self._spans):
+            if number not in self._sources and not span.shard.location.is_local:
+                self._sources[number] = span.shard.location.fetch(span.start, span.stop)
+
+    def table(self) -> Table:
+        reader = self._reader
+        memory, pieces = np.empty(sum(span.stop - span.start for span in self._spans), np.uint8), []
+        try:
+            with reader.meter.timing("fetch"):
+                for number, span in enumerate(self._spans):
+                    out, memory = memory[: span.stop - span.start], memory[span.stop - span.start :]
+                    pieces += self._receive(span, self._sources.get(number), out)
+        finally:
+            self.cancel()
+        with reader.meter.timing("decode"):
+            return reader.format.decode(pieces)
+
+    def cancel(self) -> None:
+        sources, self._sources = self._sources, {}
+        for source in sources.values():
+            if isinstance(source, Future):
+                source.cancel()
+
+    def _receive(self, span: _Span, source: bytes | Future[bytes] | None, out: NDArray[np.uint8]) -> list[Piece]:
+        location = span.shard.location
+        try:
+            if source is None:
+                location.read_into(out.data, span.start)
+            else:
+                out[:] = np.frombuffer(source if isinstance(source, bytes) else source.result(), np.uint8)
+        except FileNotFoundError as error:
+            raise DataError(f"shard {location} is missing; restore it, or write or index the dataset again") from error
+        pieces = [Piece(span.shard, block, out[block.offset - span.start :][: block.size]) for block in span.blocks]
+        if isinstance(source, bytes):  # the cache has checked it
+            return pieces
+        self._reader.meter.add("bytes_read", len(out))
+        for piece in pieces:
+            _check(piece)
+            if self._reader.cache:
+                self._reader.cache.put(piece.block.checksum, piece.data.data)
+        return pieces
+
+
+def _check(piece: Piece) -> None:
+    location, block, data = piece.shard.location, piece.block, piece.data
+    if checksum(data.data) == block.checksum:
+        return
+    if not location.is_local:  # it may have been damaged only on the way
+        location.read_into(data.data, block.offset)
+        if checksum(data.data) == block.checksum:
+            return
+    raise DataError(
+        f"shard {location} is damaged or has changed: bytes {block.offset:,} to {block.offset + block.size:,} do not "
+        "match their checksum; restore it (`streambatch verify` lists all damage), or leave such records out with "
+        'on_error="skip"'
+    )
+
+
+class _Chain:
+    """An open chain, with the block that was read last, because the next buffer often starts inside it."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor, self.number = cursor, -1
+        self.table: Table = {}
+
+
+class BlockReader:
+    """Reads one dataset's blocks. Threads may share it, as long as no two are in the same chain."""
+
+    def __init__(
+        self, index: Index, decoding: Decoding, cache: BlockCache | None = None, meter: Meter | None = None
+    ) -> None:
+        self.index, self.cache, self.meter = index, cache, meter or Meter()
+        self.format = formats.get(index.format, index.fields, decoding)
+        self._idle: dict[tuple[int, int], _Chain] = {}
+        self._failures: dict[tuple[int, int], tuple[int, int, Exception]] = {}
+
+    def read(self, number: int) -> Table:
+        if self.index.blocks.chain[number] == SEEKABLE:
+            return Request(self, [number]).table()
+        key = self.index.blocks.shard.item(number), self.index.blocks.chain.item(number)
+        # After two blocks in a row have failed, the stream itself is broken, and reopening it for each would be slow.
+        failed, in_a_row, error = self._failures.get(key, (-1, 0, ValueError()))
+        if in_a_row > 1 and number >= failed:
+            raise error
+        try:
+            with self.meter.timing("decode"):
+                table = self._follow(key, number)
+        except (DataError, OSError) as error:
+            self._failures[key] = number, in_a_row + (number != failed), error
+            raise
+        self._failures.pop(key, None)
+        return table
+
+    def _follow(self, key: tuple[int, int], number: int) -> Table:
+        chain = self._idle.pop(key, None)
+        if chain and chain.number > number:
+            chain.cursor.close()
+            chain = None
+        chain = chain or _Chain(self.format.open(self.index.shards[key[0]], key[1]))
+        if chain.number != number:
+            try:
+                chain.table, chain.number = chain.cursor.read(self.index.blocks[number]), number
+            except BaseException:
+                chain.cursor.close()
+                raise
+            self.meter.add("bytes_read", self.index.blocks.size.item(number))
+        table, self._idle[key] = chain.table, chain
+        self._close(list(self._idle)[:-_OPEN_CHAINS])
+        return table
+
+    def _close(self, keys: list[tuple[int, int]]) -> None:
+        for key in keys:
+            if chain := self._idle.pop(key, None):
+                chain.cursor.close()
+
+    def close(self) -> None:
+        self._close(list(self._idle))

@@ -1,0 +1,117 @@
+"""Decodes what is still encoded in a batch's records, and joins the portions from a mixture's sources."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streambatch.columns import ABSENT, Arrays, Ints, Scalars, to_record
+from streambatch.errors import DataError
+from streambatch.formats.base import Field
+from streambatch.plan.draw import stable_order
+from streambatch.plan.ranges import NOTHING, edges_of
+from streambatch.read.prefetch import Portion
+from streambatch.read.subset import Subsets
+
+logger = logging.getLogger("streambatch")
+
+Values = Arrays | Scalars | list[Any]
+
+
+@dataclass(slots=True)
+class Decoded:
+    """A batch's readable records. `where` gives their positions in the planned batch."""
+
+    where: Ints
+    ids: Ints
+    sources: Ints
+    columns: dict[str, Values]
+
+    def records(self) -> list[dict[str, Any]]:
+        rows = zip(*map(_listed, self.columns.values()), strict=True)
+        return [to_record(zip(self.columns, row, strict=True)) for row in rows]
+
+
+class Decoder:
+    def __init__(self, subsets: Subsets, fields: Mapping[str, Field], skip: bool) -> None:
+        self.subsets, self.fields, self.skip = subsets, fields, skip
+        self._widen = [
+            {name: field.dtype for name, field in fields.items() if field.dtype != own[name].dtype}
+            for own in (part.fields for part in subsets.parts)
+        ]
+
+    def decode(self, portions: list[Portion]) -> Decoded:
+        parts = [part for portion in portions if len((part := self._decode(portion)).ids)]
+        if len(parts) == 1:
+            return parts[0]
+        if not parts:
+            return Decoded(NOTHING, NOTHING, NOTHING, {})
+        where = np.concatenate([part.where for part in parts])
+        order = stable_order(where)
+        return Decoded(
+            where[order],
+            np.concatenate([part.ids for part in parts])[order],
+            np.concatenate([part.sources for part in parts])[order],
+            {name: _joined([part.columns[name] for part in parts], order) for name in self.fields},
+        )
+
+    def _decode(self, portion: Portion) -> Decoded:
+        source, where, ids, table = portion
+        columns: dict[str, Values] = {n: c for n, c in table.items() if isinstance(c, Arrays | Scalars)}
+        if len(columns) < len(self.fields):
+            slow = {name: column.values() for name, column in table.items() if name not in columns}
+            records = {}
+            for row in range(len(ids)):
+                try:
+                    records[row] = to_record(((name, values[row]) for name, values in slow.items()), copy=False)
+                except (ImportError, MemoryError):
+                    raise
+                except Exception as error:  # decoders for images, audio and the like raise whatever they please
+                    self._undecodable(self.subsets.parts[source].describe(ids.item(row)), error)
+            if len(records) < len(ids):
+                kept = np.array(list(records), np.int64)
+                where, ids = where[kept], ids[kept]
+                columns = {n: c.take(kept) for n, c in columns.items() if not isinstance(c, list)}
+            columns = {
+                name: columns[name] if name in columns else [record.get(name, ABSENT) for record in records.values()]
+                for name in self.fields
+            }
+        for name, dtype in self._widen[source].items() if len(ids) else ():
+            columns[name] = _cast(columns[name], dtype)
+        return Decoded(where, ids, np.full(len(ids), source), columns)
+
+    def _undecodable(self, record: str, error: Exception) -> None:
+        if not self.skip:
+            raise DataError(
+                f'{record} cannot be decoded: {error}; repair it, or leave such records out with on_error="skip"'
+            ) from error
+        logger.warning("skipping %s, which cannot be decoded: %s", record, error)
+
+
+def _listed(column: Values) -> list[Any]:
+    return column if isinstance(column, list) else column.values()
+
+
+def _cast(column: Values, dtype: Any) -> Values:
+    if isinstance(column, Scalars):
+        return Scalars(column.data.astype(dtype))
+    if isinstance(column, Arrays):
+        return Arrays(column.flatten().astype(dtype), edges_of(column.sizes())[:-1], column.shapes)
+    return [np.asarray(value).astype(dtype) if hasattr(value, "shape") else value for value in column]
+
+
+def _joined(columns: list[Values], order: Ints) -> Values:
+    scalars = [column.data for column in columns if isinstance(column, Scalars)]
+    if len(scalars) == len(columns):
+        return Scalars(np.concatenate(scalars)[order])
+    arrays = [column for column in columns if isinstance(column, Arrays)]
+    if len(arrays) == len(columns) and len({(a.data.dtype, a.shapes.shape[1], a.tensor) for a in arrays}) == 1:
+        sizes = np.concatenate([column.sizes() for column in arrays])
+        spare = np.empty(sizes.max(), arrays[0].data.dtype)  # lets collating read every row at the longest's width
+        data = np.concatenate([*(column.flatten() for column in arrays), spare])
+        shapes = np.concatenate([column.shapes for column in arrays])
+        return Arrays(data, edges_of(sizes)[:-1], shapes, arrays[0].tensor).take(order)
+    values = [value for column in columns for value in _listed(column)]
+    return [values[row] for row in order.tolist()]

@@ -1,0 +1,134 @@
+"""The threads that fill shelves, and the requests that run ahead of them."""
+
+import logging
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import numpy as np
+
+from streambatch.columns import Ints, Table
+from streambatch.errors import DataError
+from streambatch.formats.base import SEEKABLE
+from streambatch.plan.ranges import edges_of
+from streambatch.read.blocks import BlockReader, Request
+from streambatch.read.shelf import Shelf
+
+logger = logging.getLogger("streambatch")
+
+_REQUESTS_AHEAD = 128
+
+
+@dataclass(eq=False)
+class Job:
+    """Copy records from a few blocks to a shelf. Record i is row `within[i]` of `blocks[block[i]]`."""
+
+    reader: BlockReader
+    shelf: Shelf
+    blocks: Ints
+    block: Ints
+    within: Ints
+    rows: Ints
+    request: Request | None = None
+
+    @property
+    def seekable(self) -> bool:
+        return bool(self.reader.index.blocks.chain[self.blocks[0]] == SEEKABLE)
+
+    @property
+    def stored_size(self) -> int:
+        return int(self.reader.index.blocks.size[self.blocks].sum())
+
+    def shelve(self, table: Table, first: int, last: int) -> None:
+        """Shelve the wanted records of `blocks[first:last]`, which is what the table holds."""
+        counts = self.reader.index.blocks.records[self.blocks[first:last]]
+        edges = edges_of(counts)
+        if any(len(column) != edges[-1] for column in table.values()):
+            shard = self.reader.index.shards[self.reader.index.blocks.shard.item(self.blocks.item(first))]
+            raise DataError(f"shard {shard.location} does not hold the records that its index lists; index it again")
+        mine = slice(*np.searchsorted(self.block, (first, last)))
+        wanted = edges[self.block[mine] - first] + self.within[mine]
+        if len(wanted) < edges[-1]:
+            table = {name: column.take(wanted) for name, column in table.items()}
+        with self.reader.meter.timing("decode"):
+            self.shelf.add(self.rows[mine], table, borrow=self.shelf.loose and len(counts) == edges[-1])
+
+
+class Crew:
+    """Runs jobs in order on a few threads. Requests for up to `ahead` stored bytes are under way beforehand."""
+
+    def __init__(self, threads: int, ahead: int, skip: bool) -> None:
+        self._pool = ThreadPoolExecutor(threads, "streambatch")
+        self._ahead, self._skip = ahead, skip
+        self._lock = threading.Lock()
+        self._unrequested: deque[Job] = deque()
+        self._requested: set[Job] = set()
+        self._bytes = self._blocks = 0
+        self._chains: dict[tuple[BlockReader, int, int], Future[None]] = {}
+        self._threads: set[int] = set()
+        self._closed = False
+
+    def submit(self, job: Job) -> Future[None]:
+        if not job.seekable:
+            blocks, first = job.reader.index.blocks, job.blocks.item(0)
+            key = job.reader, blocks.shard.item(first), blocks.chain.item(first)
+            self._chains = {chain: future for chain, future in self._chains.items() if not future.done()}
+            future = self._chains[key] = self._pool.submit(self._follow, job, self._chains.get(key))
+            return future
+        with self._lock:
+            self._unrequested.append(job)
+        return self._pool.submit(self._fetch, job)
+
+    def close(self) -> None:
+        """Drop what is waiting, and return when no thread or request is left."""
+        with self._lock:
+            self._closed = True
+            requests = [job.request for job in self._requested if job.request]
+        for request in requests:
+            request.cancel()
+        # The collector may close a forgotten iterator on one of its own threads, which cannot wait for itself.
+        self._pool.shutdown(wait=threading.get_ident() not in self._threads, cancel_futures=True)
+
+    def request_ahead(self, until: Job | None = None) -> None:
+        with self._lock:
+            while self._unrequested and not self._closed:
+                room = self._bytes < self._ahead and self._blocks < _REQUESTS_AHEAD
+                if not room and (until is None or until.request):
+                    return
+                job = self._unrequested[0]
+                job.request = Request(job.reader, job.blocks.tolist())
+                self._requested.add(self._unrequested.popleft())
+                self._bytes, self._blocks = self._bytes + job.stored_size, self._blocks + len(job.blocks)
+
+    def _fetch(self, job: Job) -> None:
+        self._threads.add(threading.get_ident())
+        self.request_ahead(until=job)
+        if job.request is None:
+            return
+        try:
+            job.shelve(job.request.table(), 0, len(job.blocks))
+        except (DataError, OSError):
+            if not self._skip:
+                raise
+            self._follow(job, None)
+        finally:
+            with self._lock:
+                self._requested.remove(job)
+                self._bytes, self._blocks = self._bytes - job.stored_size, self._blocks - len(job.blocks)
+
+    def _follow(self, job: Job, earlier: Future[None] | None) -> None:
+        """Read the job's blocks one by one, once the earlier job in the same chain is out of the way."""
+        self._threads.add(threading.get_ident())
+        wait([earlier] if earlier else [])
+        for position, number in enumerate(job.blocks.tolist()):
+            if self._closed:
+                return
+            try:
+                job.shelve(job.reader.read(number), position, position + 1)
+            except (DataError, OSError) as error:
+                if not self._skip:
+                    raise
+                lost = job.rows[job.block == position]
+                job.shelf.lost[lost] = True
+                logger.warning("skipping %d record(s): %s", len(lost), error)

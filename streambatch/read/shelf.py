@@ -1,0 +1,135 @@
+"""Holds the records of one load, copied out of their blocks so that headers and others' records take no memory."""
+
+import mmap
+import threading
+from contextlib import suppress
+
+import numpy as np
+
+from streambatch.columns import ABSENT, Array, Arrays, Column, Encoded, Ints, Objects, Scalars, Table, owned
+from streambatch.plan.ranges import edges_of, expand
+
+_COPY_SINGLY = 8192
+
+
+class Shelf:
+    """A table of `count` rows that threads fill in any order. `expected` is about how many bytes will arrive.
+
+    A `loose` shelf keeps every value as an object of its own, which suits few and large records.
+    """
+
+    def __init__(self, count: int, expected: int, loose: bool) -> None:
+        self.count, self.expected, self.loose = count, expected, loose
+        self.table: Table = {}
+        self.lost = np.zeros(count, bool)
+        self._arenas: dict[str, _Arena] = {}
+        self._filled = np.zeros(count, bool)
+        self._lock = threading.Lock()
+
+    def add(self, rows: Ints, table: Table, borrow: bool = False) -> None:
+        """Put a table's records into `rows`. With `borrow`, objects may go on referring to the table's memory."""
+        with self._lock:
+            for name in self.table.keys() - table.keys():
+                self._as_objects(name)
+            for name, column in table.items():
+                if name not in self.table:
+                    self.table[name] = self._blank(name, column)
+                if not self._add_vectorised(name, rows, column):
+                    values = column.values()
+                    values = values if borrow else [owned(value) for value in values]
+                    self._as_objects(name).items[rows] = Objects.of(values).items
+            self._filled[rows] = True
+
+    def _blank(self, name: str, like: Column) -> Column:
+        arrays = like.raw if isinstance(like, Encoded) else like
+        if not self._filled.any():
+            if isinstance(like, Scalars):
+                return Scalars(np.zeros(self.count, like.data.dtype))
+            if isinstance(arrays, Arrays) and not self.loose:
+                likely = (int(arrays.sizes().sum()) * arrays.data.itemsize // len(arrays) + 128) * self.count
+                arena = self._arenas[name] = _Arena(max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16)))
+                shapes = np.zeros((self.count, arrays.shapes.shape[1]), np.int64)
+                blank = Arrays(arena.view(arrays.data.dtype), np.zeros(self.count, np.int64), shapes, arrays.tensor)
+                return Encoded(blank, like.decode) if isinstance(like, Encoded) else blank
+        return Objects(np.full(self.count, ABSENT, object))
+
+    def _add_vectorised(self, name: str, rows: Ints, column: Column) -> bool:
+        held = self.table[name]
+        if isinstance(held, Scalars) and isinstance(column, Scalars) and held.data.dtype == column.data.dtype:
+            held.data[rows] = column.data
+            return True
+        if isinstance(held, Encoded) and isinstance(column, Encoded) and held.decode == column.decode:
+            held, column = held.raw, column.raw
+        if not (isinstance(held, Arrays) and isinstance(column, Arrays)):
+            return False
+        if (held.data.dtype, held.shapes.shape[1], held.tensor) != (
+            column.data.dtype,
+            column.shapes.shape[1],
+            column.tensor,
+        ):
+            return False
+        arena = self._arenas[name]
+        held.starts[rows], held.shapes[rows] = arena.append(column), column.shapes
+        held.data = arena.view(held.data.dtype)
+        return True
+
+    def _as_objects(self, name: str) -> Objects:
+        held = self.table[name]
+        if not isinstance(held, Objects):
+            rows, items = np.flatnonzero(self._filled), np.full(self.count, ABSENT, object)
+            items[rows] = Objects.of(held.take(rows).values()).items
+            held = self.table[name] = Objects(items)
+        return held
+
+
+class _Arena:
+    """Memory straight from the system: only the pages in use count, and all go back at once when it is dropped."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes, self._used = _reserve(size), 0
+
+    def view(self, dtype: np.dtype[np.generic]) -> Array:
+        return self._bytes.view(dtype)
+
+    def _claim(self, size: int, spare: int) -> tuple[int, Array]:
+        """The next `size` bytes. The spare bytes after them let a batch read every row at its longest row's width."""
+        start, self._used = self._used, -(-(self._used + size) // 64) * 64
+        if self._used + spare > len(self._bytes):
+            old, self._bytes = self._bytes, _reserve(2 * (self._used + spare))
+            self._bytes[:start] = old[:start]
+        return start, self._bytes[start : start + size]
+
+    def append(self, column: Arrays) -> Ints:
+        """Copy the arrays in, and return the element at which each now starts."""
+        item, source = column.data.itemsize, column.data.view(np.uint8)
+        starts, sizes = column.starts * item, column.sizes() * item
+        low, high, total, longest = int(starts.min()), int((starts + sizes).max()), int(sizes.sum()), int(sizes.max())
+        if high - low <= total + total // 8:
+            start, out = self._claim(high - low, longest)
+            out[:] = source[low:high]
+            return (starts + (start - low)) // item
+        if total >= _COPY_SINGLY * len(sizes):
+            start, out = self._claim(total, longest)
+            np.concatenate([source[a : a + n] for a, n in zip(starts.tolist(), sizes.tolist(), strict=True)], out=out)
+            return (start + edges_of(sizes)[:-1]) // item
+        # One gather of the aligned units that cover the arrays: whole cache lines where the arrays are long enough.
+        unit = 64 if total >= 256 * len(sizes) else max(8, item)
+        if -(-high // unit) * unit > len(source):
+            source, starts = np.concatenate([source[low:high], np.zeros(unit, np.uint8)]), starts - low
+        first = starts // unit
+        counts = -(-(starts + sizes) // unit) - first
+        start, out = self._claim(int(counts.sum()) * unit, longest)
+        units = source[: len(source) // unit * unit].view(f"V{unit}")
+        units.take(expand(first, counts), out=out.view(units.dtype), mode="clip")
+        return (start + edges_of(counts)[:-1] * unit + starts % unit) // item
+
+
+def _reserve(size: int) -> Array:
+    size = -(-size // 64) * 64 + 64
+    if size < 1 << 20:
+        return np.empty(size, np.uint8)
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if size > 1 << 24 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

@@ -1,0 +1,225 @@
+"""`BatchStream`: the iterable dataset of batches."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from streambatch.arguments import byte_size, one_of, whole_number
+from streambatch.assemble import Assembler
+from streambatch.collate.collate import Collate
+from streambatch.consumer import Pipeline
+from streambatch.formats.base import checksum
+from streambatch.mixture import Mixture
+from streambatch.plan.catalog import Catalog
+from streambatch.plan.planner import Planner
+from streambatch.plan.rules import Measure, Rules, plain_buckets, plain_size
+from streambatch.plan.sizes import BatchSize, TokenBudget
+from streambatch.prepare import catalog_of, check_lengths, lengths_of, named_lengths
+from streambatch.progress import Pass, Progress
+from streambatch.read.subset import Subsets
+from streambatch.records import Records
+from streambatch.stats import Meter
+from streambatch.topology import Noticeboard, Ranks
+
+_EPOCH, _LOADED, _IN_WORKERS = range(3)
+
+
+class BatchStream(IterableDataset[Any]):
+    """This rank's batches of an epoch. Over all ranks and workers, every record comes once, in equally many steps.
+
+    Args:
+        source: `Records`, a `mix`, or what `Records` takes.
+        batch_size: Records per batch on each rank; a list with a size per step; a dict with a size per bucket, keyed
+            by upper bound; a `TokenBudget`; or a `Pack`.
+        length: What to bucket and budget by: a field, `(field, axis)`, or a list of two.
+        buckets: `"auto"` (as fine as the buffer allows), `"exact"`, inclusive upper bounds, or `None`.
+        pad_to_bucket: Pad to the bucket's upper bound, so that batches have few shapes.
+        shuffle, seed: Without shuffling, ranks take turns through the stored order.
+        buffer_size: Uncompressed bytes that one worker shuffles and buckets together.
+        drop_last: Drop batches that are short of their size, and a last step that cannot reach every rank.
+        transform: A function from record to record. If it takes `rng`, it gets a seeded numpy `Generator`.
+        collate: A `Collate`, or any function of a list of records.
+        rank, world_size: Detected unless given. Under tensor or pipeline parallelism, give the data-parallel values.
+        even_steps: `False` lets ranks differ by one step.
+        lanes: Fixes one global order of batches for any number of ranks and workers.
+        on_error: `"skip"` leaves out, logs and counts records that cannot be read or decoded.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: BatchSize,
+        *,
+        length: str | tuple[str, int] | Sequence[str | tuple[str, int]] | None = None,
+        buckets: Literal["auto", "exact"] | Sequence[float] | None = "auto",
+        pad_to_bucket: bool = False,
+        shuffle: bool = True,
+        seed: int = 0,
+        buffer_size: int | str = "256MB",
+        drop_last: bool = False,
+        transform: Callable[..., Any] | None = None,
+        collate: Callable[[list[dict[str, Any]]], Any] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even_steps: bool = True,
+        lanes: int | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> None:
+        self._ranks = Ranks(rank, world_size)
+        skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+        collate = Collate() if collate is None else collate
+        for name, function in (("transform", transform), ("collate", collate)):
+            if function is not None and (not callable(function) or function is Collate):
+                raise TypeError(f"{name} must be a function or an object to call, not {function!r}")
+        size = plain_size(batch_size)
+        bounds = plain_buckets(buckets, size)
+
+        mixture = source if isinstance(source, Mixture) else _alone(source)
+        subsets = Subsets([records._subset for records in mixture.sources])
+        if not subsets.edges[-1]:
+            raise ValueError("the source has no records; check its slice, split or filter")
+        names = named_lengths(length, size, mixture, subsets)
+        if not names and bounds not in ("auto", None):
+            raise ValueError("exact or explicit buckets need length= to say which field to measure")
+        lengths = [lengths_of(subsets, *name) for name in names]
+        rules = Rules(
+            size,
+            tuple(_measure(*name, column.max().item(), collate) for name, column in zip(names, lengths, strict=True)),
+            bounds if names else None,
+            pad_to_bucket=bool(pad_to_bucket),
+            shuffle=one_of("shuffle", shuffle, (True, False)),
+            seed=whole_number("seed", seed, least=None),
+            buffer_size=byte_size("buffer_size", buffer_size),
+            drop_last=one_of("drop_last", drop_last, (True, False)),
+            even_steps=one_of("even_steps", even_steps, (True, False)),
+            lanes=None if lanes is None else whole_number("lanes", lanes),
+        )
+        check_lengths(rules, lengths, subsets)
+        catalog = catalog_of(mixture, subsets, rules, lengths)
+        assembler = Assembler(subsets, mixture.fields, rules, catalog, transform, collate, skip, mixture is source)
+        self._pipeline = Pipeline(subsets, Planner(rules, catalog), assembler, skip)
+        self._progress = Progress(_identity(subsets, rules, catalog))
+        self._board = Noticeboard(3)
+        self._loaded_by = 0
+        self._passes_in_worker = 0
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next pass, or of the one under way."""
+        return self._progress.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self._progress.set_epoch(epoch)
+        self._announce()
+
+    def __len__(self) -> int:
+        """This rank's number of batches. In an epoch resumed on other ranks: the steps taken plus the steps left."""
+        rank, ranks = self._ranks.get()
+        position = self._progress.latest()
+        position = position.on(ranks, position.legs[-1].workers if position.legs else 1)
+        return position.steps - position.legs[-1].steps + self._pipeline.planner.deal(position).steps(rank)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Not a generator: torchdata takes a state between this call and the first batch.
+        worker, (rank, ranks) = get_worker_info(), self._ranks.get()
+        if worker is None:
+            current = self._progress.begin(ranks, 1)
+            self._board.numbers[_IN_WORKERS] = False
+            self._announce()
+            return self._deliver(current, rank, 0, 1)
+        notices = self._board.numbers
+        notices[_IN_WORKERS] = True
+        if self._passes_in_worker:  # a persistent worker's copy of the stream is out of date
+            self._progress.epoch = int(notices[_EPOCH])
+        self._passes_in_worker += 1
+        if notices[_LOADED] and self._loaded_by != os.getpid():
+            return _refuse(_NO_CHECKPOINTS)
+        return self._deliver(self._progress.begin(ranks, worker.num_workers), rank, worker.id, worker.num_workers)
+
+    def _deliver(self, current: Pass, rank: int, worker: int, workers: int) -> Iterator[Any]:
+        left = self._pipeline.steps_left(current.start, rank)
+        for batch in self._pipeline.batches(current.start, rank, worker, Meter()):
+            current.taken += workers
+            if workers == 1 and current.taken == left:
+                self._finish(current)
+            yield batch
+
+    def _finish(self, current: Pass) -> None:
+        """Record the steps of rank 0, which has the most, so that every rank's state is the same."""
+        current.taken, current.finished = self._pipeline.steps_left(current.start, 0), True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position in this process, for torchdata's `StatefulDataLoader`. With `sb.DataLoader`, ask the loader."""
+        if get_worker_info() is None and self._board.numbers[_IN_WORKERS]:
+            raise RuntimeError(_NO_CHECKPOINTS)
+        return self._progress.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        loaded, worker = self._progress.load(state), get_worker_info()
+        if worker and worker.num_workers > 1 and loaded.start.legs:
+            saved, now = loaded.start.legs[-1][:2], (self._ranks.get()[1], worker.num_workers)
+            if saved != now:
+                raise ValueError(
+                    f"this worker's state is for (ranks, workers) = {saved}, but now they are {now}; "
+                    "only sb.DataLoader can resume on another topology"
+                )
+        if not self._progress.chosen:
+            self._progress.epoch = loaded.start.epoch
+        self._loaded_by = os.getpid()
+        self._announce()
+
+    def _announce(self) -> None:
+        if get_worker_info() is None:
+            self._board.numbers[[_EPOCH, _LOADED]] = self._progress.epoch, bool(self._progress.upcoming().legs)
+
+
+_NO_CHECKPOINTS = (
+    "torch's DataLoader does not tell a stream which of its workers' batches were delivered, so it can neither save "
+    "nor resume a position; use sb.DataLoader or torchdata's StatefulDataLoader, and that loader's state_dict()"
+)
+
+
+def _refuse(message: str) -> Iterator[Any]:
+    """Raise at the first batch: an error in `iter()` itself would kill a persistent worker."""
+    yield from ()
+    raise RuntimeError(message)
+
+
+def _alone(source: Any) -> Mixture:
+    records = source if isinstance(source, Records) else Records(source)
+    return Mixture((records,), records.fields)
+
+
+def _measure(field: str, axis: int, longest: float, collate: Any) -> Measure:
+    if not isinstance(collate, Collate):
+        return Measure(field, axis, longest)
+    options = collate.options(field)
+    concat = options.mode == "concat"
+    return Measure(field, axis, longest, 1 if concat else options.pad_to_multiple, concat)
+
+
+def _identity(subsets: Subsets, rules: Rules, catalog: Catalog) -> dict[str, Any]:
+    """Everything that the plan depends on, as short JSON values."""
+
+    def brief(value: Any) -> str:
+        text = repr(value)
+        return text if len(text) <= 80 else f"{text[:56]}... #{checksum(text.encode()):016x}"
+
+    digests = [part.digest() for part in subsets.parts] + [checksum(s.array.data) for s in catalog.shared_lengths]
+    size, measures = rules.size, rules.measures
+    budgeted = isinstance(size, TokenBudget)
+    return {
+        "data": f"{subsets.edges[-1]} records #{checksum(repr(digests).encode()):016x}",
+        "mixture": catalog.recipe and brief(catalog.recipe),
+        "batch_size": brief(replace(size, strict=True) if isinstance(size, TokenBudget) else size),
+        "length": brief([(measure.field, measure.axis) for measure in measures]),
+        "collate": brief(["concat" if m.concat else f"pad_to_multiple={m.multiple}" for m in measures if budgeted]),
+        "buckets": brief(rules.buckets),
+        **{
+            name: getattr(rules, name)
+            for name in ("pad_to_bucket", "shuffle", "seed", "buffer_size", "drop_last", "even_steps", "lanes")
+        },
+    }
