@@ -1,7 +1,8 @@
-"""Just enough of the Hugging Face Hub's and Google Cloud Storage's APIs for their real drivers to read a folder."""
+"""Just enough of the APIs of the Hugging Face Hub, Google Cloud Storage and Azure for their real drivers to work."""
 
 import json
 from urllib.parse import parse_qs, unquote, urlsplit
+from xml.sax.saxutils import escape
 
 from servers import BUCKET, FileServer
 
@@ -14,6 +15,15 @@ def as_json(value):
 
 def version(path):
     return f"{path.stat().st_mtime_ns}-{path.stat().st_size}"
+
+
+def below(folder, prefix, delimited):
+    """The objects and the common prefixes that an object store would list."""
+    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    rests = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    nested = {rest for rest in rests if delimited and "/" in rest}
+    files = [prefix + rest for rest in rests if rest not in nested]
+    return files, sorted({f"{prefix}{rest.partition('/')[0]}/" for rest in nested})
 
 
 class HubServer(FileServer):
@@ -80,12 +90,48 @@ class GoogleServer(FileServer):
         if name:
             return as_json(self.entry(name)) if (self.folder / name).is_file() else (404, {}, b"")
         prefix = parse_qs(parts.query).get("prefix", [""])[0]
-        names = sorted(str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file())
-        below = [name.removeprefix(prefix).partition("/") for name in names if name.startswith(prefix)]
-        items = [self.entry(prefix + first) for first, slash, _ in below if not slash]
-        folders = sorted({f"{prefix}{first}/" for first, slash, _ in below if slash})
-        return as_json({"kind": "storage#objects", "items": items, "prefixes": folders})
+        files, folders = below(self.folder, prefix, delimited=True)
+        return as_json({"kind": "storage#objects", "items": [self.entry(name) for name in files], "prefixes": folders})
 
     def entry(self, name):
         path = self.folder / name
         return {"kind": "storage#object", "name": name, "size": str(path.stat().st_size), "etag": version(path)}
+
+
+class AzureServer(FileServer):
+    """Serves its folder as `az://bucket`, and can write to it."""
+
+    @property
+    def options(self):
+        return {"connection_string": f"AccountName=tests;AccountKey=dGVzdHM=;BlobEndpoint={self.url}/tests"}
+
+    def answer(self, method, target, headers, body):
+        parts = urlsplit(target)
+        name = unquote(parts.path).removeprefix(f"/tests/{BUCKET}").lstrip("/")
+        path = self.folder / name
+        if not name:
+            query = parse_qs(parts.query)
+            return self.listing(query.get("prefix", [""])[0], "delimiter" in query)
+        if method == "PUT":
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(body)
+            return 201, {}, b""
+        if not path.is_file():
+            return 404, {"x-ms-error-code": "BlobNotFound"}, b""
+        if method == "DELETE":
+            path.unlink()
+            return 202, {}, b""
+        status, reply, content = self.file(name, {"Range": headers.get("x-ms-range", "")})
+        return status, {**reply, "x-ms-blob-type": "BlockBlob"}, content
+
+    def listing(self, prefix, delimited):
+        files, folders = below(self.folder, prefix, delimited)
+        entries = [f"<BlobPrefix><Name>{escape(name)}</Name></BlobPrefix>" for name in folders]
+        for name in files:
+            path = self.folder / name
+            details = f"<Etag>{version(path)}</Etag><Content-Length>{path.stat().st_size}</Content-Length>"
+            details += "<BlobType>BlockBlob</BlobType>"
+            entries.append(f"<Blob><Name>{escape(name)}</Name><Properties>{details}</Properties></Blob>")
+        page = f"<Prefix>{escape(prefix)}</Prefix><Delimiter>/</Delimiter><Blobs>{''.join(entries)}</Blobs>"
+        page = f'<EnumerationResults ContainerName="{BUCKET}">{page}<NextMarker/></EnumerationResults>'
+        return 200, {"Content-Type": "application/xml"}, page.encode()

@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from cloud_mocks import REPOSITORY, GoogleServer, HubServer
+from cloud_mocks import REPOSITORY, AzureServer, GoogleServer, HubServer
 from servers import BUCKET, FaultyProxy, FileServer
 
 from streambatch import DataError, StorageError
 from streambatch.storage import Location
 
 DATA = random.Random(0).randbytes(300_000)
-WRITABLE = ["local", "memory", "moto", "faulty-moto", "seaweed", "faulty-seaweed"]
+WRITABLE = ["local", "memory", "moto", "faulty-moto", "seaweed", "faulty-seaweed", "azure"]
 LISTABLE = [*WRITABLE, "hub", "google"]
 ALL = [*LISTABLE, "http", "faulty-http"]
 
@@ -58,6 +58,9 @@ def root(request, tmp_path_factory):
             server = stack.enter_context(GoogleServer(disk))
             patch.setenv("STORAGE_EMULATOR_HOST", server.url)
             yield Place(Location(f"gs://{BUCKET}", server.options), Location(disk))
+        elif kind == "azure":
+            pytest.importorskip("adlfs")
+            yield Place(Location(f"az://{BUCKET}", stack.enter_context(AzureServer(disk)).options), Location(disk))
         else:
             options = request.getfixturevalue(kind)
             through = stack.enter_context(FaultyProxy(options, **faults)).options if faults else options
