@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -70,6 +71,9 @@ def build_index(
         return _build_shared(names, Location(output, storage_options), functions, how)
     found = discover(texts, storage_options)
     if len(found) == 1 and isinstance(found[0], StoredIndex) and found[0].format != OWN_FORMAT:
+        if not (functions or force):
+            with suppress(DataError):  # An index that is up to date is left alone, since it may be read-only.
+                return foreign.shared(found[0])
         return _build_shared(foreign.source_of(found[0]), found[0].file.parent, functions, how)
     index = _index_of(found, how)
     _require_records(index, names[0])

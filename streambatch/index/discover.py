@@ -47,7 +47,7 @@ def discover(source: Source, storage_options: Mapping[str, Any] | None = None) -
     if files and indexes:
         raise ValueError(
             f"the source has both the indexed dataset {indexes[0].file.parent} and plain files such as "
-            f"{files[0].location}; open them as two Records and combine those with Mix"
+            f"{files[0].location}; open them as two Records and combine those with mix()"
         )
     _check_once([index.file.parent for index in indexes])
     return indexes or one_dataset(files)
@@ -238,7 +238,7 @@ def _check_once(locations: list[Location]) -> None:
         if counts[name] > 1 or (location.is_local and os.path.islink(name) and os.path.realpath(name) in counts):
             raise ValueError(
                 f"the source has {location} more than once, by name or through a link; "
-                "name it once, and use Mix to repeat data"
+                "name it once, and use mix() to repeat data"
             )
 
 

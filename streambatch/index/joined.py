@@ -74,5 +74,5 @@ def _drafts(index: StoredIndex) -> dict[str, Field]:
 def _unlike(one: StoredIndex, other: StoredIndex, difference: str) -> DataError:
     return DataError(
         f"{one.file.parent} and {other.file.parent} cannot be read as one dataset: {difference}; "
-        "write them alike, or open them as two Records and combine those with Mix"
+        "write them alike, or open them as two Records and combine those with mix()"
     )

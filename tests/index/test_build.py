@@ -148,6 +148,13 @@ def test_a_shared_index_is_opened_by_its_folder_and_is_never_stale(data, cache, 
     assert scanned[3:] == ["3.jsonl", "1.jsonl"] and not list(cache.iterdir())
 
 
+def test_a_shared_index_that_is_up_to_date_is_not_written_to(data):
+    output = data.parent / "index"
+    build_index(data, output)
+    os.utime(output, (0, 0))
+    assert len(build_index(output).shards) == 3 and output.stat().st_mtime == 0
+
+
 def test_an_index_in_the_folder_of_its_data_moves_with_it(data):
     build_index(f"{data}/*.jsonl", data)
     expected = read(data)
