@@ -21,11 +21,11 @@ import io
 import json
 import math
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,8 @@ from streambatch.columns import Array
 from streambatch.errors import DataError
 from streambatch.formats import media
 from streambatch.formats.tar_columns import read_npy
+
+T = TypeVar("T")
 
 MAX_INFLATED = 1 << 30
 """The most bytes that a gz or npz member may inflate to."""
@@ -65,13 +67,9 @@ class Decoder:
 
     def __call__(self, data: bytes) -> Any:
         ending = extension(self.field)
-        if ending in _PICKLES and not self.unpickle:
-            return data
-        with _blamed_on(self.field):
-            data = _inflated(self.field, data)
-            if ending in _PICKLES:
-                return import_module("webdataset.autodecode").decoders[ending](data)
-            return _DECODERS.get(ending, bytes)(data)
+        if ending in _PICKLES:
+            return _blamed_on(self.field, partial(_by_webdataset, ending), data) if self.unpickle else data
+        return _blamed_on(self.field, _DECODERS.get(ending, bytes), data)
 
 
 def decoder(field: str, unpickle: bool = False) -> Callable[[bytes], Any]:
@@ -110,15 +108,14 @@ def kind(field: str) -> Literal["array", "number", "text", "bytes", "json", "oth
 
 def audio_header(field: str, data: bytes) -> AudioHeader:
     """What an audio member says of itself, given its stored bytes."""
-    with _blamed_on(field), media.open_audio(_inflated(field, data)) as file:
+    with _blamed_on(field, media.open_audio, data) as file:
         return AudioHeader(file.frames, file.samplerate, file.channels)
 
 
-@contextmanager
-def _blamed_on(field: str) -> Iterator[None]:
+def _blamed_on(field: str, read: Callable[[bytes], T], data: bytes) -> T:
     try:
-        yield
-    except ImportError:
+        return read(_inflated(data) if is_gzipped(field) else data)
+    except (ImportError, MemoryError):
         raise
     except Exception as error:  # Each library has its own errors for bad input, and most leak others.
         raise DataError(
@@ -127,9 +124,7 @@ def _blamed_on(field: str) -> Iterator[None]:
         ) from error
 
 
-def _inflated(field: str, data: bytes) -> bytes:
-    if not is_gzipped(field):
-        return data
+def _inflated(data: bytes) -> bytes:
     parts, total = [], 0
     with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
         while part := file.read(1 << 16):
@@ -179,8 +174,8 @@ def _msgpack(data: bytes) -> Any:
     return import_extra("msgpack", "msgpack", "decoding MessagePack").unpackb(data)
 
 
-def _cbor(data: bytes) -> Any:
-    return import_module("webdataset.autodecode").decoders["cbor"](data)
+def _by_webdataset(ending: str, data: bytes) -> Any:
+    return import_module("webdataset.autodecode").decoders[ending](data)
 
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
@@ -191,7 +186,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(("ten", "tb"), _tenbin),
     **dict.fromkeys(media.IMAGES, media.read_image),
     **dict.fromkeys(media.AUDIO, media.read_audio),
-    "cbor": _cbor,
+    "cbor": partial(_by_webdataset, "cbor"),
     "npy": read_npy,
     "npz": _npz,
 }

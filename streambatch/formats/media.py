@@ -60,7 +60,11 @@ def open_audio(data: bytes) -> Any:
 def read_audio(data: bytes) -> Audio:
     """float32 [frames] for one channel, and [frames, channels] for more."""
     with open_audio(data) as file:
-        return _audio(file.read(file.frames, dtype="float32"), file.samplerate)
+        samples = file.read(file.frames, dtype="float32")
+        # An MP3 file's length may be only an estimate.
+        if len(samples) < file.frames and file.format != "MP3":
+            raise ValueError(f"it is cut short, with {len(samples):,} of {file.frames:,} frames")
+        return _audio(samples, file.samplerate)
 
 
 def _audio(samples: Array, sample_rate: int) -> Audio:

@@ -18,7 +18,7 @@ MAX_PADDING = 16 << 20
 """The most zeros after the last member. No tar program writes as many, but an unfinished download leaves them."""
 
 _LOOK_AHEAD = 4 << 20
-_LONGEST_GAP = 64 << 20
+_LONGEST_GAP = 16 << 20
 """After this many bytes of members that are not data, the record before them is taken to be complete."""
 _OTHER_CONTAINERS = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x04\x22\x4d\x18": "lz4", b"PK\x03\x04": "zip"}
 
@@ -62,15 +62,16 @@ class Tar(ByteFormat):
     def _cut_listing(self, window: Window, listing: Listing, block_size: int, survey: Survey) -> Iterator[Cut]:
         """Yield the blocks that are certain, and leave the window where the rest begins."""
         origin, grouped = window.offset, group(listing.members, [])
-        bounds, chosen = grouped.bounds(), survey.wanted(grouped)
+        bounds = grouped.bounds()
         begins, ends = grouped.members.begins[bounds[:-1]], grouped.members.ends()[bounds[1:] - 1]
         for record in np.flatnonzero(ends - begins > MAX_BLOCK)[:1].tolist():
             cause = f"the record {decode_name(grouped.keys[record])!r} is above the limit of {MAX_BLOCK:,} bytes"
             raise BadTarError(begins.item(record), cause, "leave it out")
+        last_is_open = len(grouped) > 0 and not listing.marked and listing.end - ends.item(-1) <= _LONGEST_GAP
+        chosen = survey.wanted(grouped, last_is_open)
         apart = ~chosen | (ends - begins >= LARGE_RECORD) & (window.shard.compression is None)
         edges, rest = _block_edges(begins, ends, apart, block_size), listing.end
-        if len(grouped) and not listing.marked and listing.end - ends[-1] <= _LONGEST_GAP:
-            # More members of the last record may follow.
+        if last_is_open:
             edges.pop()
             chosen[edges[-1] :], rest = False, begins.item(edges[-1])
         if chosen.any():

@@ -149,15 +149,15 @@ class Survey:
 
     def __init__(self) -> None:
         self._fields: dict[str, None] = {}
-        self._whole_records: set[str] = set()
+        self._lone_fields: set[str] = set()
         """Fields that are all there is to some record that is not a note."""
         self._has_data = False
         self._keys: list[Array] = []
         self._signatures: list[Ints] = []
         self._count = self._checked = 0
 
-    def wanted(self, grouped: Grouped) -> Array:
-        """Which records are data.
+    def wanted(self, grouped: Grouped, last_is_open: bool) -> Array:
+        """Which records are data. The last one may still be short of members.
 
         A README.md or the like is not, unless other records have that one field and no more. Nor is a record that
         its writer marked with webdataset's `__bad__`.
@@ -167,9 +167,11 @@ class Survey:
         notes = alone & np.array([field in _NOTE_FIELDS for field in grouped.fields], bool)[codes]
         notes[notes] = [key.rpartition(b"/")[2].lower() in _NOTES for key in grouped.keys[notes].tolist()]
         self._has_data |= not notes.all()
-        self._whole_records.update(grouped.fields[code] for code in np.unique(codes[alone & ~notes]))
+        single = alone & ~notes
+        single[len(single) - last_is_open :] = False
+        self._lone_fields.update(grouped.fields[code] for code in np.unique(codes[single]))
         wanted: Array = ~notes
-        wanted[notes] = [not self._has_data or grouped.fields[code] in self._whole_records for code in codes[notes]]
+        wanted[notes] = [not self._has_data or grouped.fields[code] in self._lone_fields for code in codes[notes]]
         if "__bad__" in grouped.fields:
             marks = (grouped.codes == grouped.fields.index("__bad__")) & (grouped.members.sizes > 0)
             wanted[grouped.records[marks]] = False

@@ -109,8 +109,9 @@ def test_inflation_is_bounded(monkeypatch):
         ("jpg", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n"),
         ("tif", saved(Image.new("F", (1, 1)).save, "TIFF")),
         ("wav", b"RIFF"),
+        ("flac", saved(soundfile.write, np.sin(np.arange(50_000)), 8000, format="flac")[:-5000]),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_members_name_the_field_and_the_remedy(field, data):
     with pytest.raises(DataError, match=f"field '{field}' cannot be decoded.*decode=False"):

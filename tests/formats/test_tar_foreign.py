@@ -77,6 +77,12 @@ def test_a_readme_with_an_extension_is_no_record(shard, note, place):
     assert all(list(table) == ["bin", "txt"] for _, table in tars.scan(shard(tar(members))))
 
 
+def test_a_record_that_the_scan_pauses_in_does_not_make_a_readme_look_like_data(read, monkeypatch):
+    monkeypatch.setattr(tar_module, "_LOOK_AHEAD", 3000)
+    members = {"a.txt": b"", "a.wav": bytes(9000), "README.txt": b""}
+    assert [record[KEY] for record in read(tar(members), block_size=1, decode=False)] == ["a"]
+
+
 def test_a_readme_that_is_like_the_other_records_is_one(read):
     assert len(read(tar({"a/README.md": b"1", "a/guide.md": b"2"}))) == 2
     assert len(read(tar({"a/README.md": b"1", "b/README.md": b"2"}))) == 2
