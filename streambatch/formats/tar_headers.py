@@ -228,7 +228,10 @@ def _list_in_turn(raw: Bytes) -> Listing:
         if needed > len(raw):
             break
         if kind in _EXTENSIONS:
-            pending |= _extension(raw, kind, start, size)
+            found = _extension(raw, kind, start, size)
+            if found.keys() & pending.keys():  # Programs disagree on which of them counts.
+                raise BadTarError(begin, "one member has two long names or two PAX headers")
+            pending |= found
         else:
             name = pending.get(b"path") or pending.get(b"long name", (0, 0))
             if name[1] > MAX_NAME:

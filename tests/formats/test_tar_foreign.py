@@ -200,6 +200,7 @@ REFUSED = {
     "size is not a number": patched(GOOD, 124, b"\xff" * 12),
     "PAX header is damaged": member("x", b"99 path=a.b\n", type=b"x") + GOOD,
     "announces a member": member("x", b"12 path=a.b\n", type=b"x") + END,
+    "two long names": member("l", b"a.b", type=b"L") + member("l", b"c.d", type=b"L") + GOOD,
     "global PAX": tarfile.TarInfo.create_pax_global_header({"path": "a.b"}) + GOOD,
     "name has 5,004 bytes": tar({"k" * 5000 + ".txt": b""}),
     "member claims.*limit": patched(GOOD, 124, b"7" * 11),
