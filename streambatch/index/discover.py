@@ -150,9 +150,10 @@ def _file(location: Location) -> File | None:
 
 
 def _matches(pattern: Location) -> Sequence[File | StoredIndex]:
-    """What a glob matches: files or, if there are none, folders."""
+    """What a glob matches: files or, if there are none but READMEs and the like, folders."""
     root = _WILDCARD.split(_path(pattern))[0].rpartition("/")[0]
-    if listing := pattern.glob():
+    listing = pattern.glob()
+    if not all(kinds.is_side_file(location.name) for location, _ in listing):
         named = not _WILDCARD.search(pattern.name.rpartition(".")[2]) and "." in pattern.name
         return _choose(pattern, root, listing, named=named)
     depth = _path(pattern).count("/")
@@ -163,7 +164,7 @@ def _matches(pattern: Location) -> Sequence[File | StoredIndex]:
         if not kinds.is_side_file(_path(location)[len(root) + 1 :] + "/file"):
             folders[location] = None
     if not folders:
-        raise FileNotFoundError(f"no file matches {pattern}; check the pattern")
+        raise FileNotFoundError(f"no file matches {pattern}, apart from hidden files and metadata; check the pattern")
     return find(list(folders))
 
 

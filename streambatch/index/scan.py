@@ -1,10 +1,12 @@
 """Reading one foreign shard from end to end, to find its blocks, fields and lengths."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
 from streambatch import formats
+from streambatch.arguments import missing_extra
 from streambatch.columns import Coded, Column, Encoded, Objects
 from streambatch.errors import DataError
 from streambatch.formats import codecs
@@ -35,6 +37,8 @@ def scan_file(file: File, advance: Callable[[int], object]) -> ShardIndex:
         advance(block.size)
     fields, columns = measurer.finish()
     if is_tar:
+        if any(map(codecs.is_audio, fields)) and not reads_audio():
+            warnings.warn(str(missing_extra("soundfile", "audio", "indexing the lengths of audio")), stacklevel=1)
         fields = {name: _member_field(name, field) for name, field in fields.items()}
         columns = {**columns, **_frames(fields, columns)}
     return ShardIndex(shard, file.stamp, blocks, fields, columns)

@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from servers import FileServer
+from servers import FileServer, moto_s3
 from sources import jsonl, own, parquet, put, read
 from tars import npy, tar
 
 from streambatch import DataError, StorageError, build_index
 from streambatch.cli import main
 from streambatch.index import open_index, work
+from streambatch.storage import Location
 
 
 @pytest.fixture
@@ -174,6 +175,19 @@ def test_an_index_never_replaces_a_dataset(data, tmp_path):
     assert read(tmp_path / "own") == [{"id": 0}]
 
 
+def test_data_and_its_index_in_a_bucket(scanned):
+    with moto_s3() as options:
+        for number in range(2):
+            Location(f"s3://bucket/data/{number}.parquet", options).write(parquet([{"id": number}]))
+        build_index("s3://bucket/data", "s3://bucket/index", storage_options=options)
+        for source in ("index", "data", "data/?.parquet", "data/{0,1}.parquet"):
+            assert read(f"s3://bucket/{source}", options) == [{"id": 0}, {"id": 1}]
+        assert len(scanned) == 4
+        Location("s3://bucket/data/1.parquet", options).write(parquet([{"id": 2}]))
+        with pytest.raises(DataError, match=r"1\.parquet was changed"):
+            read("s3://bucket/index", options)
+
+
 def test_credentials_for_an_index_are_not_sent_to_the_host_that_it_names(data, tmp_path):
     with FileServer(data) as shards, FileServer(tmp_path) as indexes:
         build_index(shards.url + "/{0..2}.jsonl", tmp_path / "index")
@@ -228,6 +242,14 @@ def test_lengths_of_a_tar_come_from_arrays_text_json_and_audio_headers(tmp_path)
     assert index.lengths("mel.npy", -1).tolist() == [1, 2]
     with pytest.raises(ValueError, match=r"no field 'duration'.*'wav\.duration'"):
         index.lengths("duration")
+
+
+def test_audio_gets_its_lengths_once_the_extra_is_installed(tmp_path, monkeypatch):
+    path = put(tmp_path / "a.tar", tar({"0.wav": wav(8, 8000)}))
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="'audio' extra"):
+        patch.setattr("streambatch.index.scan.find_spec", lambda name: None)
+        assert open_index(path).fields["wav"].kind == "other"
+    assert open_index(path).lengths("wav").tolist() == [8]
 
 
 def test_a_member_that_cannot_be_decoded_has_no_length_but_does_not_stop_the_index(tmp_path):

@@ -44,6 +44,11 @@ def test_patterns(data, pattern, expected):
     assert ids(pattern.replace("@", str(data))) == expected
 
 
+def test_a_glob_for_folders_passes_over_a_readme_beside_them(data):
+    put(data / "z" / "README.md", b"about")
+    assert ids(f"{data}/z/*") == [3]
+
+
 def test_lists_keep_their_order_and_may_hold_paths(data, monkeypatch):
     monkeypatch.chdir(data)
     assert ids([data / "z", "s-0*"]) == [3, 0, 1]
