@@ -28,6 +28,13 @@ FAULTS = (429, 500, 502, 503, "reset", "short")
 """What `failure_rate` draws from. "stall" (before the reply), "stall-body" and "trickle" each cost a time-out."""
 
 
+def eventually(condition):
+    give_up = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.01)
+
+
 class Server(ThreadingHTTPServer):
     """An HTTP/1.1 server whose attributes can be changed while it runs.
 
@@ -53,6 +60,10 @@ class Server(ThreadingHTTPServer):
     def reset_counters(self):
         self.requests = []
         self.bytes_sent = self.faults_injected = self.most_in_flight = self.connections = 0
+
+    def wait_until_idle(self):
+        """A stalled request ends only when its client hangs up."""
+        eventually(lambda: self.in_flight == 0)
 
     def answer(self, method, target, headers, body):
         """Return a status, headers and a body."""

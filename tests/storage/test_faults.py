@@ -6,14 +6,13 @@ import random
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from concurrent.futures import CancelledError
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from servers import BUCKET, FaultyProxy, FileServer
+from servers import BUCKET, FaultyProxy, FileServer, eventually
 
 from streambatch import DataError, StorageError
 from streambatch.storage import Location
@@ -46,13 +45,6 @@ def file(request, server):
     return Location(f"s3://{BUCKET}/file", {"endpoint_url": server.url})
 
 
-def eventually(condition):
-    give_up = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.01)
-
-
 @pytest.mark.parametrize("fault", [408, 429, 500, 502, 503, 504, "reset", "short"])
 def test_each_passing_fault_is_retried(file, server, fault):
     for action, expected in [(file.read, DATA), (lambda: file.read(5, 50_000), DATA[5:50_000])]:
@@ -74,7 +66,7 @@ def test_a_stalled_request_is_dropped_and_sent_again(file, server, monkeypatch):
     file.stat()
     server.script.extend(["stall", "stall-body", "trickle"])
     assert file.read() == DATA
-    eventually(lambda: server.in_flight == 0)
+    server.wait_until_idle()
 
 
 def test_a_server_that_stays_busy_is_an_error_and_not_a_missing_file(file, server, monkeypatch, caplog):
