@@ -180,6 +180,8 @@ def _with_long_names(entries: Members, extends: Array, kinds: Bytes) -> Members 
     members.begins[owners] = entries.begins[extensions]
     starts, sizes, is_pax = entries.starts[extensions], entries.sizes[extensions], kinds[extensions] == _PAX
     if not is_pax.all():
+        if entries.raw[(starts + sizes - 1)[~is_pax]].any() or not sizes.all():
+            return None
         members.name_starts[owners[~is_pax]], members.name_sizes[owners[~is_pax]] = starts[~is_pax], sizes[~is_pax]
         owners, starts, sizes = owners[is_pax], starts[is_pax], sizes[is_pax]
     if _find_pax_paths(members, owners, starts, starts + sizes) and members.name_sizes.max(initial=0) <= MAX_NAME:
@@ -274,6 +276,8 @@ def _number(field: bytes) -> int | None:
 def _extension(raw: Bytes, kind: int, start: int, size: int) -> dict[bytes, tuple[int, int]]:
     """Where the values lie that a PAX or GNU header sets for the next member."""
     if kind in b"LK":
+        if not size or raw[start + size - 1]:  # Without its NUL, a name runs on into the padding.
+            size += -size % SECTOR
         return {b"long name" if kind == _LONG_NAME else b"long link": (start, size)}
     body, at = raw[start : start + size].tobytes(), 0
     values: dict[bytes, tuple[int, int]] = {}

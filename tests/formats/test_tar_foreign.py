@@ -162,6 +162,7 @@ def test_unusual_but_valid_headers(read):
         patched(one, 156, b"7"),
         patched(one, 156, b"\0"),
         one[:-512],
+        patched(member("l", b"a.txt", type=b"L"), 124, b"00000000003") + tar({"other.bin": b"hello"}),
         tarfile.TarInfo.create_pax_global_header({"comment": "abc"}) + one,
         member("label.x", type=b"V") + member("pipe.x", type=tarfile.FIFOTYPE) + member("d.x", type=b"5") + one,
         member("latest", type=tarfile.SYMTYPE, linkname="l" * 200, format=tarfile.GNU_FORMAT) + one,
