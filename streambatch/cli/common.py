@@ -49,6 +49,7 @@ def count_bins(values: "Array", bins: int = 10) -> list[tuple[float, float, int]
 
     if not len(values):
         return []
+    bins = min(bins, len(values))
     low, high = values.min().item(), values.max().item()
     if low == high:
         return [(low, high, len(values))]

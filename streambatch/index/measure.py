@@ -129,7 +129,11 @@ class _Node:
         self._whole, self._seen = column, len(column)
 
     def _measure(self, row: int, value: Any) -> Field:
-        if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biufc":
+        kind = type(value)
+        if kind is int or kind is float:
+            self._values[row] = value
+            return number_field(value)
+        if kind is np.ndarray and value.ndim and value.dtype.kind in "biufc":
             self._shapes[row] = value.shape
             return array_field(value.dtype, value.ndim)
         if isinstance(value, int | float) and not isinstance(value, np.generic):

@@ -95,7 +95,7 @@ class StoredIndex(Index):
     def length_names(self) -> list[str]:
         """The names that have a length in every record, unless it is a number that is missing or negative."""
         found = (m for m, stored in self.manifest.columns.items() if stored and stored[0].kind in "uf")
-        return list(dict.fromkeys(".".join(measure.path) for measure in found))
+        return list(dict.fromkeys(".".join(m.path) for m in found if m.of in (0, "value", "given")))
 
     def value_names(self) -> list[str]:
         found = (m for m, stored in self.manifest.columns.items() if stored and m.of in ("value", "given"))

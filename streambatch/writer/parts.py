@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from streambatch.arguments import listed, whole_number
 from streambatch.errors import DataError
@@ -21,7 +22,8 @@ _PART_FILE = re.compile(r"streambatch-part-([\w-]+)\.json")
 _AT_ONCE = 16
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     index: StoredIndex
     shards: list[store.ShardIndex]
 

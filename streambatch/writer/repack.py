@@ -1,34 +1,31 @@
 """Copying any readable source into a dataset, with tokens added on the way."""
 
-import datetime
 import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
-from uuid import UUID
 
 import numpy as np
 from tqdm import tqdm
 
 from streambatch.arguments import one_of
 from streambatch.columns import KEY
-from streambatch.formats import codecs
 from streambatch.formats.base import SEEKABLE, Blocks
 from streambatch.index import build_index
 from streambatch.index.discover import names_in
 from streambatch.index.manifest import OWN_FORMAT
 from streambatch.records import Records
 from streambatch.storage import Location
+from streambatch.writer.convert import binary_structs, converter
 from streambatch.writer.output import Output
 from streambatch.writer.parallel import write_parts
 from streambatch.writer.shard_writer import ShardWriter, checked_layout
 from streambatch.writer.tokens import Tokens
-from streambatch.writer.values import AsJson
 
 
 def repack(
@@ -61,7 +58,7 @@ def repack(
         decode=index.format != "webdataset",
         storage_options=folder.storage_options,
     )
-    job = _Job(records, names, tokens, previous.manifest.records if previous else 0)
+    job = _Job(records, names, binary_structs(index), tokens, previous.manifest.records if previous else 0)
     if jobs == 1:
         options = {"overwrite": overwrite, "append": append, "storage_options": folder.storage_options, **layout}
         with (
@@ -71,74 +68,58 @@ def repack(
             job.copy(writer, range(len(records)), bar.update)
     else:
         recipe = records.index.fingerprint, names, tokens, job.first_key
-        with _pool(jobs, initializer=_start_worker, initargs=(job,)) as pool:
+        with _pool(jobs, job) as pool:
             write_parts(
                 folder, _copy, _runs(records.index.blocks, jobs, shard_size), recipe, pool, overwrite, append, layout
             )
     return len(records)
 
 
-def _pool(jobs: int, **options: Any) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), **options)
+def _pool(jobs: int, job: "_Job | None" = None) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, (job,))
 
 
 @dataclass(frozen=True)
 class _Job:
     records: Records
     names: list[str]
+    structs: dict[str, list[str]]
     tokens: Tokens | None
     first_key: int
 
     def copy(self, writer: ShardWriter, run: range, report: Callable[[], Any] = lambda: None) -> None:
-        last_key = None
-        for position, record in zip(run, self._read(run), strict=True):
-            key = record.setdefault(KEY, f"{self.first_key + position:09d}")
+        last_key, convert = None, converter(self.records.index, self.names, self.structs)
+        for position, found in zip(run, self.records[run.start : run.stop], strict=True):
+            key = found.get(KEY, f"{self.first_key + position:09d}")
             if key == last_key:  # Two input shards may each have this key, and so must two of ours.
                 writer.end_shard()
-            writer.write(record)
+            try:
+                record = convert(found)
+                if self.tokens:
+                    self.tokens.add_to(record)
+                writer.write({KEY: key, **record})
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"record {position} of the input cannot be copied: {error}") from None
             last_key = key
             report()
-
-    def _read(self, run: range) -> Iterator[dict[str, Any]]:
-        converters = {name: self._converter(name) for name in self.names}
-        for found in self.records[run.start : run.stop]:
-            record = {
-                name: None if found.get(name) is None else convert(found[name]) for name, convert in converters.items()
-            }
-            if self.tokens:
-                self.tokens.add_to(record)
-            yield record | {KEY: found[KEY]} if KEY in found else record
-
-    def _converter(self, name: str) -> Callable[[Any], Any]:
-        """How to get a value that `ShardWriter` takes. A field that is JSON anywhere is JSON throughout."""
-        index = self.records.index
-        if index.format == "webdataset":
-            kind, decode = codecs.kind(name), codecs.decoder(name)
-            if kind in ("bytes", "other"):
-                return bytes
-            return (lambda data: AsJson(decode(data))) if kind == "json" else decode
-        plain = _plain if index.format == "parquet" else lambda value: value
-        return (lambda value: AsJson(plain(value))) if index.fields[name].kind == "json" else plain
-
-
-def _plain(value: Any) -> Any:
-    """Parquet's dates, times, decimals and UUIDs as text."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    return str(value) if isinstance(value, Decimal | UUID | datetime.timedelta) else value
 
 
 _job: _Job
 
 
-def _start_worker(job: _Job) -> None:
+def _start_worker(job: _Job | None) -> None:
     """The job has the whole index, so it is sent once rather than with each task."""
     global _job
-    _job = job
+    if job:
+        _job = job
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A pool's workers would outlive a command that is killed, and go on writing."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _copy(writer: ShardWriter, run: range) -> None:

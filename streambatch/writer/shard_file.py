@@ -1,4 +1,7 @@
-"""One shard on its way to the store. Blocks are compressed and written on a background thread."""
+"""One shard on its way to the store.
+
+A background thread compresses blocks. It does nothing else, because each further step would wait for the GIL.
+"""
 
 import struct
 from collections import deque
@@ -28,7 +31,7 @@ class ShardFile:
         self._measurer = Measurer()
         self._records: list[bytes] = []
         self._held = 0
-        self._pending: deque[tuple[Future[None], int]] = deque()
+        self._pending: deque[tuple[Future[bytes], int, int]] = deque()
         self._backlog = 0
         self._blocks: list[Block] = []
         self._size, self._digest = 0, xxhash.xxh3_64()
@@ -50,7 +53,7 @@ class ShardFile:
     def finish(self) -> ShardIndex:
         """Publish the file."""
         self._end_block()
-        self._wait(0)
+        self._write_blocks(0)
         self._thread.shutdown()
         self._write(self._stored(_END_OF_TAR))
         self._stack.close()
@@ -66,22 +69,20 @@ class ShardFile:
 
     def _end_block(self) -> None:
         if self._records:
-            self._wait(_BACKLOG)
-            self._pending.append((self._thread.submit(self._write_block, self._records), self._held))
-            self._backlog += self._held
+            raw = b"".join(self._records)
+            self._pending.append((self._thread.submit(self._stored, raw), len(raw), len(self._records)))
+            self._backlog += len(raw)
             self._records, self._held = [], 0
+            self._write_blocks(_BACKLOG)
 
-    def _wait(self, backlog: int) -> None:
-        while self._backlog > backlog:
-            future, size = self._pending.popleft()
-            future.result()
-            self._backlog -= size
-
-    def _write_block(self, records: list[bytes]) -> None:
-        raw = b"".join(records)
-        stored = self._stored(raw)
-        self._blocks.append(Block(self._size, len(stored), len(raw), len(records), checksum(stored)))
-        self._write(stored)
+    def _write_blocks(self, backlog: int) -> None:
+        """Write the blocks that are ready, waiting for them while more than `backlog` bytes are not."""
+        while self._pending and (self._backlog > backlog or self._pending[0][0].done()):
+            future, raw_size, records = self._pending.popleft()
+            stored = future.result()
+            self._blocks.append(Block(self._size, len(stored), raw_size, records, checksum(stored)))
+            self._write(stored)
+            self._backlog -= raw_size
 
     def _stored(self, raw: bytes) -> bytes:
         if self._compressor is None:

@@ -96,10 +96,14 @@ def test_parquet_types_that_json_lacks():
     import pyarrow.parquet as pq
 
     row = {"day": datetime.date(2020, 1, 2), "in": {"price": decimal.Decimal("1.10")}, "image": {"bytes": b"x"}}
-    pq.write_table(pa.Table.from_pylist([row]), "in.parquet")
-    assert "field 'image' holds a bytes" in refusal("write", "in.parquet", "out")
-    run("write", "in.parquet", "out", "--field", "day", "--field", "in")
-    assert read_back("out") == [{"day": "2020-01-02", "in": {"price": "1.10"}}]
+    row["blobs"] = [b"y"]
+    pq.write_table(pa.Table.from_pylist([row, {}]), "in.parquet")
+    assert "field 'blobs' holds a bytes" in refusal("write", "in.parquet", "out")
+    run("write", "in.parquet", "out", "--field", "day", "--field", "in", "--field", "image")
+    assert read_back("out") == [
+        {"day": "2020-01-02", "in": {"price": "1.10"}, "image.bytes": b"x"},
+        {"day": None, "in": None, "image.bytes": None},
+    ]
 
 
 def test_jobs_share_one_file_and_change_nothing():

@@ -122,6 +122,13 @@ def place(request, tmp_path):
     )
 
 
+def test_parts_and_appending_on_any_store(place):
+    url, options = place
+    for count in (3, 6):
+        assert sb.write_parallel(url, lambda i: [{"id": i}], range(3), append=True, storage_options=options) == count
+    assert ids_in(url, options) == [0, 1, 2] * 2 and not stray_files(url, options)
+
+
 @pytest.fixture(scope="module")
 def killed():
     """Runs a writer that gets SIGKILL at its n-th step, and says whether it did."""
@@ -140,8 +147,6 @@ def killed():
 @pytest.mark.parametrize("mode", [None, "overwrite", "append"])
 def test_a_kill_at_any_step_leaves_the_old_dataset_or_the_new(place, killed, mode):
     root, options = place
-    if options and mode == "append":
-        pytest.skip("appending takes the steps of overwriting, and S3 is slow")
     settings = {"storage_options": options, **({mode: True} if mode else {})}
     old, new = [1] if mode else None, ([1] if mode == "append" else []) + [10, 11, 12]
     outcomes = []
