@@ -97,7 +97,7 @@ def with_rows(arrays: Arrays, rows: Sequence[int], values: Sequence[Array]) -> A
 
 
 def read_npy(data: bytes) -> Array:
-    """Read any one npy file into a writable array in C order and native byte order. Raises ValueError."""
+    """Read any one npy file into a writable array in C order and native byte order."""
     file, npy = io.BytesIO(data), np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)

@@ -89,6 +89,6 @@ def _conformed(members: Members, row: int, name: str, layout: ArrayLayout) -> Ar
             array = array.reshape(0, *(size or 0 for size in layout.shape[1:]))
         if array.ndim != layout.ndim:
             raise ValueError(f"it has the shape {array.shape}")
-    except ValueError as error:
-        raise BadTarError(members.begins.item(row), f"the field {name!r} is not as the index says: {error}") from None
-    return array.astype(layout.dtype)
+        return array.astype(layout.dtype)
+    except Exception as error:  # numpy reads the header with Python's parser, and lets its errors through.
+        raise BadTarError(members.begins.item(row), f"the field {name!r} is not as the index says: {error!r}") from None

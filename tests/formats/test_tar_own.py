@@ -140,6 +140,13 @@ def test_a_schema_that_does_not_fit_the_block_is_refused(written, fields):
         formats.get("streambatch", fields, Decoding()).decode(pieces)
 
 
+def test_an_array_header_that_numpy_cannot_parse_is_refused(written):
+    index, (piece,) = written(sample(3), compression=None)
+    data = np.frombuffer(piece.data.tobytes().replace(b"{'descr'", b"(((((((("), np.uint8).copy()
+    with pytest.raises(DataError, match="field 'x' is not as the index says"):
+        decoded(index, [piece._replace(data=data)])
+
+
 def test_an_own_shard_can_be_scanned(written):
     index, _ = written(sample(30), block_size=10_000)
     scanned = formats.get("streambatch", index.fields, Decoding()).scan(index.shards[0], 20_000)
