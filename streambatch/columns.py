@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Self, TypeAlias
@@ -88,7 +89,8 @@ class Arrays(Column):
         data, sizes = self.data, self.sizes()
         total = int(sizes.sum())
         if total <= 64 * len(sizes):
-            return data.take(np.repeat(self.starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(total))
+            elements: Ints = np.repeat(self.starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(total)
+            return data.take(elements)
         spans = zip(self.starts.tolist(), (self.starts + sizes).tolist(), strict=True)
         return np.concatenate([data[start:stop] for start, stop in spans])
 
@@ -167,9 +169,11 @@ def to_record(fields: Iterable[tuple[str, Any]], copy: bool = True) -> dict[str,
 
 
 def owned(value: Any) -> Any:
-    """Copy an array or tensor, which may be a view of memory that will be reused or freed."""
+    """Copy whatever could be changed in place, or is a view of memory that will be freed."""
     if isinstance(value, np.ndarray):
         return value.copy()
+    if isinstance(value, list | dict):
+        return deepcopy(value)
     return value.clone() if hasattr(value, "clone") else value
 
 

@@ -11,6 +11,7 @@ from streambatch.assemble import Assembler
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
 from streambatch.read.jobs import Crew
+from streambatch.read.loads import LoadPlanner
 from streambatch.read.prefetch import Prefetcher
 from streambatch.read.subset import Subsets
 from streambatch.stats import Meter
@@ -24,6 +25,11 @@ class Pipeline:
     planner: Planner
     assembler: Assembler
     skip: bool
+
+    @property
+    def loads(self) -> LoadPlanner:
+        on_demand = any(runs.on_demand for runs in self.planner.catalog.sources)
+        return LoadPlanner(self.subsets, self.planner.rules.buffer_size, on_demand)
 
     def steps_left(self, position: Position, rank: int) -> int:
         return max(0, self.planner.deal(position).steps(rank) - position.legs[-1].steps)
@@ -45,12 +51,11 @@ class Pipeline:
         if not count:
             return
         buffer = self.planner.rules.buffer_size
-        on_demand = any(runs.on_demand for runs in self.planner.catalog.sources)
         crew = Crew(_threads(workers), max(buffer // 4, min(buffer, 32_000_000)), self.skip)
         with ExitStack() as stack:
             feeds = []
             for feed in self.planner.deal(position).feeds(rank, workers, step + worker):
-                prefetcher = Prefetcher(self.subsets, crew, meter, buffer, on_demand)
+                prefetcher = Prefetcher(self.loads, crew, meter)
                 stack.callback(prefetcher.close)
                 feeds.append(prefetcher.read(feed))
             stack.callback(crew.close)

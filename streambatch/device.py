@@ -39,7 +39,7 @@ def _overlapped(batches: Iterator[Any], device: torch.device) -> Generator[Any, 
 
     Torch's allocator keeps pinned memory until its copy is done; `record_stream` does the same for the GPU's side.
     """
-    copying = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    copying = torch.cuda.Stream(device)
 
     def send(tensor: torch.Tensor) -> torch.Tensor:
         return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)

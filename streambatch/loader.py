@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ class DataLoader:
         self.num_workers = self._workers.loader.num_workers
         self._stats, self._meter = Stats(), Meter()
         self._newest: Pass | None = None
+        self._saved_on: set[int] = set()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -62,6 +64,20 @@ class DataLoader:
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
 
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Lightning announces an epoch only through `loader.sampler.set_epoch`."""
+        return SimpleNamespace(set_epoch=self._set_lightning_epoch)
+
+    def _set_lightning_epoch(self, epoch: int) -> None:
+        ranks = self.dataset._ranks.get()[1]
+        if others := self._saved_on - {ranks}:
+            raise RuntimeError(
+                f"this checkpoint has steps taken on {min(others)} rank(s), so on {ranks} Lightning would cut epochs "
+                "short; add streambatch.trainers.lightning.ElasticResume() to the trainer's callbacks"
+            )
+        self.set_epoch(epoch)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as plain JSON. Every rank has the same."""
         return self.dataset._progress.state()
@@ -69,6 +85,7 @@ class DataLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, on any number of ranks and workers."""
         loaded = self.dataset._progress.load(state)
+        self._saved_on = {leg.ranks for leg in loaded.start.legs}
         self._move_to(loaded.start.epoch + loaded.finished)
 
     def stats(self) -> Stats:
@@ -89,6 +106,9 @@ class DataLoader:
         return self._deliver(current, rank, steps, self._stats, self._meter)
 
     def _deliver(self, current: Pass, rank: int, steps: int, stats: Stats, meter: Meter) -> Generator[Any, None, None]:
+        if self._newest is current and self.dataset._progress.current is None:
+            yield from self  # it was moved before the first batch: Lightning calls iter() and then set_epoch()
+            return
         if self.num_workers:
             source = self._workers.batches(current.start, rank, stats)
         else:

@@ -10,12 +10,12 @@ from streambatch.arguments import listed, whole_number
 from streambatch.columns import Array
 from streambatch.formats.base import LARGE_RECORD, SEEKABLE
 from streambatch.mixture import Mixture
-from streambatch.plan.catalog import Catalog, Recipe, quotas_of
+from streambatch.plan.catalog import Catalog
+from streambatch.plan.mixing import Recipe, quotas_of
 from streambatch.plan.order import Runs
 from streambatch.plan.rules import Rules, Size
 from streambatch.plan.sizes import Pack, TokenBudget
 from streambatch.read.subset import Subset, Subsets
-from streambatch.shared_array import SharedArray
 
 
 def lengths_of(subsets: Subsets, field: str, axis: int) -> Array:
@@ -79,9 +79,8 @@ def check_lengths(rules: Rules, lengths: Sequence[Array], subsets: Subsets) -> N
 
 
 def catalog_of(mixture: Mixture, subsets: Subsets, rules: Rules, lengths: Sequence[Array]) -> Catalog:
-    shared = tuple(map(SharedArray, lengths))
     if mixture.weights is None or mixture.epoch_size is None:
-        return Catalog((_runs(subsets.parts, 0, rules),), shared)
+        return Catalog(rules, [_runs(subsets.parts, 0, rules)], lengths)
     if mixture.by == "length" and not lengths:
         raise ValueError('a mixture with by="length" needs BatchStream(length=...) to say what to count')
     used = [number for number, weight in enumerate(mixture.weights) if weight]
@@ -92,7 +91,7 @@ def catalog_of(mixture: Mixture, subsets: Subsets, rules: Rules, lengths: Sequen
             f"raise its weight, or make the epoch at least {math.ceil(sum(weights) / min(weights)):,} records"
         )
     sources = tuple(_runs(subsets.parts[n : n + 1], subsets.edges.item(n), rules) for n in used)
-    return Catalog(sources, shared, Recipe(weights, mixture.epoch_size, mixture.by == "length"))
+    return Catalog(rules, sources, lengths, Recipe(weights, mixture.epoch_size, mixture.by == "length"))
 
 
 def _runs(parts: Sequence[Subset], first: int, rules: Rules) -> Runs:

@@ -16,7 +16,7 @@ from streambatch.formats.base import Decoding, Field
 from streambatch.index import open_index
 from streambatch.index.model import Index
 from streambatch.plan import draw
-from streambatch.plan.catalog import quotas_of
+from streambatch.plan.mixing import quotas_of
 from streambatch.plan.ranges import edges_of
 from streambatch.read.blocks import BlockReader
 from streambatch.read.subset import Subset

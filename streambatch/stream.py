@@ -22,7 +22,7 @@ from streambatch.progress import Pass, Progress
 from streambatch.read.subset import Subsets
 from streambatch.records import Records
 from streambatch.stats import Meter
-from streambatch.topology import Noticeboard, Ranks
+from streambatch.topology import Noticeboard, Ranks, refuse_second_sharding
 
 _EPOCH, _LOADED, _IN_WORKERS = range(3)
 
@@ -112,11 +112,13 @@ class BatchStream(IterableDataset[Any]):
         return self._progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        refuse_second_sharding()
         self._progress.set_epoch(epoch)
         self._announce()
 
     def __len__(self) -> int:
         """This rank's number of batches. In an epoch resumed on other ranks: the steps taken plus the steps left."""
+        refuse_second_sharding()
         rank, ranks = self._ranks.get()
         position = self._progress.latest()
         position = position.on(ranks, position.legs[-1].workers if position.legs else 1)
@@ -124,6 +126,7 @@ class BatchStream(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: torchdata takes a state between this call and the first batch.
+        refuse_second_sharding()
         worker, (rank, ranks) = get_worker_info(), self._ranks.get()
         if worker is None:
             current = self._progress.begin(ranks, 1)

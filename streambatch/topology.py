@@ -1,6 +1,8 @@
 """Which rank this is, and what a worker of torch's own loader needs to hear from its rank."""
 
 import os
+import sys
+import traceback
 import weakref
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -48,6 +50,17 @@ def _checked(rank: Any, world_size: Any) -> tuple[int, int]:
     if rank >= world_size:
         raise ValueError(f"rank={rank} must be below world_size={world_size}")
     return rank, world_size
+
+
+def refuse_second_sharding() -> None:
+    """Accelerate's loaders shard a dataset again or read only rank 0's. Only the call stack gives them away."""
+    loaders = "accelerate.data_loader"
+    if loaders in sys.modules and any(f.f_globals.get("__name__") == loaders for f, _ in traceback.walk_stack(None)):
+        raise RuntimeError(
+            "a BatchStream is already batched and divided among the ranks, and a loader that Accelerate prepared would "
+            "do that again and lose records; use sb.DataLoader(stream, device=accelerator.device), or in place of "
+            "transformers' Trainer, streambatch.trainers.transformers.Trainer"
+        )
 
 
 class Noticeboard:

@@ -51,7 +51,7 @@ class _Pickler(pickle.Pickler):
         if value.requires_grad or value.is_quantized or value.is_nested or not value.numel():
             return NotImplemented
         array, exotic = as_array(value.contiguous())
-        return _tensor, (pickle.PickleBuffer(array), array.dtype.str, array.shape, exotic)
+        return _tensor, (pickle.PickleBuffer(array.data), array.dtype.str, array.shape, exotic)
 
 
 def _dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:

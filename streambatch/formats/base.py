@@ -84,6 +84,11 @@ class Blocks:
     def __getitem__(self, number: int) -> Block:
         return Block(*(getattr(self, name).item(number) for name in Block._fields))
 
+    def chain_start(self, number: int) -> int:
+        """The first block of the chain that this block is in."""
+        first = int(np.searchsorted(self.shard, self.shard[number]))
+        return first + int(np.argmax(self.chain[first : number + 1] == self.chain[number]))
+
     @classmethod
     def of(cls, shards: Sequence[Sequence[Block]]) -> Self:
         table = [(number, *block) for number, blocks in enumerate(shards) for block in blocks]

@@ -131,7 +131,7 @@ class StoredIndex(Index):
         return measure
 
     def _choices(self) -> str:
-        return f"; the lengths in the index are {listed(self.length_names()) or 'none'}"
+        return f"; the lengths in the index are {listed(self.length_names()) or 'none'}, and the fields are {listed(self.fields)}"
 
 
 def _text(data: Array) -> Array:

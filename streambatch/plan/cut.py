@@ -30,31 +30,37 @@ def histogram(lengths: Array) -> tuple[Array, Ints]:
     return distinct, counts[distinct]
 
 
-def by_length(lengths: list[Array], batch: int, seed: Seed | None) -> Ints:
-    """Order records so that each `batch` neighbours are alike, in one length or two.
+def by_length(lengths: list[Array], batch: int | Ints, seed: Seed | None) -> Ints:
+    """Order records so that neighbours are alike, in one length or two. `batch` is the size of each one's batch.
 
     With a seed, every record strays by up to two batches. That gives it other batch-mates in each epoch, even when
     the buffer is the same and no two lengths are.
     """
     count = len(lengths[0])
+    sizes = np.minimum(np.broadcast_to(batch, count), count)
 
     def sort(keys: Array, purpose: str) -> Ints:
         return draw.stable_order(keys) if seed is None else draw.random_order(keys, (*seed, purpose))
 
-    def stray(order: Ints, purpose: str) -> Ints:
+    def stray(order: Ints, batches: float, purpose: str) -> Ints:
         if seed is None:
             return order
-        reach = max(2 * batch, _FEWEST_IN_WINDOW // 2)
+        reach = np.maximum((sizes[order] * batches).astype(np.int64), _FEWEST_IN_WINDOW // 2)
         return order[draw.stable_order(np.arange(count) + draw.below(reach, count, (*seed, purpose)))]
 
-    order = stray(sort(lengths[0], "ties"), "noise")
     if len(lengths) == 1:
-        return order
-    # Strips by the first length, each sorted by the second, up and down in turn so that the ends meet.
+        return stray(sort(lengths[0], "ties"), 2, "noise")
+    # Strips by the first length, each sorted by the second, up and down in turn so that the ends meet. Padding is
+    # least when records x width is the same for every strip.
+    distinct, counts = histogram(lengths[0])
+    gaps = np.diff(distinct.astype(np.float64), prepend=distinct[0])
+    extent = np.cumsum(np.repeat(np.sqrt(gaps / counts), counts))
     strip, second = np.empty(count, np.int64), np.empty(count, np.int64)
-    strip[order] = np.arange(count) // (batch * max(1, round(math.sqrt(count / batch))))
+    strips = 1.25 * math.sqrt(int(((1 << 30) // sizes).sum()) >> 30)
+    strip[stray(sort(lengths[0], "ties"), 1, "noise")] = extent * (strips / (extent[-1] or 1))
     second[sort(lengths[1], "second ties")] = np.arange(count)
-    return draw.stable_order(strip * count + np.where(strip % 2, count - 1 - second, second))
+    snake = draw.stable_order(strip * count + np.where(strip % 2, count - 1 - second, second))
+    return stray(snake, 0.25, "second noise")
 
 
 def hops(reach: Ints) -> Ints:
@@ -67,7 +73,8 @@ def hops(reach: Ints) -> Ints:
 
 def reach_of_sums(costs: Array, limit: float) -> Ints:
     sums = np.concatenate([[0], np.cumsum(costs)])
-    return np.searchsorted(sums, sums[:-1] + limit, "right") - 1
+    reach: Ints = np.searchsorted(sums, sums[:-1] + limit, "right") - 1
+    return reach
 
 
 class Cutter(ABC):
@@ -112,8 +119,7 @@ class BudgetCutter(Cutter):
             order, sizes = self._windows(lengths[0], seed)
             return places[order], sizes
         if self.rules.sorts:
-            typical = int(np.partition(self.rules.capacity(lengths), len(places) // 2)[len(places) // 2])
-            order = by_length(lengths, min(typical, len(places)), seed)
+            order = by_length(lengths, self.rules.capacity(lengths), seed)
         else:
             order = np.arange(len(places)) if seed is None else draw.permutation(len(places), seed)
         return places[order], self._greedy([length[order] for length in lengths])

@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 
+from streambatch.columns import Ints
 from streambatch.plan.cut import Batches
 from streambatch.plan.lanes import Context, Feed, Lanes, Segment
 from streambatch.plan.pool import Pool, UnevenError, split
@@ -102,7 +103,8 @@ class OrderedDeal(Deal):
         return self.lanes.feed(numbers.start % count, range(first, first + len(numbers) * stride, stride))
 
     def _batches(self, numbers: range) -> Batches:
-        count, found = len(self.lanes.sizes), {}
+        count = len(self.lanes.sizes)
+        found: dict[int, Ints] = {}
         for mine in (numbers[lane::count] for lane in range(min(count, len(numbers)))):
             found.update(zip(mine, (b for segment in self._feed(mine) for b in segment.batches), strict=True))
         return [found[number] for number in numbers]

@@ -28,8 +28,9 @@ def bits(count: int, seed: Seed, first: int = 0) -> NDArray[np.uint64]:
     return words
 
 
-def below(limit: int, count: int, seed: Seed, first: int = 0) -> Ints:
-    return (bits(count, seed, first) % np.uint64(limit)).astype(np.int64)
+def below(limit: int | Ints, count: int, seed: Seed) -> Ints:
+    """Whole numbers from 0 up to a limit of at most 2^31."""
+    return (bits(count, seed) >> np.uint64(32)).view(np.int64) * limit >> 32
 
 
 def _order_of_high_bits(words: NDArray[np.uint64]) -> Ints:

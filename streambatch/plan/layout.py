@@ -25,7 +25,7 @@ class Layout(ABC):
 
     def __init__(self, rules: Rules, catalog: Catalog, epoch: int, seed: Seed, multiple: int = 1) -> None:
         self.rules, self.catalog, self._seed = rules, catalog, seed
-        self.buffers = catalog.buffers(rules, epoch, seed, multiple)
+        self.buffers = catalog.buffers(epoch, seed, multiple)
 
     def seed(self, buffer: int) -> Seed | None:
         return (*self._seed, "buffer", buffer) if self.rules.shuffle else None

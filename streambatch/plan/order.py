@@ -15,6 +15,7 @@ ON_DEMAND_RECORDS = 8192
 """How many records a buffer spans when they are so large that each is fetched only when its batch is due."""
 
 _RUN_BYTES = 1_000_000
+_RUNS_REMEMBERED = 10_000
 _BYTES_PER_OPEN_CHAIN = 8_000_000
 _FEWEST_RECORDS_BETWEEN_REPEATS = 512
 
@@ -80,14 +81,19 @@ class Cycle:
 
     def places(self, start: int, stop: int) -> Ints:
         first, last = run_of(self.edges, start), run_of(self.edges, stop - 1)
-        edges = self.edges[first : last + 2]
+        edges = self.edges[first : last + 2] - self.edges[first]
         places = expand(self.starts[first : last + 1], np.diff(edges))
-        # Of a run that is shared with the neighbouring stretch, take a random part rather than its head or tail.
-        shared = {run for run, cut in ((0, start > edges[0]), (last - first, stop < edges[-1])) if cut}
-        for run in shared if self.seed is not None else ():
-            part = places[edges[run] - edges[0] : edges[run + 1] - edges[0]]
-            part[:] = part[draw.permutation(len(part), (*(self.seed or ()), "run", first + run))]
-        return places[start - edges[0] : stop - edges[0]]
+        if start > self.edges[first]:
+            places[: edges[1]] = self.divided(first)
+        if stop < self.edges[last + 1]:
+            places[edges[-2] :] = self.divided(last)
+        return places[start - self.edges[first] : stop - self.edges[first]]
+
+    def divided(self, run: int) -> Ints:
+        """A run's order if two stretches share it: shuffled, so that neither gets just its head or its tail."""
+        count = self.edges.item(run + 1) - self.edges.item(run)
+        order = np.arange(count) if self.seed is None else draw.permutation(count, (*self.seed, "run", run))
+        return self.starts.item(run) + order
 
 
 class Supply:
@@ -99,7 +105,7 @@ class Supply:
 
     def cycle(self, number: int) -> Cycle:
         if number not in self._cycles:
-            if len(self._cycles) > 3:
+            if len(self._cycles) * len(self.runs.weights) > _RUNS_REMEMBERED and len(self._cycles) > 1:
                 self._cycles.clear()
             seed = None if self.seed is None else (*self.seed, number)
             self._cycles[number] = Cycle(self.runs, seed, self.buffer)

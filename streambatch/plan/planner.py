@@ -68,7 +68,7 @@ class Planner:
     def _first_deal(self, epoch: int, ranks: int) -> Deal:
         rules, seed = self.rules, (self.rules.seed, epoch, "deal", 0)
         if isinstance(rules.size, tuple):
-            buffers = self.catalog.buffers(rules, epoch, seed)
+            buffers = self.catalog.buffers(epoch, seed)
             records = Pool(np.arange(len(buffers)), buffers.sizes, lambda buffer: [buffers.places(buffer)])
             return ListedDeal(Context(rules, self.catalog, seed), records, rules.size, ranks)
 

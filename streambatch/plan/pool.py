@@ -42,7 +42,8 @@ class Pool:
         wanted = {group}
         while pool is not None and (missing := wanted - pool._held.keys()):
             todo.append((pool, wanted))
-            pool, wanted = pool._parent, {need for one in missing for need in pool._needs(one)}
+            wanted = {need for one in missing for need in pool._needs(one)}
+            pool = pool._parent
         for pool, wanted in reversed(todo):
             pool._held = {one: pool._held[one] if one in pool._held else pool._make(one) for one in wanted}
         return self._held[group]
@@ -63,7 +64,7 @@ class Pool:
     def _room_to_split(self, wanted: int, seed: Seed) -> Ints:
         """Spread the splits thinly, yet over few groups, since a group must be laid out to learn what it can take."""
         extra = np.zeros_like(self.counts)
-        fair = np.maximum(-(-wanted // max(1, np.count_nonzero(self.counts))), self.counts // 32)
+        fair = np.maximum(-(-wanted // max(1, int(np.count_nonzero(self.counts)))), self.counts // 32)
         for shares in (fair, np.full_like(fair, wanted)):
             for group in draw.evenly_mixed(len(extra), seed).tolist():
                 room = sum(map(len, self.batches(group))) - self.counts.item(group) - extra.item(group)

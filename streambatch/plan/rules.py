@@ -85,7 +85,8 @@ class Rules:
     def capacity(self, lengths: list[Array], stacked_only: bool = False) -> Ints:
         """For each record, how many rows a batch may have if that record is its longest."""
         if isinstance(self.size, dict):
-            return np.array(list(self.size.values()))[np.searchsorted(list(self.size), lengths[0])]
+            sizes: Ints = np.array(list(self.size.values()))[np.searchsorted(list(self.size), lengths[0])]
+            return sizes
         if isinstance(self.size, int):
             return np.full(len(lengths[0]), self.size)
         assert isinstance(self.size, TokenBudget)
@@ -106,7 +107,7 @@ def plain_size(size: Any) -> Size:
         if not sizes:
             raise ValueError("batch_size={} is empty; give a size for each bucket's upper bound")
         return dict(sorted(sizes.items()))
-    if isinstance(size, Iterable) and not isinstance(size, str) and getattr(size, "ndim", 1):
+    if isinstance(size, Iterable) and not isinstance(size, str) and getattr(size, "ndim", 1) != 0:
         listed = tuple(whole_number("a listed batch size", rows) for rows in size)
         if not listed:
             raise ValueError("batch_size=[] is empty; list at least one size")
@@ -115,8 +116,9 @@ def plain_size(size: Any) -> Size:
 
 
 def plain_buckets(buckets: Any, size: Size) -> Buckets:
+    plain: Buckets = buckets
     if buckets is None or isinstance(buckets, str):
-        plain: Buckets = one_of("buckets", buckets, ("auto", "exact", None))
+        one_of("buckets", buckets, ("auto", "exact", None))
     elif isinstance(buckets, Iterable):
         plain = bounds = tuple(_bound(bound) for bound in buckets)
         if not bounds or any(low >= high for low, high in pairwise(bounds)):

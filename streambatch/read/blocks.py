@@ -152,12 +152,13 @@ class BlockReader:
             chain = None
         chain = chain or _Chain(self.format.open(self.index.shards[key[0]], key[1]))
         if chain.number != number:
+            first = chain.number + 1 if chain.number >= 0 else self.index.blocks.chain_start(number)
             try:
                 chain.table, chain.number = chain.cursor.read(self.index.blocks[number]), number
             except BaseException:
                 chain.cursor.close()
                 raise
-            self.meter.add("bytes_read", self.index.blocks.size.item(number))
+            self.meter.add("bytes_read", int(self.index.blocks.size[first : number + 1].sum()))
         table, self._idle[key] = chain.table, chain
         self._close(list(self._idle)[:-_OPEN_CHAINS])
         return table

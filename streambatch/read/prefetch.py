@@ -3,26 +3,22 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from streambatch.columns import Ints, Table
 from streambatch.formats.base import SEEKABLE
-from streambatch.plan.cut import Batches
-from streambatch.plan.draw import stable_order
-from streambatch.plan.lanes import Feed, Segment
-from streambatch.plan.packing import PLACE_MASK
-from streambatch.plan.ranges import NOTHING, changes, edges_of
+from streambatch.plan.lanes import Feed
+from streambatch.plan.ranges import changes, edges_of
 from streambatch.read.blocks import BlockReader
 from streambatch.read.jobs import Crew, Job
+from streambatch.read.loads import Load, LoadPlanner, Stock, among
 from streambatch.read.shelf import Shelf
-from streambatch.read.subset import Subset, Subsets
 from streambatch.stats import Meter
 
-_JOB_BYTES = 4_000_000
-_LOADS_PER_BUFFER = 16
+_JOB_BYTES = 250_000, 4_000_000
 
 
 class Portion(NamedTuple):
@@ -34,153 +30,85 @@ class Portion(NamedTuple):
     table: Table
 
 
-class _Stock:
-    """One source's records in a load: sorted `ids`, row for row with the shelf."""
+class _Resident:
+    """A load with a shelf for each of its stocks, and the jobs that fill them."""
 
-    def __init__(self, ids: Ints, shelf: Shelf) -> None:
-        self.ids, self.shelf = ids, shelf
-
-
-class _Load:
-    """Consecutive batches whose records are in memory together."""
-
-    def __init__(self, batches: Batches, sources: int) -> None:
-        self.batches = batches
-        self.edges = edges_of(np.fromiter(map(len, batches), np.int64, len(batches)))
-        self.places = np.concatenate(batches)
-        self.source, self.ids, self.rows = (np.zeros(len(self.places), np.int64) for _ in range(3))
-        self.stocks: dict[int, _Stock] = {}
+    def __init__(self, load: Load, loose: bool) -> None:
+        self.load = load
+        self.shelves = {source: Shelf(len(stock.ids), stock.size, loose) for source, stock in load.stocks.items()}
         self.jobs: list[Future[None]] = []
-        self.mixed = sources > 1
 
-    def take_over(self, previous: "_Load") -> None:
-        for source in self.stocks.keys() & previous.stocks.keys():
-            old, new = previous.stocks[source], self.stocks[source]
-            rows = np.flatnonzero(_among(new.ids, old.ids))
-            old_rows = np.searchsorted(old.ids, new.ids[rows])
-            lost = old.shelf.lost[old_rows]
-            new.shelf.lost[rows[lost]] = True
+    def take_over(self, previous: "_Resident") -> None:
+        for source in self.shelves.keys() & previous.shelves.keys():
+            ids, old_ids = self.load.stocks[source].ids, previous.load.stocks[source].ids
+            shelf, old = self.shelves[source], previous.shelves[source]
+            rows = np.flatnonzero(among(ids, old_ids))
+            old_rows = np.searchsorted(old_ids, ids[rows])
+            lost = old.lost[old_rows]
+            shelf.lost[rows[lost]] = True
             if not lost.all():
-                table = {name: column.take(old_rows[~lost]) for name, column in old.shelf.table.items()}
-                new.shelf.add(rows[~lost], table, borrow=new.shelf.loose and old.shelf.loose)
+                shelf.add(rows[~lost], old.take(old_rows[~lost]), borrow=old.loose)
 
     def __iter__(self) -> Iterator[tuple[Ints, list[Portion]]]:
         for job in self.jobs:
             job.result()
-        whole = not self.mixed and not self.stocks[0].shelf.lost.any()
-        counting = np.arange(np.diff(self.edges).max())
-        for batch, (start, stop) in zip(self.batches, pairwise(self.edges.tolist()), strict=True):
-            ids, rows = self.ids[start:stop], self.rows[start:stop]
+        load, stop = self.load, 0
+        (only, shelf), *others = self.shelves.items()
+        whole, counting = not others and not shelf.lost.any(), np.arange(max(map(len, load.batches)))
+        for batch in load.batches:
+            start, stop = stop, stop + len(batch)
+            rows = load.rows[start:stop]
             if whole:
-                yield batch, [Portion(0, counting[: stop - start], ids, self._take(0, rows))]
-                continue
-            portions = []
-            for source in np.unique(self.source[start:stop]).tolist():
-                where = np.flatnonzero(self.source[start:stop] == source)
-                where = where[~self.stocks[source].shelf.lost[rows[where]]]
-                if len(where):
-                    portions.append(Portion(source, where, ids[where], self._take(source, rows[where])))
-            yield batch, portions
+                yield batch, [Portion(only, counting[: stop - start], load.stocks[only].ids[rows], shelf.take(rows))]
+            else:
+                yield batch, list(self._portions(load.sources[start:stop], rows))
 
-    def _take(self, source: int, rows: Ints) -> Table:
-        return {name: column.take(rows) for name, column in self.stocks[source].shelf.table.items()}
+    def _portions(self, sources: Ints, rows: Ints) -> Iterator[Portion]:
+        for source in np.unique(sources).tolist():
+            shelf, where = self.shelves[source], np.flatnonzero(sources == source)
+            where = where[~shelf.lost[rows[where]]]
+            if len(where):
+                yield Portion(source, where, self.load.stocks[source].ids[rows[where]], shelf.take(rows[where]))
 
 
 class Prefetcher:
-    """Yields each batch's places and records. The next load is read while this one is used.
+    """Yields each batch's places and records. The next load is read while this one is used."""
 
-    A load is a segment, or with `on_demand`, a few batches of one. Records that later batches need are kept from
-    load to load if they come at no cost, so that no block is read twice.
-    """
-
-    def __init__(self, subsets: Subsets, crew: Crew, meter: Meter, buffer_size: int, on_demand: bool) -> None:
-        self.subsets, self.crew, self.buffer_size, self.on_demand = subsets, crew, buffer_size, on_demand
-        self.readers = [BlockReader(part.index, part.decoding, part.cache, meter) for part in subsets.parts]
-        local = all(part.index.shards[0].location.is_local for part in subsets.parts)
-        self._depth = 2 if not on_demand else 4 if local else _LOADS_PER_BUFFER
+    def __init__(self, planner: LoadPlanner, crew: Crew, meter: Meter) -> None:
+        self.planner, self.crew = planner, crew
+        self.readers = [BlockReader(part.index, part.decoding, part.cache, meter) for part in planner.subsets.parts]
 
     def close(self) -> None:
         for reader in self.readers:
             reader.close()
 
     def read(self, feed: Feed) -> Iterator[tuple[Ints, list[Portion]]]:
-        planned = self._loads(feed)
-        loads: deque[_Load] = deque()
+        loads, depth = self.planner.loads(feed), self.planner.depth
+        queue: deque[_Resident] = deque()
         while True:
-            while len(loads) < self._depth and (plan := next(planned, None)):
-                loads.append(self._start(*plan, loads[-1] if loads else None))
-            if not loads:
+            while len(queue) < depth and (load := next(loads, None)):
+                queue.append(self._start(load))
+            if not queue:
                 return
-            yield from loads[0]
-            if len(loads) > 1:
-                loads[1].take_over(loads[0])
-            loads.popleft()
+            yield from queue[0]
+            if len(queue) > 1:
+                queue[1].take_over(queue[0])
+            queue.popleft()
 
-    def _loads(self, feed: Feed) -> Iterator[tuple[Batches, Ints]]:
-        """Each load's batches, and the places that may be needed after it."""
-        for segment, following in pairwise(chain(feed, [Segment([])])):
-            later = np.concatenate([segment.waiting, *following.batches])
-            if not self.on_demand:
-                yield segment.batches, later
-                continue
-            places = np.concatenate([*segment.batches, later])
-            sizes, shares_block = np.zeros(len(places), np.int64), np.zeros(len(places), bool)
-            for source, where, ids in self.subsets.locate(places):
-                part = self.subsets.parts[source]
-                blocks, numbers = part.index.blocks, part.blocks_of(ids)
-                sizes[where] = blocks.raw_size[numbers] // blocks.records[numbers]
-                shares_block[where] = (blocks.records[numbers] > 1) | (blocks.chain[numbers] != SEEKABLE)
-            edges = edges_of(np.array([len(batch) for batch in segment.batches]))
-            load = edges_of(sizes)[edges[:-1]] // max(1, self.buffer_size // _LOADS_PER_BUFFER)
-            for first, last in pairwise(changes(load).tolist()):
-                yield segment.batches[first:last], places[edges[last] :][shares_block[edges[last] :]]
-
-    def _start(self, batches: Batches, later: Ints, previous: _Load | None) -> _Load:
-        load = _Load(batches, len(self.readers))
-        due = {source: (where, ids) for source, where, ids in self.subsets.locate(load.places)}
-        upcoming = {source: ids for source, _, ids in self.subsets.locate(np.sort(later & PLACE_MASK))}
-        for source in due.keys() | upcoming.keys():
-            part, (where, ids) = self.subsets.parts[source], due.get(source, (NOTHING, NOTHING))
-            held = previous.stocks[source].ids if previous and source in previous.stocks else NOTHING
-            order = stable_order(ids)
-            stock = self._stock(part, _distinct(ids[order]), _distinct(upcoming.get(source, NOTHING)), held)
-            load.stocks[source], load.source[where], load.ids[where] = stock, source, ids
-            load.rows[where[order]] = np.searchsorted(stock.ids, ids[order])
-            load.jobs += map(self.crew.submit, self._jobs(source, stock, np.flatnonzero(~_among(stock.ids, held))))
+    def _start(self, load: Load) -> _Resident:
+        resident = _Resident(load, self.planner.on_demand)
+        for source, stock in load.stocks.items():
+            resident.jobs += map(self.crew.submit, self._jobs(source, stock, resident.shelves[source]))
         self.crew.request_ahead()
-        return load
+        return resident
 
-    def _stock(self, part: Subset, needed: Ints, upcoming: Ints, held: Ints) -> _Stock:
-        fetched = _distinct(part.blocks_of(needed[~_among(needed, held)]))
-        kept = upcoming[_among(upcoming, held) | _among(part.blocks_of(upcoming), fetched)]
-        ids = _distinct(np.sort(np.concatenate([needed, kept]))) if len(kept) else needed
-        blocks, counts = part.index.blocks, np.diff(np.searchsorted(ids, part.block_edges))
-        expected = int((counts * blocks.raw_size // blocks.records).sum())
-        return _Stock(ids, Shelf(len(ids), expected, self.on_demand))
-
-    def _jobs(self, source: int, stock: _Stock, rows: Ints) -> Iterator[Job]:
+    def _jobs(self, source: int, stock: Stock, shelf: Shelf) -> Iterator[Job]:
         """A job for each chain, and for each few megabytes of seekable blocks."""
-        if not len(rows):
-            return
-        part, blocks = self.subsets.parts[source], self.subsets.parts[source].index.blocks
-        of_record = part.blocks_of(stock.ids[rows])
-        within, edges = stock.ids[rows] - part.block_edges[of_record], changes(of_record)
-        numbers = of_record[edges[:-1]]
-        position = np.repeat(np.arange(len(numbers)), np.diff(edges))
-        chains = blocks.chain[numbers]
-        by_size = edges_of(blocks.raw_size[numbers])[:-1] // min(max(self.buffer_size // 32, 250_000), _JOB_BYTES)
+        part, reader, edges = self.planner.subsets.parts[source], self.readers[source], changes(stock.blocks)
+        blocks, numbers = part.index.blocks, stock.blocks[edges[:-1]]
+        within = stock.ids[stock.fetched] - part.block_edges[stock.blocks]
+        position, chains = np.repeat(np.arange(len(numbers)), np.diff(edges)), blocks.chain[numbers]
+        by_size = edges_of(blocks.raw_size[numbers])[:-1] // np.clip(self.planner.buffer_size // 32, *_JOB_BYTES)
         for first, last in pairwise(changes(chains, np.where(chains == SEEKABLE, by_size, blocks.shard[numbers]))):
             mine = slice(edges[first], edges[last])
-            reader = self.readers[source]
-            yield Job(reader, stock.shelf, numbers[first:last], position[mine] - first, within[mine], rows[mine])
-
-
-def _distinct(ascending: Ints) -> Ints:
-    return ascending[changes(ascending)[:-1]]
-
-
-def _among(values: Ints, ascending: Ints) -> np.typing.NDArray[np.bool_]:
-    if not len(ascending):
-        return np.zeros(len(values), bool)
-    found: np.typing.NDArray[np.bool_] = ascending.take(np.searchsorted(ascending, values), mode="clip") == values
-    return found
+            yield Job(reader, shelf, numbers[first:last], position[mine] - first, within[mine], stock.fetched[mine])

@@ -40,6 +40,9 @@ class Shelf:
                     self._as_objects(name).items[rows] = Objects.of(values).items
             self._filled[rows] = True
 
+    def take(self, rows: Ints) -> Table:
+        return {name: column.take(rows) for name, column in self.table.items()}
+
     def _blank(self, name: str, like: Column) -> Column:
         arrays = like.raw if isinstance(like, Encoded) else like
         if not self._filled.any():

@@ -50,7 +50,7 @@ class Subset:
     def per_block(self) -> Ints:
         """How many records of each block are selected."""
         if isinstance(self.selection, range):
-            before = -((self.selection.start - self.block_edges) // self.selection.step)
+            before: Ints = -((self.selection.start - self.block_edges) // self.selection.step)
             return np.diff(np.clip(before, 0, len(self)))
         return np.diff(np.searchsorted(self.selection.array, self.block_edges.astype(self.selection.array.dtype)))
 

@@ -1,0 +1,116 @@
+"""Works out what a consumer holds in memory when, and what it must fetch for that. No I/O happens here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streambatch.columns import Ints
+from streambatch.formats.base import SEEKABLE
+from streambatch.plan.cut import Batches
+from streambatch.plan.draw import stable_order
+from streambatch.plan.lanes import Feed, Segment
+from streambatch.plan.packing import PLACE_MASK
+from streambatch.plan.ranges import NOTHING, changes, edges_of
+from streambatch.read.subset import Subset, Subsets
+
+_LOADS_PER_BUFFER = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Stock:
+    """One source's records in a load: their `ids` in increasing order, and about how many bytes they take.
+
+    The rows `fetched` come from the blocks `blocks`, one for each; the other rows are in the previous load.
+    """
+
+    ids: Ints
+    size: int
+    fetched: Ints
+    blocks: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Batches whose records are in memory together. Their i-th record is row `rows[i]` of stock `sources[i]`."""
+
+    batches: Batches
+    sources: Ints
+    rows: Ints
+    stocks: dict[int, Stock]
+
+
+@dataclass(frozen=True)
+class LoadPlanner:
+    """A load is a segment, or with `on_demand`, a few batches of one.
+
+    Records that later batches need are kept from load to load if they come at no cost, so no block is read twice.
+    """
+
+    subsets: Subsets
+    buffer_size: int
+    on_demand: bool
+
+    @property
+    def depth(self) -> int:
+        """How many loads are in memory, or on their way, at once."""
+        if not self.on_demand:
+            return 2
+        return 4 if all(part.index.shards[0].location.is_local for part in self.subsets.parts) else _LOADS_PER_BUFFER
+
+    def loads(self, feed: Feed) -> Iterator[Load]:
+        stocks: dict[int, Stock] = {}
+        for segment, following in pairwise(chain(feed, [Segment([])])):
+            later = np.concatenate([segment.waiting, *following.batches])
+            for batches, upcoming in self._divided(segment, later) if self.on_demand else [(segment.batches, later)]:
+                load = self._load(batches, upcoming, stocks)
+                stocks = load.stocks
+                yield load
+
+    def _divided(self, segment: Segment, later: Ints) -> Iterator[tuple[Batches, Ints]]:
+        """Runs of the segment's batches, each with the later places that cannot be fetched alone."""
+        places = np.concatenate([*segment.batches, later])
+        sizes, shares_block = np.zeros(len(places), np.int64), np.zeros(len(places), bool)
+        for source, where, ids in self.subsets.locate(places):
+            part = self.subsets.parts[source]
+            blocks, numbers = part.index.blocks, part.blocks_of(ids)
+            sizes[where] = blocks.raw_size[numbers] // blocks.records[numbers]
+            shares_block[where] = (blocks.records[numbers] > 1) | (blocks.chain[numbers] != SEEKABLE)
+        edges = edges_of(np.array([len(batch) for batch in segment.batches]))
+        load = edges_of(sizes)[edges[:-1]] // max(1, self.buffer_size // _LOADS_PER_BUFFER)
+        for first, last in pairwise(changes(load).tolist()):
+            yield segment.batches[first:last], places[edges[last] :][shares_block[edges[last] :]]
+
+    def _load(self, batches: Batches, later: Ints, previous: dict[int, Stock]) -> Load:
+        places = np.concatenate(batches)
+        load = Load(batches, np.zeros_like(places), np.zeros_like(places), {})
+        due = {source: (where, ids) for source, where, ids in self.subsets.locate(places)}
+        upcoming = {source: ids for source, _, ids in self.subsets.locate(np.sort(later & PLACE_MASK))}
+        for source in sorted(due.keys() | upcoming.keys()):
+            where, ids = due.get(source, (NOTHING, NOTHING))
+            order, held = stable_order(ids), previous[source].ids if source in previous else NOTHING
+            stock = _stock(self.subsets.parts[source], ids[order], upcoming.get(source, NOTHING), held)
+            load.stocks[source], load.sources[where] = stock, source
+            load.rows[where[order]] = np.searchsorted(stock.ids, ids[order])
+        return load
+
+
+def _stock(part: Subset, needed: Ints, upcoming: Ints, held: Ints) -> Stock:
+    coming = part.blocks_of(needed[~among(needed, held)])
+    kept = upcoming[among(upcoming, held) | among(part.blocks_of(upcoming), coming[changes(coming)[:-1]])]
+    ids = np.sort(np.concatenate([needed, kept])) if len(kept) else needed
+    ids = ids[changes(ids)[:-1]]
+    numbers, fetched = part.blocks_of(ids), np.flatnonzero(~among(ids, held))
+    edges, blocks = changes(numbers), part.index.blocks
+    size = (np.diff(edges) * blocks.raw_size[numbers[edges[:-1]]] // blocks.records[numbers[edges[:-1]]]).sum()
+    return Stock(ids, int(size), fetched, numbers[fetched])
+
+
+def among(values: Ints, others: Ints) -> NDArray[np.bool_]:
+    """Which values are among the others, which must be in increasing order."""
+    if not len(others):
+        return np.zeros(len(values), bool)
+    found: NDArray[np.bool_] = others.take(np.searchsorted(others, values), mode="clip") == values
+    return found
