@@ -121,16 +121,15 @@ def _list_at_once(raw: Bytes, verify: bool) -> Listing | None:
     extends = _EXTENDS.take(kinds)
     unnamed = np.zeros(len(headers), np.int64)
     members = Members(raw, headers, headers + SECTOR, sizes, unnamed, unnamed)
-    whole = len(headers) - (last > len(raw))
     if extends.any():
         if (marked and extends[-1]) or (extends[1:] & extends[:-1]).any() or sizes[extends].max() > MAX_EXTENSION:
             return None
-        named = _with_long_names(members, extends[:whole], kinds)
+        named = _with_long_names(members, extends, kinds)
         if named is None:
             return None
         members = named
-    elif whole < len(headers):
-        members = members.take(slice(whole))
+    if last > len(raw) and not extends[-1]:
+        members = members.take(slice(-1))
     end = int(members.take(slice(-1, None)).ends().sum())
     return Listing(members, end, marked, last if last > len(raw) else last + SECTOR)
 

@@ -167,6 +167,7 @@ def test_unusual_but_valid_headers(read):
         member("label.x", type=b"V") + member("pipe.x", type=tarfile.FIFOTYPE) + member("d.x", type=b"5") + one,
         member("latest", type=tarfile.SYMTYPE, linkname="l" * 200, format=tarfile.GNU_FORMAT) + one,
         patched(member("a.txt", b"hello", pax_headers={"size": "5"}), 1024 + 124, b"0" * 11) + END,
+        patched(member("a.txt", b"hello", pax_headers={"size": "5"}), 1024 + 124, b"002") + END,
         member("a.txt", b"hello", pax_headers={f"SCHILY.xattr.{n}": "9 path=b\n" for n in range(40)}) + END,
     ]
     assert [read(variant) for variant in variants] == [[{KEY: "a", "txt": "hello"}]] * len(variants)
