@@ -1,0 +1,43 @@
+"""Lets Lightning resume on another number of ranks."""
+
+from typing import TYPE_CHECKING, Any
+
+from streambatch.arguments import import_extra
+from streambatch.loader import DataLoader
+
+if TYPE_CHECKING:
+    from lightning import pytorch as lightning
+else:
+    lightning = import_extra("lightning.pytorch", "lightning", "streambatch.trainers.lightning")
+
+
+class ElasticResume(lightning.Callback):
+    """Finishes a checkpoint's epoch, and all later ones, on any number of ranks.
+
+    Lightning reads an epoch's length once and counts batches up to it. So this callback keeps the saved position from
+    Lightning until it has read the length of a whole epoch, and then sets the count to that length less the steps left.
+    """
+
+    def __init__(self) -> None:
+        self._states: list[dict[str, Any]] = []
+
+    def on_load_checkpoint(self, trainer: lightning.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and "loops" in checkpoint:
+            self._states = checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        loader, states, self._states = trainer.train_dataloader, self._states, []
+        if not isinstance(loader, DataLoader):
+            raise TypeError(
+                f"ElasticResume needs one sb.DataLoader to train on, not {type(loader).__name__}; "
+                "combine datasets with sb.mix"
+            )
+        if not states or not trainer.fit_loop.restarting:
+            return
+        whole, (state,) = len(loader), states
+        loader.load_state_dict(state)
+        loader._saved_on.clear()
+        if state["steps"] and trainer.num_training_batches == whole:  # under limit_train_batches, the count stands
+            left = 0 if state["finished"] else len(loader) - state["steps"]
+            count = trainer.fit_loop.epoch_loop.batch_progress.current
+            count.increment_by(whole - left - count.processed)
