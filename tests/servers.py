@@ -259,7 +259,7 @@ def _running(command, cwd=None):
 
 
 def _ready(process, options):
-    """Wait until the server has made the bucket and taken an object too large for SeaweedFS to keep inline."""
+    """Wait until the server has made the bucket and takes objects."""
     import boto3
     from botocore.config import Config
 
@@ -275,7 +275,8 @@ def _ready(process, options):
         try:
             with suppress(client.exceptions.BucketAlreadyOwnedByYou, client.exceptions.BucketAlreadyExists):
                 client.create_bucket(Bucket=BUCKET)
-            client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(300_000))
+            for _ in range(2):  # A new SeaweedFS holds its second write for many seconds.
+                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(300_000))
             return options
         except Exception:
             if process.poll() is not None or time.monotonic() > give_up:
