@@ -9,6 +9,7 @@ import numpy as np
 from streambatch.arguments import listed, whole_number
 from streambatch.columns import Array
 from streambatch.formats.base import LARGE_RECORD, SEEKABLE
+from streambatch.index.merge import narrowest
 from streambatch.mixture import Mixture
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.mixing import Recipe, quotas_of
@@ -21,6 +22,22 @@ from streambatch.read.subset import Subset, Subsets
 def lengths_of(subsets: Subsets, field: str, axis: int) -> Array:
     parts = [part.select(part.index.lengths(field, axis)) for part in subsets.parts]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def usable_lengths(subsets: Subsets, field: str, axis: int) -> Array:
+    """Lengths that a plan can work with: none missing or negative, and whole numbers in their narrowest dtype."""
+    lengths = lengths_of(subsets, field, axis)
+    if lengths.dtype.kind == "u":
+        return lengths
+    if (wrong := ~(np.isfinite(lengths) & (lengths >= 0))).any():
+        place = int(wrong.argmax())
+        found = f"no {field!r}" if np.isnan(lengths[place]) else f"a {field!r} of {lengths[place]}"
+        raise ValueError(
+            f"{subsets.describe(place)} has {found}, which cannot be a length; leave such records out with "
+            f"records.filter(lambda r: r.length({field!r}) >= 0)"
+        )
+    whole = narrowest(0, int(lengths.max()))
+    return lengths.astype(whole) if whole and (lengths == np.floor(lengths)).all() else lengths
 
 
 def named_lengths(length: Any, size: Size, mixture: Mixture, subsets: Subsets) -> list[tuple[str, int]]:

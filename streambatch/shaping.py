@@ -49,7 +49,7 @@ class Shaper:
         for measure, shared in zip(rules.measures, catalog.shared_lengths, strict=True):
             unlike = self._unlike[measure.field] = set()
             for name in shapes.keys() - named.keys() if self.pack or rules.pad_to_bucket else ():
-                known = not fields[name].optional and not (transformed and name in varying)
+                known = not (transformed and name in varying)
                 if known and not np.array_equal(lengths_of(subsets, name, varying.get(name, 0)), shared.array):
                     unlike.add(name)
 

@@ -15,9 +15,10 @@ from streambatch.formats.base import checksum
 from streambatch.mixture import Mixture
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.planner import Planner
+from streambatch.plan.position import Position
 from streambatch.plan.rules import Measure, Rules, plain_buckets, plain_size
 from streambatch.plan.sizes import BatchSize, TokenBudget
-from streambatch.prepare import catalog_of, check_lengths, lengths_of, named_lengths
+from streambatch.prepare import catalog_of, check_lengths, named_lengths, usable_lengths
 from streambatch.progress import Pass, Progress
 from streambatch.read.subset import Subsets
 from streambatch.records import Records
@@ -84,7 +85,7 @@ class BatchStream(IterableDataset[Any]):
         names = named_lengths(length, size, mixture, subsets)
         if not names and bounds not in ("auto", None):
             raise ValueError("exact or explicit buckets need length= to say which field to measure")
-        lengths = [lengths_of(subsets, *name) for name in names]
+        lengths = [usable_lengths(subsets, *name) for name in names]
         rules = Rules(
             size,
             tuple(_measure(*name, column.max().item(), collate) for name, column in zip(names, lengths, strict=True)),
@@ -105,6 +106,7 @@ class BatchStream(IterableDataset[Any]):
         self._board = Noticeboard(3)
         self._loaded_by = 0
         self._passes_in_worker = 0
+        self._first_worker = 0
 
     @property
     def epoch(self) -> int:
@@ -136,11 +138,12 @@ class BatchStream(IterableDataset[Any]):
         notices = self._board.numbers
         notices[_IN_WORKERS] = True
         if self._passes_in_worker:  # a persistent worker's copy of the stream is out of date
-            self._progress.epoch = int(notices[_EPOCH])
+            self._progress.epoch, self._first_worker = int(notices[_EPOCH]), 0
         self._passes_in_worker += 1
         if notices[_LOADED] and self._loaded_by != os.getpid():
             return _refuse(_NO_CHECKPOINTS)
-        return self._deliver(self._progress.begin(ranks, worker.num_workers), rank, worker.id, worker.num_workers)
+        turn = (worker.id - self._first_worker) % worker.num_workers
+        return self._deliver(self._progress.begin(ranks, worker.num_workers), rank, turn, worker.num_workers)
 
     def _deliver(self, current: Pass, rank: int, worker: int, workers: int) -> Iterator[Any]:
         left = self._pipeline.steps_left(current.start, rank)
@@ -158,21 +161,36 @@ class BatchStream(IterableDataset[Any]):
         """The position in this process, for torchdata's `StatefulDataLoader`. With `sb.DataLoader`, ask the loader."""
         if get_worker_info() is None and self._board.numbers[_IN_WORKERS]:
             raise RuntimeError(_NO_CHECKPOINTS)
-        return self._progress.state()
+        return self._progress.state() | ({"first_worker": self._first_worker} if self._first_worker else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         loaded, worker = self._progress.load(state), get_worker_info()
-        if worker and worker.num_workers > 1 and loaded.start.legs:
-            saved, now = loaded.start.legs[-1][:2], (self._ranks.get()[1], worker.num_workers)
-            if saved != now:
-                raise ValueError(
-                    f"this worker's state is for (ranks, workers) = {saved}, but now they are {now}; "
-                    "only sb.DataLoader can resume on another topology"
-                )
+        if worker and worker.num_workers > 1:
+            self._first_worker = state.get("first_worker", 0)
+            self._resume_worker(loaded.start, worker.id, worker.num_workers)
         if not self._progress.chosen:
             self._progress.epoch = loaded.start.epoch
         self._loaded_by = os.getpid()
         self._announce()
+
+    def _resume_worker(self, start: Position, worker: int, workers: int) -> None:
+        """One of torchdata's workers knows only its own share: it goes on with that, or with a later epoch if done."""
+        rank, ranks = self._ranks.get()
+        if start.legs and (saved := start.legs[-1][:2]) != (ranks, workers):
+            raise ValueError(
+                f"this worker's state is for (ranks, workers) = {saved}, but now they are {(ranks, workers)}; "
+                "only sb.DataLoader can resume on another topology"
+            )
+        if not self._progress.chosen or self.epoch <= start.epoch:
+            return
+        if (worker - self._first_worker) % workers < self._pipeline.steps_left(start.on(ranks, workers), rank):
+            raise ValueError(
+                f"this state is from within epoch {start.epoch}, but the stream is set to epoch {self.epoch}; "
+                f"call set_epoch({start.epoch}) to finish it, or do not load the state"
+            )
+        # torchdata goes on with the worker after the one that gave the last batch.
+        steps = self._pipeline.steps_left(Position(start.epoch).on(ranks, workers), rank)
+        self._progress.loaded, self._first_worker = None, (self._first_worker + steps) % workers
 
     def _announce(self) -> None:
         if get_worker_info() is None:

@@ -1,5 +1,6 @@
 """Runs a pass in torch's worker processes, with many small batches to a message."""
 
+import traceback
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -66,5 +67,8 @@ class Workers:
                     stats.add(spent)
                     del some
                 yield queue.popleft()
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
         finally:
-            del parcels  # ends workers that are not persistent, even if a traceback keeps this frame
+            del parcels  # the last reference, so workers that are not persistent end now

@@ -69,6 +69,10 @@ def _spread(index: "Index", name: str, axis: int = 0) -> dict[str, Any]:
         raise
     except ValueError as error:
         raise _NoLength(str(error)) from None
+    if values.dtype.kind == "f":
+        values = values[abs(values) < float("inf")]
+    if not len(values):
+        raise _NoLength(f"no record has a length in {name!r}")
     return {
         "axis": axis,
         "min": values.min().item(),

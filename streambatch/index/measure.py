@@ -211,9 +211,9 @@ class _Node:
             yield from child.columns(rows)
 
     def _lengths(self, rows: int) -> _Pairs:
-        shapes = self._shapes.values()
-        yield Measure(self._path, 0), np.array([shape[0] for shape in shapes]) if len(shapes) == rows else None
-        for axis in range(1, len(self._draft.shape or ()) if self._draft and len(shapes) == rows else 0):
+        yield Measure(self._path, 0), _values({row: shape[0] for row, shape in self._shapes.items()}, rows)
+        for axis in range(1, len(self._draft.shape or ()) if self._draft else 0):
+            shapes = (self._shapes.get(row, ()) for row in range(rows))
             yield Measure(self._path, axis), np.array([shape[axis] if axis < len(shape) else 0 for shape in shapes])
 
 

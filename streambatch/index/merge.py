@@ -120,11 +120,11 @@ class Merger:
         dtypes = {dtype for _, dtype in column.pieces.values()}
         kinds = {dtype.kind for dtype in dtypes}
         gaps = len(column.pieces) < len(self._counts)
-        if column.lost or (gaps and measure.of == 0) or ("S" in kinds and len(kinds) > 1):
+        if column.lost or ("S" in kinds and len(kinds) > 1):
             return None
         if "S" in kinds:
             return max(dtypes, key=lambda dtype: dtype.itemsize)
-        if gaps and isinstance(measure.of, int):  # an empty list has no later axes
+        if gaps and isinstance(measure.of, int) and measure.of > 0:  # an empty list has no later axes
             return narrowest(0, column.ints[1])
         if gaps or "f" in kinds:
             return np.dtype("<f8") if all(abs(end) <= EXACT for end in column.ints) else None

@@ -26,8 +26,8 @@ class Index(ABC):
     def lengths(self, name: str, axis: int = 0) -> Array:
         """Every record's length: an array's size along `axis`, the bytes of text, or a number's value.
 
-        Whole numbers come in the narrowest unsigned dtype that holds them, others as float64. Raises `ValueError`,
-        listing the choices, unless every record has a finite length of zero or more.
+        Whole numbers come in the narrowest dtype that holds them, others as float64, in which NaN stands for a
+        record that lacks the field. Raises `ValueError`, listing the choices, if there is no such length.
         """
 
     @abstractmethod

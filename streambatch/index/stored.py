@@ -62,18 +62,13 @@ class StoredIndex(Index):
     def lengths(self, name: str, axis: int = 0) -> Array:
         measure = self._length_measure(name, axis)
         field = self.fields.get(name) if isinstance(measure.of, int) else None
-        if field and field.shape and (size := field.shape[int(measure.of)]) is not None:
-            return np.full(self.manifest.records, size, narrowest(0, size))
-        data = self.column(measure)
-        if data.dtype.kind == "u":
-            return data
-        wrong = ~(np.isfinite(data) & (data >= 0))
-        if wrong.any():
-            record = int(wrong.argmax())
-            found = "missing" if np.isnan(data[record]) else data[record]
-            raise ValueError(f"{name!r} cannot be a length, since it is {found} in record {record}{self._choices()}")
-        whole = narrowest(0, int(data.max()))
-        return data.astype(whole) if whole and (data == np.floor(data)).all() else data
+        if field and field.shape and not field.optional and (size := field.shape[int(measure.of)]) is not None:
+            data = np.full(self.manifest.records, size, narrowest(0, size))
+        else:
+            data = self.column(measure)
+        if field and field.optional and measure.of != 0:
+            return np.where(np.isnan(self.lengths(name)), np.nan, data)
+        return data
 
     def values(self, name: str) -> Array:
         """Numbers come as bool, int64 or floats. A missing number is NaN, and missing text is None."""
@@ -93,7 +88,7 @@ class StoredIndex(Index):
         return data.astype(field.dtype) if field and narrow else data
 
     def length_names(self) -> list[str]:
-        """The names that have a length in every record, unless it is a number that is missing or negative."""
+        """The names that have a length, though perhaps not in every record."""
         found = (m for m, stored in self.manifest.columns.items() if stored and stored[0].kind in "uf")
         return list(dict.fromkeys(".".join(m.path) for m in found if m.of in (0, "value", "given")))
 
@@ -122,16 +117,17 @@ class StoredIndex(Index):
         from_end = axes if field and field.kind != "json" else 0
         measure = given or self._find(name, axis % axes) or self._find(name, "value")
         stored = measure and self.manifest.columns[measure]
-        if not (measure and stored and stored[0].kind in "uif") or (field and field.optional and not given):
+        if not (measure and stored and stored[0].kind in "uif"):
             known = field or any(".".join(m.path) == name for m in self.manifest.columns)
-            problem = f"not every record has a length in {name!r}" if known else f"there is no field {name!r}"
+            problem = f"{name!r} has no length" if known else f"there is no field {name!r}"
             raise ValueError(problem + self._choices() + ("" if known else suggestion(name, self.length_names())))
         if not -from_end <= axis < axes:
             raise ValueError(f"{name!r} has no axis {axis}; choose one from 0 to {axes - 1}")
         return measure
 
     def _choices(self) -> str:
-        return f"; the lengths in the index are {listed(self.length_names()) or 'none'}, and the fields are {listed(self.fields)}"
+        lengths = listed(self.length_names()) or "none"
+        return f"; the lengths in the index are {lengths}, and the fields are {listed(self.fields)}"
 
 
 def _text(data: Array) -> Array:

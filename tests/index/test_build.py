@@ -256,5 +256,4 @@ def test_a_member_that_cannot_be_decoded_has_no_length_but_does_not_stop_the_ind
     members = {"0.wav": wav(8, 8000), "0.txt": b"a", "1.wav": b"noise", "1.txt": b"bc"}
     index = open_index(put(tmp_path / "a.tar", tar(members)))
     assert index.lengths("txt").tolist() == [1, 2]
-    with pytest.raises(ValueError, match="missing in record 1"):
-        index.lengths("wav.duration")
+    np.testing.assert_equal(index.lengths("wav.duration"), [0.001, np.nan])

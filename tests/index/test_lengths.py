@@ -143,8 +143,7 @@ def test_lengths_can_be_stored_in_an_own_dataset(tmp_path):
     assert open_index(folder).lengths("n").tolist() == WORDS[:20]
     with ShardWriter(folder, append=True) as writer:
         writer.write_all(RECORDS[20:])
-    with pytest.raises(ValueError, match="'n'"):
-        open_index(folder).lengths("n")
+    assert np.isnan(open_index(folder).lengths("n")[20:]).all()
     assert build_index(folder, folder, lengths={"n": words}).lengths("n").tolist() == WORDS
 
 

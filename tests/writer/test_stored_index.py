@@ -57,7 +57,7 @@ def test_lengths_and_values(tmp_path):
     assert index.values("n").tolist() == [-1, 0, 299] and index.values("n").dtype == np.int64
     assert index.values("ok").tolist() == [False, False, True]
     assert (index.values("meta.lang") == "é").tolist() == [True, False, True]
-    for name, axis, words in [("n", 0, "-1 in record 0"), ("mel", 2, "no axis 2"), ("txet", 0, "did you mean 'text'")]:
+    for name, axis, words in [("mel", 2, "no axis 2"), ("txet", 0, "did you mean 'text'")]:
         with pytest.raises(ValueError, match=words):
             index.lengths(name, axis)
     with pytest.raises(ValueError, match=r"no values of 'text'.*'meta.lang'"):
@@ -70,8 +70,7 @@ def test_missing_values(tmp_path):
     np.testing.assert_equal(index.values("a"), [1, np.nan, np.nan])
     assert index.values("t").tolist() == ["x", None, None]
     for name in "atv":
-        with pytest.raises(ValueError, match="not every record"):
-            index.lengths(name)
+        np.testing.assert_equal(index.lengths(name), [1, np.nan, np.nan])
     with pytest.raises(ValueError, match="no values"):  # a float would round it
         index.values("b")
 
