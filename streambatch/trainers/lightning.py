@@ -39,5 +39,5 @@ class ElasticResume(lightning.Callback):
         loader._saved_on.clear()
         if state["steps"] and trainer.num_training_batches == whole:  # under limit_train_batches, the count stands
             left = 0 if state["finished"] else len(loader) - state["steps"]
-            count = trainer.fit_loop.epoch_loop.batch_progress.current
+            count: Any = trainer.fit_loop.epoch_loop.batch_progress.current
             count.increment_by(whole - left - count.processed)

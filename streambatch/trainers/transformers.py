@@ -63,6 +63,8 @@ class Trainer(transformers.Trainer):
     def set_initial_training_values(self, args: transformers.TrainingArguments, dataloader: Any) -> Any:
         self._loader = loader = dataloader if isinstance(dataloader, DataLoader) else None
         self._resumed = None
+        if loader is not None and self._checkpoint:
+            loader.set_epoch(loader.epoch + 1)  # leave any pass under way, so that the length is a whole epoch's
         values = super().set_initial_training_values(args, dataloader)
         if loader is None or self._checkpoint is None:
             return values
