@@ -86,8 +86,8 @@ def choose_field(records: sb.Records, name: str | None) -> str:
     return chosen
 
 
-def text_to_bytes(record: dict[str, str | None]) -> dict[str, np.ndarray]:
-    return {name: np.frombuffer((text or "").encode(), np.uint8) for name, text in record.items()}
+def text_to_bytes(record: dict[str, str]) -> dict[str, np.ndarray]:
+    return {name: np.frombuffer(text.encode(), np.uint8) for name, text in record.items()}
 
 
 def count_vocabulary(records: sb.Records, field: str, device: torch.device) -> int:
@@ -128,6 +128,7 @@ def save(state: dict[str, Any], path: Path) -> None:
 
 def unbucketed_padding(lengths: np.ndarray, batch_size: int) -> float:
     """The share of padding in random batches of this size, from a sample of the indexed lengths."""
+    lengths = lengths[lengths >= 0]  # a missing field's length is NaN
     sample = np.random.default_rng(0).choice(lengths, (max(1, 1_000_000 // batch_size), batch_size))
     return 1 - sample.sum() / (sample.max(axis=1).sum() * batch_size) if sample.any() else 0.0
 
@@ -228,6 +229,9 @@ def main(
     try:
         field = choose_field(sb.Records(data), field)
         records = sb.Records(data, fields=[field])
+        if records.fields[field].optional:
+            stored, records = len(records), records.filter(lambda indexed: indexed.length(field) >= 0)
+            say(f"leaving out {stored - len(records):,} records that have no {field!r}")
         stream = sb.BatchStream(
             records,
             batch_size or sb.TokenBudget(max_tokens, oversize="alone"),
