@@ -74,7 +74,7 @@ class DataLoader:
         if others := self._saved_on - {ranks}:
             raise RuntimeError(
                 f"this checkpoint has steps taken on {min(others)} rank(s), so on {ranks} Lightning would cut epochs "
-                "short; add streambatch.trainers.lightning.ElasticResume() to the trainer's callbacks"
+                "short; add streambatch.trainers.lightning.ExactResume() to the trainer's callbacks"
             )
         self.set_epoch(epoch)
 

@@ -1,4 +1,4 @@
-"""Lets Lightning resume on another number of ranks."""
+"""Keeps Lightning's own counts right across checkpoints."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ else:
     lightning = import_extra("lightning.pytorch", "lightning", "streambatch.trainers.lightning")
 
 
-class ElasticResume(lightning.Callback):
+class ExactResume(lightning.Callback):
     """Finishes a checkpoint's epoch, and all later ones, on any number of ranks.
 
     Lightning reads an epoch's length once and counts batches up to it. So this callback keeps the saved position from
@@ -29,7 +29,7 @@ class ElasticResume(lightning.Callback):
         loader, states, self._states = trainer.train_dataloader, self._states, []
         if not isinstance(loader, DataLoader):
             raise TypeError(
-                f"ElasticResume needs one sb.DataLoader to train on, not {type(loader).__name__}; "
+                f"ExactResume needs one sb.DataLoader to train on, not {type(loader).__name__}; "
                 "combine datasets with sb.mix"
             )
         if not states or not trainer.fit_loop.restarting:
@@ -41,3 +41,12 @@ class ElasticResume(lightning.Callback):
             left = 0 if state["finished"] else len(loader) - state["steps"]
             count: Any = trainer.fit_loop.epoch_loop.batch_progress.current
             count.increment_by(whole - left - count.processed)
+
+    def on_train_batch_start(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
+        """Mark the epoch as begun, or its checkpoints would start it again.
+
+        Lightning leaves that out after resuming from an epoch's last batch.
+        """
+        progress: Any = trainer.fit_loop.epoch_progress
+        for epochs in (progress.total, progress.current):
+            epochs.ready = epochs.started = epochs.processed + 1

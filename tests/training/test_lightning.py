@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import distributed
 from trainer_recipes import VALID, Job
 
-from streambatch.trainers.lightning import ElasticResume
+from streambatch.trainers.lightning import ExactResume
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def job(tmp_path):
     return Job(tmp_path, "Lightning")
 
 
-def trainer_with(*, elastic=True, saver=None, **options):
+def trainer_with(*, exact=True, saver=None, **options):
     """Makes the recipe's trainer use the ranks that exist, and these options."""
 
     def patch():
@@ -22,10 +22,10 @@ def trainer_with(*, elastic=True, saver=None, **options):
 
         def trainer(callbacks, **given):
             callbacks = [ModelCheckpoint("run", save_last=True, **saver) if saver else callbacks[0], callbacks[1]]
-            assert isinstance(callbacks[1], ElasticResume)
+            assert isinstance(callbacks[1], ExactResume)
             quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
             place = {"accelerator": "cpu", "devices": distributed.get_world_size(), "strategy": "ddp"}
-            return stock(callbacks=callbacks[: 1 + elastic], **(given | quiet | place | options))
+            return stock(callbacks=callbacks[: 1 + exact], **(given | quiet | place | options))
 
         L.Trainer = trainer
 
@@ -60,7 +60,7 @@ def crash_and_resume(job, moment, before, after, **options):
 
 @pytest.mark.parametrize("moment", SAVERS)
 def test_a_resumed_run_equals_an_unbroken_one_without_the_callback(job, unbroken, moment):
-    crash_and_resume(job, moment, 2, 2, elastic=False)
+    crash_and_resume(job, moment, 2, 2, exact=False)
     assert job.trained == unbroken.trained
 
 
@@ -78,10 +78,18 @@ def test_ranks_change_twice_in_an_epoch_with_accumulation(job):
     job.check()
 
 
+def test_a_run_resumed_at_an_epochs_last_batch_saves_true_checkpoints(job, unbroken):
+    steps = job.steps(2)
+    job.run(2, patch=trainer_with(), crash_after=steps, SAVE_EVERY=steps)
+    job.run(2, patch=trainer_with(), crash_after=2, SAVE_EVERY=steps + 2)
+    job.run(2, patch=trainer_with())
+    assert job.trained == unbroken.trained
+
+
 def test_other_ranks_without_the_callback_are_refused(job):
-    job.run(2, patch=trainer_with(elastic=False), crash_after=3, SAVE_EVERY=3)
-    with pytest.raises(AssertionError, match=r"RuntimeError: .* 2 rank.*ElasticResume"):
-        job.run(1, patch=trainer_with(elastic=False))
+    job.run(2, patch=trainer_with(exact=False), crash_after=3, SAVE_EVERY=3)
+    with pytest.raises(AssertionError, match=r"RuntimeError: .* 2 rank.*ExactResume"):
+        job.run(1, patch=trainer_with(exact=False))
 
 
 def test_limited_epochs_differ_and_resume(job):
