@@ -1,0 +1,137 @@
+"""One shuffled, bucketed epoch from each peer, on its fastest settings. None can bucket, so `Bucketer` does it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from benchmarks.workloads import Workload, decode_jpeg
+
+Pair = tuple[int, np.ndarray]
+Epoch = Callable[[], Iterable[dict[str, Any]]]
+
+
+@dataclass
+class Bucketer:
+    workload: Workload
+
+    def batches(self, pool: Iterable[Pair]) -> list[dict[str, Any]] | Iterator[dict[str, Any]]:
+        pairs, edges = sorted(pool, key=lambda pair: len(pair[1]), reverse=True), [0]
+        while edges[-1] < len(pairs):
+            edges.append(edges[-1] + self.workload.budget // len(pairs[edges[-1]][1]))
+        spans = list(pairwise(edges))
+        return (self._padded(pairs[slice(*spans[n])]) for n in np.random.default_rng(0).permutation(len(spans)))
+
+    def _padded(self, pairs: list[Pair]) -> dict[str, Any]:
+        x = np.zeros((len(pairs), *pairs[0][1].shape), self.workload.dtype)
+        for row, (_, values) in enumerate(pairs):
+            x[row, : len(values)] = values
+        # From a worker, small batches travel fastest as numpy and large ones as tensors.
+        return {"id": np.array([number for number, _ in pairs]), "x": torch.from_numpy(x) if x.ndim > 2 else x}
+
+    def pools(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+        remaining = iter(pairs)
+        return iter(lambda: list(islice(remaining, self.workload.pool)), [])
+
+    def loader(self, pools: Callable[[], Iterable[Iterable[Pair]]], workers: int) -> DataLoader:
+        batches = _Iterable(lambda: (batch for pool in pools() for batch in self.batches(pool)))
+        prefetch = 8 if workers else None
+        return DataLoader(batches, None, collate_fn=lambda batch: batch, num_workers=workers, prefetch_factor=prefetch)
+
+
+class _Iterable(IterableDataset):
+    def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
+        self.make = make
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.make()
+
+
+def _tar_samples(folder: Path, *stages: Any) -> Any:
+    import webdataset as wds
+
+    shards = wds.SimpleShardList([str(file) for file in sorted(folder.glob("*.tar"))], seed=1)
+    shuffle = wds.detshuffle(1000, initial=1000, seed=1)
+    return wds.DataPipeline(shards, wds.split_by_worker, wds.tarfile_to_samples(), shuffle, *stages)
+
+
+def webdataset(workload: Workload, workers: int, kind: str = "webdataset") -> Epoch:
+    from webdataset.autodecode import npy_loads
+
+    bucketer, samples = Bucketer(workload), _tar_samples(workload.files(kind))
+
+    def pair(sample: dict[str, Any]) -> Pair:
+        if "npy" in sample:
+            return int(sample["cls"]), npy_loads(sample["npy"])
+        return int(sample["__key__"]), np.frombuffer(sample["bin"], workload.dtype).reshape(-1, *workload.row)
+
+    return lambda: bucketer.loader(lambda: bucketer.pools(map(pair, samples)), workers)
+
+
+def webdataset_jpegs(folder: Path, workers: int) -> Epoch:
+    def batches(samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        while some := list(islice(samples, 64)):
+            images = torch.from_numpy(np.stack([decode_jpeg(sample["jpg"]) for sample in some]))
+            yield {"id": torch.tensor([int(sample["cls"]) for sample in some]), "x": images}
+
+    return lambda: DataLoader(_tar_samples(folder, batches), None, num_workers=workers)
+
+
+def litdata(workload: Workload, workers: int, url: str | None = None, options: Callable[[], Any] = dict) -> Epoch:
+    import litdata
+
+    bucketer, source = Bucketer(workload), url or str(workload.files("litdata"))
+
+    def pairs(samples: Iterable[dict[str, Any]]) -> Iterator[Pair]:
+        return ((sample["id"], sample["x"]) for sample in samples)
+
+    def epoch() -> Iterable[dict[str, Any]]:
+        decoding = 0 if workload.row else "auto"  # its default is several times slower on large records
+        data = litdata.StreamingDataset(
+            source, shuffle=True, seed=1, drop_last=False, batch_decode=decoding, **options()
+        )
+        if workload.row:
+            return bucketer.loader(lambda: bucketer.pools(pairs(data)), workers)
+        # For small records its own loader is faster, with a whole pool as one batch.
+        pools = litdata.StreamingDataLoader(
+            data,
+            batch_size=workload.pool,
+            num_workers=workers,
+            collate_fn=lambda samples: {"batches": list(bucketer.batches(pairs(samples)))},
+        )
+        return (batch for pool in pools for batch in pool["batches"])
+
+    return epoch
+
+
+def datasets(workload: Workload, workers: int, kind: str = "arrow") -> Epoch:
+    import datasets
+
+    files = [str(file) for file in sorted(workload.files(kind).rglob(f"*.{kind}"))]
+    stream = datasets.load_dataset(kind, data_files=files, split="train", streaming=True)
+    tables = stream.shuffle(seed=1, buffer_size=1000).with_format("arrow").batch(workload.pool)
+
+    def pool(table: Any) -> Iterator[Pair]:
+        lists = table["x"][0].values
+        flat, spans = lists.values.to_numpy(), pairwise(lists.offsets.to_numpy().tolist())
+        arrays = (flat[start:stop].reshape(-1, *workload.row) for start, stop in spans)
+        return zip(table["id"][0].values.to_numpy().tolist(), arrays, strict=True)
+
+    return lambda: Bucketer(workload).loader(lambda: map(pool, tables), workers)
+
+
+def mmap(workload: Workload, workers: int) -> Epoch:
+    """Not a peer but a yardstick: one local, uncompressed array with no checksums."""
+    bucketer = Bucketer(workload)
+
+    def pools() -> Iterator[list[Pair]]:
+        worker = get_worker_info()
+        numbers = np.random.default_rng(1).permutation(workload.records)[worker.id if worker else 0 :: workers or 1]
+        return bucketer.pools((number, workload.x(number)) for number in numbers.tolist())
+
+    return lambda: bucketer.loader(pools, workers)

@@ -1,0 +1,221 @@
+"""Records per second, for streambatch and its peers in turn."""
+
+import multiprocessing
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import streambatch as sb
+from benchmarks import peers
+from benchmarks.peers import Epoch
+from benchmarks.workloads import IMAGES, Workload, decode_jpeg, made, write_jpegs
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))  # for the loopback servers
+
+Rates = dict[str, float]
+
+
+def ours(workload: Workload, workers: int, source: Any = None, **options: Any) -> Epoch:
+    source = source or workload.files("streambatch")
+    return lambda: sb.DataLoader(_stream(workload, sb.Records(source, **options)), num_workers=workers)
+
+
+def _stream(workload: Workload, source: Any, length: str = "x", **options: Any) -> sb.BatchStream:
+    return sb.BatchStream(source, sb.TokenBudget(workload.budget), length=length, **options)
+
+
+def interleaved(runs: int, jobs: dict[str, Callable[[], float]]) -> Rates:
+    results = [{name: job() for name, job in jobs.items()} for _ in range(runs)]
+    return {name: statistics.median(result[name] for result in results) for name in jobs}
+
+
+def rate(epoch: Epoch, records: int, workload: Workload | None = None) -> float:
+    """Time an epoch, from opening the data to the last tensor. Then check it for completeness and its last record."""
+    start, seen = time.perf_counter(), []
+    for batch in epoch():
+        x = torch.as_tensor(batch["x"])
+        seen += batch["id"].tolist()
+    seconds = time.perf_counter() - start
+    assert sorted(seen) == list(range(records))
+    if workload is not None:
+        last = workload.x(seen[-1])
+        assert np.array_equal(x[-1, : len(last)], last)
+    return records / seconds
+
+
+def race(workload: Workload, runs: int, **epochs: Epoch) -> Rates:
+    return interleaved(runs, {name: partial(rate, epoch, workload.records, workload) for name, epoch in epochs.items()})
+
+
+def all_peers(workload: Workload, workers: int) -> dict[str, Epoch]:
+    return {name: getattr(peers, name)(workload, workers) for name in ("litdata", "datasets", "webdataset", "mmap")}
+
+
+def local(name: str, workers: int, root: Path, runs: int) -> Rates:
+    workload = Workload.named(name, root)
+    return race(workload, runs, streambatch=ours(workload, workers), **all_peers(workload, workers))
+
+
+def torch_loader(root: Path, runs: int) -> Rates:
+    workload = Workload.named("tokens", root)
+    folder = workload.files("streambatch")
+
+    def epoch() -> Any:
+        return torch.utils.data.DataLoader(_stream(workload, folder), batch_size=None, num_workers=2)
+
+    return race(workload, runs, streambatch=epoch, **all_peers(workload, 2))
+
+
+def parquet(root: Path, runs: int) -> Rates:
+    workload = Workload.named("tokens", root)
+    sb.Records(folder := workload.files("parquet"))  # the first use builds the index
+    return race(workload, runs, streambatch=ours(workload, 0, folder), datasets=peers.datasets(workload, 0, "parquet"))
+
+
+def raw_tars(root: Path, runs: int) -> Rates:
+    """The members are bare bytes, so a collate function has to make arrays of them, as the peer's pipeline does."""
+    workload = Workload.named("tokens", root)
+    sb.Records(folder := workload.files("webdataset"))
+
+    def collate(records: list[dict[str, Any]]) -> dict[str, Any]:
+        width = max(len(record["bin"]) for record in records)
+        rows = bytearray().join([record["bin"].ljust(width, b"\0") for record in records])
+        x = np.frombuffer(rows, workload.dtype).reshape(len(records), -1)
+        return {"id": np.array([int(record["__key__"]) for record in records]), "x": x}
+
+    def epoch() -> Any:
+        records = sb.Records(folder, fields=["__key__", "bin"])
+        return sb.DataLoader(
+            sb.BatchStream(records, sb.TokenBudget(4 * workload.budget), length="bin", collate=collate)
+        )
+
+    return race(workload, runs, streambatch=epoch, webdataset=peers.webdataset(workload, 0))
+
+
+def npy_tars(root: Path, runs: int) -> Rates:
+    workload = Workload.named("tokens", root)
+    sb.Records(folder := workload.files("webdataset_npy"))
+
+    def epoch() -> Any:
+        return ({"id": batch.cls, "x": batch.npy} for batch in sb.DataLoader(_stream(workload, folder, "npy")))
+
+    return race(workload, runs, streambatch=epoch, webdataset=peers.webdataset(workload, 0, "webdataset_npy"))
+
+
+def jpegs(root: Path, runs: int) -> Rates:
+    sb.Records(folder := made(root / "jpegs", write_jpegs))
+
+    def decoded(record: dict[str, bytes]) -> dict[str, Any]:
+        return {"id": int(record["cls"]), "x": decode_jpeg(record["jpg"])}
+
+    def epoch() -> Any:
+        return sb.DataLoader(sb.BatchStream(sb.Records(folder, decode=False), 64, transform=decoded), num_workers=2)
+
+    epochs = {"streambatch": epoch, "webdataset": peers.webdataset_jpegs(folder, 2)}
+    return interleaved(runs, {name: partial(rate, epoch, IMAGES) for name, epoch in epochs.items()})
+
+
+def s3(workers: int, root: Path, runs: int) -> Rates:
+    """Both read from SeaweedFS on the loopback address, and LitData gets an empty download folder each time."""
+    import s3fs
+    import servers
+
+    workload = Workload.named("tokens", root)
+    with tempfile.TemporaryDirectory(dir=root) as scratch, servers.seaweed_s3(scratch) as options:
+        store = s3fs.S3FileSystem(**options)
+        for kind in ("streambatch", "litdata"):
+            store.put(f"{workload.files(kind)}/", f"{servers.BUCKET}/{kind}", recursive=True)
+        keys = {"aws_access_key_id": options["key"], "aws_secret_access_key": options["secret"]}
+
+        def fresh() -> dict[str, Any]:
+            boto = {"endpoint_url": options["endpoint_url"], **keys}
+            return {"cache_dir": tempfile.mkdtemp(dir=scratch), "storage_options": boto}
+
+        return race(
+            workload,
+            runs,
+            streambatch=ours(workload, workers, f"s3://{servers.BUCKET}/streambatch", storage_options=options),
+            litdata=peers.litdata(workload, workers, f"s3://{servers.BUCKET}/litdata", fresh),
+        )
+
+
+def writing(root: Path, runs: int) -> Rates:
+    workload = Workload.named("tokens", root)
+
+    def rate_of(write: Callable[[Path], None]) -> float:
+        folder = Path(tempfile.mkdtemp(dir=root))
+        start = time.perf_counter()
+        write(folder)
+        seconds = time.perf_counter() - start
+        shutil.rmtree(folder)
+        return workload.records / seconds
+
+    writers = {"streambatch": workload.write_streambatch, "webdataset": workload.write_webdataset}
+    return interleaved(runs, {name: partial(rate_of, write) for name, write in writers.items()})
+
+
+def packing(root: Path, runs: int) -> Rates:
+    workload = Workload.named("tokens", root)
+    folder = workload.files("streambatch")
+
+    def packed() -> Any:
+        return sb.DataLoader(sb.BatchStream(folder, sb.Pack(2048, rows=8), length="x"))
+
+    epochs = {"streambatch": packed, "token budget": ours(workload, 0)}
+    return interleaved(runs, {name: partial(rate, epoch, workload.records) for name, epoch in epochs.items()})
+
+
+def latency(name: str, root: Path, runs: int) -> Rates:
+    workload = Workload.named(name, root)
+    folder = workload.files("streambatch")
+    with _served(folder, 0.05) as slow, _served(folder, 0) as quick:
+        return race(workload, runs, streambatch=ours(workload, 0, slow), **{"no delay": ours(workload, 0, quick)})
+
+
+@contextmanager
+def _served(folder: Path, delay: float) -> Iterator[str]:
+    """An HTTP server in a process of its own."""
+    mine, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(folder, delay, theirs), daemon=True)
+    process.start()
+    try:
+        yield mine.recv()
+    finally:
+        process.kill()
+
+
+def _serve(folder: Path, delay: float, pipe: Any) -> None:
+    import servers
+
+    with servers.FileServer(folder, latency=delay) as server:
+        pipe.send(server.url)
+        pipe.recv()
+
+
+ROWS: dict[str, tuple[str, Callable[[Path, int], Rates]]] = {
+    "tokens": ("tokens, no workers", partial(local, "tokens", 0)),
+    "tokens-workers": ("tokens, 2 workers", partial(local, "tokens", 2)),
+    "features": ("features, no workers", partial(local, "features", 0)),
+    "features-workers": ("features, 2 workers", partial(local, "features", 2)),
+    "torch-loader": ("tokens, 2 workers, torch's DataLoader", torch_loader),
+    "parquet": ("tokens as Parquet, in place", parquet),
+    "raw-tars": ("tokens as tars of raw bytes, in place", raw_tars),
+    "npy-tars": ("tokens as tars of .npy, in place", npy_tars),
+    "jpegs": ("JPEG tars, decoded and resized, 2 workers", jpegs),
+    "s3": ("tokens from S3, no workers", partial(s3, 0)),
+    "s3-workers": ("tokens from S3, 2 workers", partial(s3, 2)),
+    "writing": ("writing tokens, one process", writing),
+    "packing": ("tokens packed into 8 x 2048", packing),
+    "latency": ("tokens over HTTP, 50 ms added per request", partial(latency, "tokens")),
+    "features-latency": ("features over HTTP, 50 ms added per request", partial(latency, "features")),
+}
