@@ -28,11 +28,13 @@ ABSENT = _Absent.ABSENT
 
 
 class Column(ABC):
+    __slots__ = ()
+
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def take(self, rows: Ints) -> Self:
+    def take(self, rows: Ints | slice) -> Self:
         """Select rows without copying payloads."""
 
     @abstractmethod
@@ -52,7 +54,7 @@ class Scalars(Column):
     def __len__(self) -> int:
         return len(self.data)
 
-    def take(self, rows: Ints) -> Self:
+    def take(self, rows: Ints | slice) -> Self:
         return type(self)(self.data[rows])
 
     def values(self) -> list[Any]:
@@ -81,8 +83,8 @@ class Arrays(Column):
         sizes: Ints = self.shapes[:, 0] if self.shapes.shape[1] == 1 else self.shapes.prod(axis=1)
         return sizes
 
-    def take(self, rows: Ints) -> Self:
-        return type(self)(self.data, self.starts[rows], self.shapes.take(rows, axis=0), self.tensor)
+    def take(self, rows: Ints | slice) -> Self:
+        return type(self)(self.data, self.starts[rows], self.shapes[rows], self.tensor)
 
     def flatten(self) -> Array:
         """All elements, one array after another, in new memory."""
@@ -120,7 +122,7 @@ class Encoded(Column):
     def __len__(self) -> int:
         return len(self.raw)
 
-    def take(self, rows: Ints) -> Self:
+    def take(self, rows: Ints | slice) -> Self:
         return replace(self, raw=self.raw.take(rows))
 
     def values(self) -> list[Any]:
@@ -142,7 +144,7 @@ class Objects(Column):
     def __len__(self) -> int:
         return len(self.items)
 
-    def take(self, rows: Ints) -> Self:
+    def take(self, rows: Ints | slice) -> Self:
         return type(self)(self.items[rows])
 
     def values(self) -> list[Any]:

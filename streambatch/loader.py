@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from streambatch.device import on_device
-from streambatch.progress import Pass
+from streambatch.pipeline.device import on_device
+from streambatch.pipeline.progress import Pass
+from streambatch.pipeline.workers import Workers
 from streambatch.stats import Meter, Stats
 from streambatch.stream import BatchStream
-from streambatch.workers import Workers
 
 _THE_STREAMS_JOB = {
     "batch_size": None,

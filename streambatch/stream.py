@@ -8,22 +8,22 @@ from typing import Any, Literal
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streambatch.arguments import byte_size, one_of, whole_number
-from streambatch.assemble import Assembler
 from streambatch.collate.collate import Collate
-from streambatch.consumer import Pipeline
 from streambatch.formats.base import checksum
 from streambatch.mixture import Mixture
+from streambatch.pipeline.assemble import Assembler
+from streambatch.pipeline.consumer import Pipeline
+from streambatch.pipeline.prepare import catalog_of, check_lengths, named_lengths, usable_lengths
+from streambatch.pipeline.progress import Pass, Progress
+from streambatch.pipeline.topology import Noticeboard, Ranks, refuse_second_sharding
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
 from streambatch.plan.rules import Measure, Rules, plain_buckets, plain_size
 from streambatch.plan.sizes import BatchSize, TokenBudget
-from streambatch.prepare import catalog_of, check_lengths, named_lengths, usable_lengths
-from streambatch.progress import Pass, Progress
 from streambatch.read.subset import Subsets
 from streambatch.records import Records
 from streambatch.stats import Meter
-from streambatch.topology import Noticeboard, Ranks, refuse_second_sharding
 
 _EPOCH, _LOADED, _IN_WORKERS = range(3)
 

@@ -11,7 +11,7 @@ from streambatch.cli.common import histogram, number_text, printable, size_text,
 
 if TYPE_CHECKING:
     from streambatch.columns import Array
-    from streambatch.dry_run import DryRun
+    from streambatch.pipeline.dry_run import DryRun
 
 _COUNT = click.IntRange(min=1)
 
@@ -49,7 +49,7 @@ def plan(data: tuple[str, ...], ranks: int, workers: int, plot: str | None, as_j
     """Show an epoch's steps, padding, reads and memory, from the index alone."""
     from tqdm import tqdm
 
-    from streambatch.dry_run import dry_run
+    from streambatch.pipeline.dry_run import dry_run
 
     if plot:
         import_extra("matplotlib", "plot", "--plot")

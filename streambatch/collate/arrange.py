@@ -48,8 +48,9 @@ class Arranger:
             column = Loose.of(arrays, np.dtype(np.float32))
         self.name, self.column, self.options, self.describe = name, column, options, describe
         self.dtype, self.exotic = _working_dtype(gather.dtype_of(column), column.tensor, options.dtype)
-        self.low: list[int] = np.minimum.reduce(column.shapes).tolist()
-        self.high: list[int] = np.maximum.reduce(column.shapes).tolist()
+        # For a batch's worth of numbers, Python is quicker than numpy, and does not hand the GIL over.
+        self._sizes: list[list[int]] = column.shapes.T.tolist()
+        self.low, self.high = list(map(min, self._sizes)), list(map(max, self._sizes))
 
     def varying_axis(self) -> int | None:
         return next((axis for axis, low in enumerate(self.low) if low != self.high[axis]), None)
@@ -72,10 +73,14 @@ class Arranger:
         shape[axis] = -(-max(shape[axis], at_least) // multiple) * multiple
         fill = self._padding() if shape != self.low else self.dtype.type(0)
         out = gather.stack(self.column, self.low, self.high, shape, fill, self.options.pad_side == "left")
-        return self._tensor(self._batch_axis_placed(out)), Placement(self.options.pad_side, shape[axis])
+        return self._tensor(self._batch_axis_placed(out)), Placement(
+            self.options.pad_side, len(self.column), shape[axis], sum(self._sizes[axis])
+        )
 
     def concatenated(self, axis: int) -> tuple[torch.Tensor, Placement]:
-        return self._tensor(self._joined(axis)), Placement("concat", self.high[axis])
+        return self._tensor(self._joined(axis)), Placement(
+            "concat", len(self.column), self.high[axis], sum(self._sizes[axis])
+        )
 
     def packed(self, axis: int, per_row: Ints, rows: int, width: int) -> tuple[torch.Tensor, Placement]:
         joined = self._joined(axis).swapaxes(0, axis)
@@ -88,7 +93,7 @@ class Arranger:
             out[row, column : column + size] = joined[start : start + size]
         starts = starts[:-1] + np.repeat(np.arange(len(used)) * width + first - edges[:-1], per_row)
         out = np.ascontiguousarray(self._batch_axis_placed(out.swapaxes(1, axis + 1)))
-        return self._tensor(out), Placement("pack", width, rows, tuple(starts.tolist()))
+        return self._tensor(out), Placement("pack", rows, width, edges.item(-1), tuple(starts.tolist()))
 
     def _joined(self, axis: int) -> Array:
         for other in range(len(self.low)):

@@ -1,9 +1,8 @@
 """`Batch`: a dict of fields that also knows where each record's data lies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, NamedTuple, NoReturn, Self
 
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -12,16 +11,16 @@ from streambatch.arguments import listed
 from streambatch.collate.handover import as_bytes_if_small
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
-    """How a field's records lie along its length axis, which has `width` positions.
+class Placement(NamedTuple):
+    """How a field's records lie in `rows` x `width` positions, of which `real` hold data.
 
-    For packed rows, `starts` gives each record's first position, counted through all `rows`.
+    For packed rows, `starts` gives each record's first position, counted through all the rows.
     """
 
     mode: Literal["right", "left", "concat", "pack"]
+    rows: int
     width: int
-    rows: int = 0
+    real: int
     starts: tuple[int, ...] = ()
 
 

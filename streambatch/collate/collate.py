@@ -83,7 +83,7 @@ class Collate:
             if isinstance(column, list):
                 batch[name] = column
             elif isinstance(column, Scalars):
-                numbers = torch.from_numpy(column.data)
+                numbers = torch.from_numpy(column.data.copy())
                 batch[name] = numbers.to(self.options(name).dtype) if name in self._casts else numbers
             elif not column.shapes.shape[1]:
                 options = self.options(name) if name in self._casts else replace(self._options, dtype=None)
@@ -99,7 +99,8 @@ class Collate:
 
     def _add_array(self, batch: Batch, arranger: Arranger, guide: Guide) -> None:
         name, options = arranger.name, arranger.options
-        axis = options.axis if options.mode == "concat" else guide.axes.get(name, arranger.varying_axis())
+        axis = options.axis if options.mode == "concat" else guide.axes.get(name)
+        axis = arranger.varying_axis() if axis is None else axis
         if axis is None:
             axis = min(guide.usual_axes.get(name, 0), len(arranger.low) - 1)
         axis = arranger.axis(axis, len(arranger.low))

@@ -22,12 +22,15 @@ Values = Arrays | Scalars | list[Any]
 
 @dataclass(slots=True)
 class Decoded:
-    """A batch's readable records. `where` gives their positions in the planned batch."""
+    """A batch's readable records. `where` gives their positions in the planned batch; one source may be for all."""
 
     where: Ints
     ids: Ints
-    sources: Ints
+    sources: Ints | int
     columns: dict[str, Values]
+
+    def source_of_each(self) -> Ints:
+        return np.full(len(self.ids), self.sources)
 
     def records(self) -> list[dict[str, Any]]:
         rows = zip(*map(_listed, self.columns.values()), strict=True)
@@ -53,13 +56,13 @@ class Decoder:
         return Decoded(
             where[order],
             np.concatenate([part.ids for part in parts])[order],
-            np.concatenate([part.sources for part in parts])[order],
+            np.concatenate([part.source_of_each() for part in parts])[order],
             {name: _joined([part.columns[name] for part in parts], order) for name in self.fields},
         )
 
     def _decode(self, portion: Portion) -> Decoded:
         source, where, ids, table = portion
-        columns: dict[str, Values] = {n: c for n, c in table.items() if isinstance(c, Arrays | Scalars)}
+        columns: dict[str, Values] = {n: c for n, c in table.items() if isinstance(c, (Arrays, Scalars))}
         if len(columns) < len(self.fields):
             slow = {name: column.values() for name, column in table.items() if name not in columns}
             records = {}
@@ -80,7 +83,7 @@ class Decoder:
             }
         for name, dtype in self._widen[source].items() if len(ids) else ():
             columns[name] = _cast(columns[name], dtype)
-        return Decoded(where, ids, np.full(len(ids), source), columns)
+        return Decoded(where, ids, source, columns)
 
     def _undecodable(self, record: str, error: Exception) -> None:
         if not self.skip:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -52,16 +52,18 @@ class _Resident:
     def __iter__(self) -> Iterator[tuple[Ints, list[Portion]]]:
         for job in self.jobs:
             job.result()
-        load, stop = self.load, 0
-        (only, shelf), *others = self.shelves.items()
-        whole, counting = not others and not shelf.lost.any(), np.arange(max(map(len, load.batches)))
-        for batch in load.batches:
-            start, stop = stop, stop + len(batch)
-            rows = load.rows[start:stop]
-            if whole:
-                yield batch, [Portion(only, counting[: stop - start], load.stocks[only].ids[rows], shelf.take(rows))]
-            else:
-                yield batch, list(self._portions(load.sources[start:stop], rows))
+        load, (source, shelf) = self.load, next(iter(self.shelves.items()))
+        spans = [slice(*span) for span in pairwise(accumulate(map(len, load.batches), initial=0))]
+        if len(self.shelves) > 1 or shelf.lost.any():
+            for batch, span in zip(load.batches, spans, strict=True):
+                yield batch, list(self._portions(load.sources[span], load.rows[span]))
+            return
+        # Put in the order of delivery once, a batch is only a slice.
+        ids, columns = load.stocks[source].ids[load.rows], shelf.take(load.rows).items()
+        counting = np.arange(max(map(len, load.batches)))
+        for batch, span in zip(load.batches, spans, strict=True):
+            table = {name: column.take(span) for name, column in columns}
+            yield batch, [Portion(source, counting[: len(batch)], ids[span], table)]
 
     def _portions(self, sources: Ints, rows: Ints) -> Iterator[Portion]:
         for source in np.unique(sources).tolist():

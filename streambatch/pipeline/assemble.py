@@ -13,6 +13,7 @@ from streambatch.collate.collate import Collate
 from streambatch.collate.values import Prepared, by_field, prepare
 from streambatch.columns import Ints
 from streambatch.formats.base import Field
+from streambatch.pipeline.shaping import Shaper, length_of
 from streambatch.plan import draw
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.packing import PLACE_MASK
@@ -20,7 +21,6 @@ from streambatch.plan.rules import Rules
 from streambatch.read.decode import Decoded, Decoder
 from streambatch.read.prefetch import Portion
 from streambatch.read.subset import Subsets
-from streambatch.shaping import Shaper, length_of
 from streambatch.stats import Stats
 
 Record = dict[str, Any]
@@ -58,7 +58,8 @@ class Assembler:
     def batch(self, places: Ints, portions: list[Portion], epoch: int, stats: Stats) -> Any:
         start = time.perf_counter()
         decoded = self.decoder.decode(portions)
-        skipped, places = len(places) - len(decoded.ids), places[decoded.where]
+        if skipped := len(places) - len(decoded.ids):
+            places = places[decoded.where]
         stats.records += len(places)
         stats.skipped += skipped
 
@@ -90,11 +91,11 @@ class Assembler:
     ) -> list[Record]:
         assert self.transform is not None
         before = [[length_of(record.get(m.field), m.axis) for record in records] for m in self.rules.measures]
-        results = []
+        results, sources = [], decoded.source_of_each()
         for row, record in enumerate(records):
             try:
                 if self._takes_rng:
-                    seed = (self.rules.seed, epoch, "record", decoded.sources.item(row), decoded.ids.item(row))
+                    seed = (self.rules.seed, epoch, "record", sources.item(row), decoded.ids.item(row))
                     result = self.transform(record, rng=np.random.default_rng(draw.derive(seed)))
                 else:
                     result = self.transform(record)
@@ -135,21 +136,24 @@ class Assembler:
                 shape = [0, *(size or 0 for size in field.shape or ())]
                 batch[name] = torch.empty(shape, dtype=getattr(torch, field.tensor or field.dtype))
                 if field.shape:
-                    batch.lengths[name], batch._placements[name] = torch.zeros(0).long(), Placement("right", shape[1])
+                    batch.lengths[name], batch._placements[name] = (
+                        torch.zeros(0).long(),
+                        Placement("right", 0, shape[1], 0),
+                    )
         return batch
 
     def _label(self, batch: Batch, decoded: Decoded, skipped: int, places: Ints, stats: Stats) -> None:
         beside = vars(batch)
         beside["record_ids"] = torch.from_numpy(decoded.ids.copy())
         if self.mixed:
-            beside["sources"] = torch.from_numpy(decoded.sources.copy())
+            beside["sources"] = torch.from_numpy(decoded.source_of_each())
         if skipped:
             beside["skipped"] = skipped
         placements = batch._placements
         for name in self._counted if self._counted and self._counted[0] in placements else placements:
-            real, placement = int(np.add.reduce(batch.lengths[name].numpy())), placements[name]
+            mode, rows, width, real, _ = placements[name]
             stats.real += real
-            stats.padded += real if placement.mode == "concat" else (placement.rows or len(places)) * placement.width
+            stats.padded += real if mode == "concat" else rows * width
         for number, measure in enumerate(self.rules.measures):
             if self.transform is None and measure.field not in placements and measure.field in batch:
                 lengths = self.catalog.lengths(places & PLACE_MASK)[number]

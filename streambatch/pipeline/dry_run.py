@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from streambatch.columns import Array, Ints
-from streambatch.consumer import Pipeline
 from streambatch.formats.base import SEEKABLE
+from streambatch.pipeline.consumer import Pipeline
 from streambatch.plan import draw
 from streambatch.plan.cut import Batches
 from streambatch.plan.lanes import Feed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-from streambatch.assemble import Assembler
+from streambatch.pipeline.assemble import Assembler
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
 from streambatch.read.jobs import Crew

@@ -12,11 +12,11 @@ from streambatch.collate.gather import Loose, Ragged, dtype_of
 from streambatch.collate.values import Prepared
 from streambatch.columns import Array, Arrays, Ints
 from streambatch.formats.base import Field
+from streambatch.pipeline.prepare import lengths_of
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.packing import PIECE_SHIFT, PLACE_MASK, rows_of
 from streambatch.plan.rules import Measure, Rules
 from streambatch.plan.sizes import Pack, TokenBudget
-from streambatch.prepare import lengths_of
 from streambatch.read.subset import Subsets
 
 Describe = Callable[[int], str]

@@ -11,10 +11,10 @@ import numpy as np
 from torch.utils import data
 
 from streambatch.collate.handover import Inbox, Outbox, Parcel
-from streambatch.consumer import Pipeline
+from streambatch.pipeline.consumer import Pipeline
+from streambatch.pipeline.topology import Noticeboard
 from streambatch.plan.position import Leg, Position
 from streambatch.stats import Meter, Stats
-from streambatch.topology import Noticeboard
 
 _MOST_LEGS = 10_000
 
