@@ -57,7 +57,7 @@ class Stats:
 
 
 class Meter:
-    """Collects one consumer's stats. Its own thread adds to `own`; reading threads go through `add` and `timing`."""
+    """Collects one consumer's stats. Its own thread uses `own` and `lap`; reading threads, `add` and `timing`."""
 
     def __init__(self) -> None:
         self.own, self._shared, self._lock = Stats(), Stats(), threading.Lock()
@@ -65,6 +65,12 @@ class Meter:
     def add(self, name: str, amount: float) -> None:
         with self._lock:
             setattr(self._shared, name, getattr(self._shared, name) + amount)
+
+    def lap(self, stage: str, start: float) -> float:
+        """On the consumer's own thread, add the time since `start`, and return the time now."""
+        now = time.perf_counter()
+        vars(self.own)[stage] += now - start
+        return now
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:

@@ -54,7 +54,17 @@ def rate(epoch: Epoch, records: int, workload: Workload | None = None) -> float:
 
 
 def race(workload: Workload, runs: int, **epochs: Epoch) -> Rates:
-    return interleaved(runs, {name: partial(rate, epoch, workload.records, workload) for name, epoch in epochs.items()})
+    def warm_rate(name: str) -> float:
+        """Large data may have left the page cache since a loader's last turn."""
+        folder = workload.root / {"datasets": "arrow", "mmap": "flat"}.get(name, name)
+        for file in folder.rglob("*") if workload.name == "features" else ():
+            if file.is_file():
+                with file.open("rb") as stream:
+                    while stream.read(1 << 22):
+                        pass
+        return rate(epochs[name], workload.records, workload)
+
+    return interleaved(runs, {name: partial(warm_rate, name) for name in epochs})
 
 
 def all_peers(workload: Workload, workers: int) -> dict[str, Epoch]:

@@ -1,8 +1,10 @@
-"""Makes one tensor of an array field's records."""
+"""Makes the tensors of an array field."""
 
 import math
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,12 @@ from streambatch.collate.batch import Placement
 from streambatch.collate.gather import Loose, Ragged
 from streambatch.collate.handover import as_array
 from streambatch.collate.options import Options
-from streambatch.columns import Array, Ints, as_tensor
-from streambatch.plan.ranges import edges_of
+from streambatch.columns import Array, as_tensor
 
 
 @lru_cache(maxsize=256)
-def _working_dtype(stored: np.dtype[Any], held: str | None, wanted: torch.dtype | None) -> tuple[Any, str | None]:
+def _working_dtype(held: str | None, wanted: torch.dtype | None) -> tuple[Any, str | None]:
     """The numpy dtype to gather in, and the torch dtype whose bits it holds if numpy has no such dtype."""
-    if wanted is None and held is None:
-        return stored, None
     array, exotic = as_array(torch.empty(0, dtype=wanted or getattr(torch, held or "")))
     return (np.dtype(np.float64), None) if exotic and exotic != held else (array.dtype, exotic)
 
@@ -38,74 +37,105 @@ def _fill(value: float, dtype: np.dtype[Any], exotic: str | None) -> Any:
     return dtype.type(value)
 
 
-class Arranger:
-    """One field of one batch. Its lengths are along `axis`: the one given, else the first that varies, else 0."""
+def outgrown(cause: str) -> str:
+    return (
+        f"records have outgrown their packed rows: {cause}; if a transform makes them longer, index the lengths that "
+        "it gives with Records(lengths=...)"
+    )
 
-    def __init__(self, name: str, column: Ragged, options: Options, describe: Callable[[int], str]) -> None:
-        held = _working_dtype(gather.dtype_of(column), column.tensor, None)[1]
+
+Made = Iterator[tuple[Any, Placement | None]]
+
+
+class Arranger:
+    """One array field of consecutive batches, whose records are the `spans` of a column.
+
+    What the batches have in common is worked out once, since for small ones that takes longer than the copying.
+    """
+
+    def __init__(
+        self, name: str, column: Ragged, spans: list[slice], options: Options, describe: Callable[[int], str]
+    ) -> None:
+        held = column.tensor and _working_dtype(column.tensor, None)[1]
         if held and options.dtype not in (None, getattr(torch, held)):  # a cast must start from values, not bits
             arrays = [as_tensor(array, held).float().numpy() for array in column.views()]
             column = Loose.of(arrays, np.dtype(np.float32))
         self.name, self.column, self.options, self.describe = name, column, options, describe
-        self.dtype, self.exotic = _working_dtype(gather.dtype_of(column), column.tensor, options.dtype)
-        # For a batch's worth of numbers, Python is quicker than numpy, and does not hand the GIL over.
-        self._sizes: list[list[int]] = column.shapes.T.tolist()
-        self.low, self.high = list(map(min, self._sizes)), list(map(max, self._sizes))
+        self.dtype, self.exotic = gather.dtype_of(column), None
+        if column.tensor or options.dtype:
+            self.dtype, self.exotic = _working_dtype(column.tensor, options.dtype)
+        self.spans, self.dimensions = spans, column.shapes.shape[1]
 
     def varying_axis(self) -> int | None:
-        return next((axis for axis, low in enumerate(self.low) if low != self.high[axis]), None)
+        varies = (self.column.shapes != self.column.shapes[0]).any(axis=0)
+        return int(varies.argmax()) if varies.any() else None
 
     def axis(self, axis: int, dimensions: int) -> int:
         if not -dimensions <= axis < dimensions:
             raise ValueError(
-                f"axis {axis} does not exist for {self.name!r}, whose records have {len(self.low)} dimension(s); "
+                f"axis {axis} does not exist for {self.name!r}, whose records have {self.dimensions} dimension(s); "
                 f'give that field its own with Collate(fields={{{self.name!r}: {{"axis": 0}}}})'
             )
         return axis % dimensions
 
-    def scalars(self) -> torch.Tensor:
-        if isinstance(self.column, Loose):
-            return self._tensor(np.array(self.column.arrays, self.dtype))
-        return self._tensor(self.column.data[self.column.starts].astype(self.dtype, copy=False))
+    def scalars(self) -> Made:
+        column = self.column
+        values = np.array(column.arrays) if isinstance(column, Loose) else column.data[column.starts]
+        return ((self._tensor(values[span].astype(self.dtype)), None) for span in self.spans)
 
-    def stacked(self, axis: int, at_least: int) -> tuple[torch.Tensor, Placement]:
-        shape, multiple = self.high.copy(), self.options.pad_to_multiple
-        shape[axis] = -(-max(shape[axis], at_least) // multiple) * multiple
-        fill = self._padding() if shape != self.low else self.dtype.type(0)
-        out = gather.stack(self.column, self.low, self.high, shape, fill, self.options.pad_side == "left")
-        return self._tensor(self._batch_axis_placed(out)), Placement(
-            self.options.pad_side, len(self.column), shape[axis], sum(self._sizes[axis])
-        )
+    def stacked(self, axis: int, at_least: int) -> Made:
+        column, side, multiple = self.column, self.options.pad_side, self.options.pad_to_multiple
+        firsts, lengths = [span.start for span in self.spans], column.shapes[:, axis].tolist()
+        low, high = np.minimum.reduceat(column.shapes, firsts), np.maximum.reduceat(column.shapes, firsts)
+        padded = high.copy()
+        padded[:, axis] = -(-np.maximum(high[:, axis], at_least) // multiple) * multiple
+        fill = self._padding() if (padded != low).any() else self.dtype.type(0)
+        for span, least, most, shape in zip(self.spans, low.tolist(), high.tolist(), padded.tolist(), strict=True):
+            out = gather.stack(column.take(span), least, most, shape, fill, side == "left")
+            yield self._tensor(self._batch_axis_placed(out)), Placement(side, len(out), shape[axis], lengths[span])
 
-    def concatenated(self, axis: int) -> tuple[torch.Tensor, Placement]:
-        return self._tensor(self._joined(axis)), Placement(
-            "concat", len(self.column), self.high[axis], sum(self._sizes[axis])
-        )
+    def concatenated(self, axis: int) -> Made:
+        self._check_joinable(axis)
+        for span in self.spans:
+            part = self.column.take(span)
+            lengths = part.shapes[:, axis].tolist()
+            joined = gather.concat(part, axis, self.dtype)
+            yield self._tensor(joined), Placement("concat", len(lengths), max(lengths), lengths)
 
-    def packed(self, axis: int, per_row: Ints, rows: int, width: int) -> tuple[torch.Tensor, Placement]:
-        joined = self._joined(axis).swapaxes(0, axis)
-        out = np.full((rows, width, *joined.shape[1:]), self._padding())
-        starts = edges_of(self.column.shapes[:, axis])
-        edges = starts[edges_of(per_row)]
-        used = np.diff(edges)
-        first = width - used if self.options.pad_side == "left" else np.zeros_like(used)
-        for row, (start, size, column) in enumerate(zip(edges.tolist(), used.tolist(), first.tolist(), strict=False)):
-            out[row, column : column + size] = joined[start : start + size]
-        starts = starts[:-1] + np.repeat(np.arange(len(used)) * width + first - edges[:-1], per_row)
-        out = np.ascontiguousarray(self._batch_axis_placed(out.swapaxes(1, axis + 1)))
-        return self._tensor(out), Placement("pack", rows, width, edges.item(-1), tuple(starts.tolist()))
+    def packed(self, axis: int, rows: int, width: int) -> Made:
+        """Rows are filled in the order of the records, which gives the rows that were planned, or fewer."""
+        self._check_joinable(axis)
+        fill, left = self._padding(), self.options.pad_side == "left"
+        for span in self.spans:
+            part = self.column.take(span)
+            lengths = part.shapes[:, axis].tolist()
+            joined, edges = gather.concat(part, axis, self.dtype).swapaxes(0, axis), [0, *accumulate(lengths)]
+            out, first = np.full((rows, width, *joined.shape[1:]), fill), 0
+            starts: list[int] = []
+            for row in range(rows):
+                last = bisect_right(edges, edges[first] + width) - 1
+                used = edges[last] - edges[first]
+                column = width - used if left else 0
+                out[row, column : column + used] = joined[edges[first] : edges[last]]
+                shift = row * width + column - edges[first]
+                starts += [edge + shift for edge in edges[first:last]]
+                first = last
+            if first < len(lengths):
+                raise ValueError(outgrown(f"{self.describe(span.start + first)} finds no room in {rows} row(s)"))
+            out = np.ascontiguousarray(self._batch_axis_placed(out.swapaxes(1, axis + 1)))
+            yield self._tensor(out), Placement("pack", rows, width, lengths, tuple(starts))
 
-    def _joined(self, axis: int) -> Array:
-        for other in range(len(self.low)):
-            if other != axis and self.low[other] != self.high[other]:
-                shapes = self.column.shapes
-                row = int(np.argmax(shapes[:, other] != shapes[0, other]))
-                raise ValueError(
-                    f"{self.name!r} cannot be joined along axis {axis}: {self.describe(0)} has shape "
-                    f"{tuple(shapes[0].tolist())} but {self.describe(row)} has {tuple(shapes[row].tolist())}; "
-                    'join along the axis that varies, or pad with mode="stack"'
-                )
-        return gather.concat(self.column, axis, self.dtype)
+    def _check_joinable(self, axis: int) -> None:
+        shapes = self.column.shapes
+        firsts = np.repeat([span.start for span in self.spans], [span.stop - span.start for span in self.spans])
+        differs = np.delete(shapes != shapes[firsts], axis, 1).any(axis=1) if self.dimensions > 1 else np.zeros(0)
+        for row in np.flatnonzero(differs)[:1].tolist():
+            first = firsts.item(row)
+            raise ValueError(
+                f"{self.name!r} cannot be joined along axis {axis}: {self.describe(first)} has shape "
+                f"{tuple(shapes[first].tolist())} but {self.describe(row)} has {tuple(shapes[row].tolist())}; "
+                'join along the axis that varies, or pad with mode="stack"'
+            )
 
     def _padding(self) -> Any:
         fill = _fill(self.options.pad_value, self.dtype, self.exotic)
@@ -123,4 +153,4 @@ class Arranger:
 
     def _tensor(self, array: Array) -> torch.Tensor:
         tensor: torch.Tensor = as_tensor(array, self.exotic) if self.exotic else torch.from_numpy(array)
-        return tensor if self.options.dtype in (None, tensor.dtype) else tensor.to(self.options.dtype)
+        return tensor if self.options.dtype is None else tensor.to(self.options.dtype)

@@ -1,9 +1,12 @@
 """`Batch`: a dict of fields that also knows where each record's data lies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Literal, NamedTuple, NoReturn, Self
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -12,7 +15,7 @@ from streambatch.collate.handover import as_bytes_if_small
 
 
 class Placement(NamedTuple):
-    """How a field's records lie in `rows` x `width` positions, of which `real` hold data.
+    """How a field's records, of these `lengths`, lie in `rows` x `width` positions.
 
     For packed rows, `starts` gives each record's first position, counted through all the rows.
     """
@@ -20,30 +23,37 @@ class Placement(NamedTuple):
     mode: Literal["right", "left", "concat", "pack"]
     rows: int
     width: int
-    real: int
+    lengths: list[int]
     starts: tuple[int, ...] = ()
 
 
 class Batch(dict[str, Any]):
-    """A dict of just the records' fields, so that `model(**batch)` works. `batch.tokens` is `batch["tokens"]`.
+    """A dict of just the records' fields, so that `model(**batch)` works. `batch.tokens` is `batch["tokens"]`."""
 
-    Attributes:
-        lengths: For each array field, the records' lengths before padding.
-        record_ids: Each record's position in its unsliced dataset.
-        sources: In a mixture, the number of the source that each record came from.
-        skipped: How many records `on_error="skip"` left out of this batch.
-    """
-
-    record_ids: torch.Tensor | None = None
-    sources: torch.Tensor | None = None
     skipped: int = 0
+    """How many records `on_error="skip"` left out of this batch."""
 
-    def __init__(self, *args: Any, **fields: Any) -> None:
-        super().__init__(*args, **fields)
-        vars(self).update(lengths={}, _placements={})
+    # What lies beside the fields is kept as lists until it is asked for: a tensor is slow to make, send and free.
+    _placements: Mapping[str, Placement] = MappingProxyType({})
+    _other_lengths: Mapping[str, list[float]] = MappingProxyType({})
+    _record_ids: list[int] | None = None
+    _sources: list[int] | None = None
 
-    lengths: dict[str, torch.Tensor]
-    _placements: dict[str, Placement]
+    @cached_property
+    def lengths(self) -> dict[str, torch.Tensor]:
+        """The records' lengths before padding, for each array field and for the `length` field."""
+        lists = {**self._other_lengths, **{name: placed.lengths for name, placed in self._placements.items()}}
+        return {name: _tensor(lengths) for name, lengths in lists.items()}
+
+    @cached_property
+    def record_ids(self) -> torch.Tensor | None:
+        """Each record's position in its unsliced dataset."""
+        return None if self._record_ids is None else _tensor(self._record_ids)
+
+    @cached_property
+    def sources(self) -> torch.Tensor | None:
+        """In a mixture, the number of the source that each record came from."""
+        return None if self._sources is None else _tensor(self._sources)
 
     def __getattr__(self, name: str) -> Any:
         if name in self:
@@ -51,15 +61,15 @@ class Batch(dict[str, Any]):
         raise AttributeError(f"the batch has no field {name!r}; its fields are {listed(self)}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        (self if name in self and name not in vars(self) and not hasattr(Batch, name) else vars(self))[name] = value
+        (self if name in self and not hasattr(Batch, name) else vars(self))[name] = value
 
-    def __copy__(self) -> Self:
-        twin = type(self)(self)
-        vars(twin).update(vars(self))
-        return twin
+    def __reduce__(self) -> tuple[Any, ...]:
+        return assembled, (dict(self), vars(self), type(self))
 
     def copy(self) -> Self:
-        return self.__copy__()
+        return assembled(self, vars(self), type(self))
+
+    __copy__ = copy
 
     def mask(self, field: str) -> torch.Tensor:
         """True where there is data: `[B, T]` whatever the batch axis, or `[rows, length]` for packed rows."""
@@ -106,14 +116,26 @@ class Batch(dict[str, Any]):
         def mapped(values: dict[str, Any]) -> dict[str, Any]:
             return {name: function(v) if isinstance(v, torch.Tensor) else v for name, v in values.items()}
 
-        batch = type(self)(mapped(self))
-        vars(batch).update(mapped(vars(self)), lengths=mapped(self.lengths))
-        return batch
+        beside = {"record_ids": self.record_ids, "sources": self.sources, **vars(self), "lengths": mapped(self.lengths)}
+        return assembled(mapped(self), mapped(beside), type(self))
 
     def _placed(self, field: str) -> tuple[torch.Tensor, Placement]:
         if field not in self._placements:
             raise KeyError(f"{field!r} is not an array field of this batch; those are {listed(self._placements)}")
         return self.lengths[field], self._placements[field]
+
+
+B = TypeVar("B", bound=Batch)
+
+
+def assembled(fields: Mapping[str, Any], beside: Mapping[str, Any], kind: type[B]) -> B:
+    batch = kind(fields)
+    vars(batch).update(beside)
+    return batch
+
+
+def _tensor(numbers: Sequence[float]) -> torch.Tensor:
+    return torch.from_numpy(np.array(numbers, None if numbers else np.int64))
 
 
 def _refuse_second_batching(batches: Any, **_: Any) -> NoReturn:

@@ -1,25 +1,26 @@
 """`Collate`: pads, stacks, concatenates or packs a batch's fields."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from streambatch.arguments import listed
-from streambatch.collate.arrange import Arranger
+from streambatch.collate.arrange import Arranger, Made
 from streambatch.collate.batch import Batch
 from streambatch.collate.options import Options
 from streambatch.collate.values import Prepared, by_field, prepare
-from streambatch.columns import Ints, Scalars
+from streambatch.columns import Scalars
+from streambatch.plan.sizes import Pack
 
 
 @dataclass(slots=True)
 class Guide:
-    """What a stream knows about a batch that its records do not show.
+    """What a stream knows about batches that their records do not show.
 
     `axes` has the length axis of fields for which it is settled, and `usual_axes` the one to assume when no axis
-    varies within this batch. `widths` is the least padded length of fields, and `packed` the fields that share rows.
+    varies within them. `widths` is the least padded length of fields, and `packed` the fields that share rows.
     """
 
     describe: Callable[[int], str] = "record {} of the batch".format
@@ -27,7 +28,7 @@ class Guide:
     usual_axes: Mapping[str, int] = field(default_factory=dict)
     widths: Mapping[str, int] = field(default_factory=dict)
     packed: Sequence[str] = ()
-    packing: tuple[Ints, int, int] | None = None
+    pack: Pack | None = None
 
 
 class Collate:
@@ -66,7 +67,8 @@ class Collate:
 
     def __call__(self, records: Sequence[Mapping[str, Any]]) -> Batch:
         guide = Guide()
-        return self.arrange({n: prepare(n, v, None, guide.describe) for n, v in by_field(records).items()}, guide)
+        columns = {name: prepare(name, values, None, guide.describe) for name, values in by_field(records).items()}
+        return next(self.arrange(columns, [slice(0, len(records))], guide))
 
     def options(self, name: str) -> Options:
         return self._fields.get(name, self._options)
@@ -77,37 +79,42 @@ class Collate:
             if name not in names:
                 raise ValueError(f"Collate names the field {name!r}, but the records have only {listed(names)}")
 
-    def arrange(self, columns: Mapping[str, Prepared], guide: Guide) -> Batch:
-        batch = Batch()
-        for name, column in columns.items():
-            if isinstance(column, list):
-                batch[name] = column
-            elif isinstance(column, Scalars):
-                numbers = torch.from_numpy(column.data.copy())
-                batch[name] = numbers.to(self.options(name).dtype) if name in self._casts else numbers
-            elif not column.shapes.shape[1]:
-                options = self.options(name) if name in self._casts else replace(self._options, dtype=None)
-                batch[name] = Arranger(name, column, options, guide.describe).scalars()
-            else:
-                self._add_array(batch, Arranger(name, column, self.options(name), guide.describe), guide)
-        for name, method, of in self._added:
-            if name in batch:
-                raise ValueError(f"Collate is to add {name!r}, but the records already have a field of that name")
-            made = getattr(batch, method)(of)
-            batch[name] = made.int() if method == "offsets" else made
-        return batch
+    def arrange(self, columns: Mapping[str, Prepared], spans: list[slice], guide: Guide) -> Iterator[Batch]:
+        """A batch for each span of the columns' rows."""
+        makers = [(name, self._made(name, column, spans, guide)) for name, column in columns.items()]
+        for _ in spans:
+            batch = Batch()
+            placements = vars(batch)["_placements"] = {}
+            for name, maker in makers:
+                batch[name], placement = next(maker)
+                if placement:
+                    placements[name] = placement
+            for name, method, of in self._added:
+                if name in batch:
+                    raise ValueError(f"Collate is to add {name!r}, but the records already have a field of that name")
+                made = getattr(batch, method)(of)
+                batch[name] = made.int() if method == "offsets" else made
+            yield batch
 
-    def _add_array(self, batch: Batch, arranger: Arranger, guide: Guide) -> None:
-        name, options = arranger.name, arranger.options
+    def _made(self, name: str, column: Prepared, spans: list[slice], guide: Guide) -> Made:
+        options, cast = self.options(name), name in self._casts
+        if isinstance(column, list):
+            return ((column[span], None) for span in spans)
+        if isinstance(column, Scalars):
+            numbers = (torch.from_numpy(column.data[span].copy()) for span in spans)
+            return ((tensor.to(options.dtype) if cast else tensor, None) for tensor in numbers)
+        if not column.shapes.shape[1]:
+            options = options if cast or options.dtype is None else replace(options, dtype=None)
+            return Arranger(name, column, spans, options, guide.describe).scalars()
+
+        arranger = Arranger(name, column, spans, options, guide.describe)
         axis = options.axis if options.mode == "concat" else guide.axes.get(name)
         axis = arranger.varying_axis() if axis is None else axis
         if axis is None:
-            axis = min(guide.usual_axes.get(name, 0), len(arranger.low) - 1)
-        axis = arranger.axis(axis, len(arranger.low))
+            axis = min(guide.usual_axes.get(name, 0), arranger.dimensions - 1)
+        axis = arranger.axis(axis, arranger.dimensions)
         if options.mode == "concat":
-            batch[name], batch._placements[name] = arranger.concatenated(axis)
-        elif guide.packing and name in guide.packed:
-            batch[name], batch._placements[name] = arranger.packed(axis, *guide.packing)
-        else:
-            batch[name], batch._placements[name] = arranger.stacked(axis, guide.widths.get(name, 0))
-        batch.lengths[name] = torch.from_numpy(arranger.column.shapes[:, axis].copy())
+            return arranger.concatenated(axis)
+        if guide.pack and name in guide.packed:
+            return arranger.packed(axis, guide.pack.rows, guide.pack.length)
+        return arranger.stacked(axis, guide.widths.get(name, 0))

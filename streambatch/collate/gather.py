@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from streambatch.columns import Array, Arrays, Ints
 
 _COPY_SINGLY = 16_384
+_STEPS = np.arange(_COPY_SINGLY)
 
 
 @dataclass(slots=True)
@@ -26,6 +28,9 @@ class Loose:
 
     def __len__(self) -> int:
         return len(self.arrays)
+
+    def take(self, rows: slice) -> "Loose":
+        return Loose(self.arrays[rows], self.shapes[rows], self.dtype, self.tensor)
 
     def views(self) -> list[Array]:
         return self.arrays
@@ -50,9 +55,8 @@ def stack(column: Ragged, low: list[int], high: list[int], shape: list[int], fil
         out.fill(fill)
     for row, array in enumerate(column.views()):
         if not by_first_axis:
-            out[(row, *(slice(n - k, n) if left else slice(k) for k, n in zip(array.shape, shape, strict=True)))] = (
-                array
-            )
+            corner = (slice(n - k, n) if left else slice(k) for k, n in zip(array.shape, shape, strict=True))
+            out[(row, *corner)] = array
         elif left:
             out[row, : shape[0] - len(array)], out[row, shape[0] - len(array) :] = fill, array
         else:
@@ -69,21 +73,26 @@ def _stack_at_once(column: Arrays, low: int, high: int, shape: list[int], fill: 
     starts = column.starts - (high - lengths) * inner if left else column.starts
     if left and starts.min() < 0:
         return None
-    windows = np.ndarray((len(data) - width + 1,), f"V{width * item}", data, strides=(item,))
+    windows = np.ndarray((len(data) - width + 1,), _bytes(width * item), data, 0, (item,))
     try:
         rows = windows[starts].view(data.dtype).reshape(len(starts), high, *shape[1:])
     except IndexError:  # a short record at the very end of the memory
         return None
     rows = rows.astype(fill.dtype, copy=False)
     if low < high and left:
-        rows[:, : high - low][np.arange(high - low) < (high - lengths)[:, None]] = fill
+        rows[:, : high - low][_STEPS[: high - low] < (high - lengths)[:, None]] = fill
     elif low < high:
-        rows[:, low:][np.arange(low, high) >= lengths[:, None]] = fill
+        rows[:, low:][_STEPS[low:high] >= lengths[:, None]] = fill
     if high == shape[0]:
         return rows
     out = np.full((len(starts), *shape), fill)
     out[:, slice(shape[0] - high, None) if left else slice(high)] = rows
     return out
+
+
+@cache
+def _bytes(count: int) -> np.dtype[Any]:
+    return np.dtype(f"V{count}")
 
 
 def concat(column: Ragged, axis: int, dtype: np.dtype[Any]) -> Array:

@@ -10,9 +10,10 @@ import os
 import pickle
 import tempfile
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 def as_array(tensor: torch.Tensor) -> tuple[Array, str | None]:
     """A tensor's data as numpy, and its dtype's name if numpy lacks it and holds the bits as unsigned integers."""
+    with suppress(RuntimeError, TypeError):
+        return tensor.numpy(), None  # much quicker than force=True
     try:
         return tensor.numpy(force=True), None
     except TypeError:
@@ -50,8 +53,8 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if value.requires_grad or value.is_quantized or value.is_nested or not value.numel():
             return NotImplemented
-        array, exotic = as_array(value.contiguous())
-        return _tensor, (pickle.PickleBuffer(array.data), array.dtype.str, array.shape, exotic)
+        array, exotic = as_array(value if value.is_contiguous() else value.contiguous())
+        return _tensor, (pickle.PickleBuffer(cast(Any, array)), array.dtype.str, array.shape, exotic)
 
 
 def _dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:

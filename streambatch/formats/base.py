@@ -84,6 +84,9 @@ class Blocks:
     def __getitem__(self, number: int) -> Block:
         return Block(*(getattr(self, name).item(number) for name in Block._fields))
 
+    def at(self, numbers: Ints) -> Iterator[Block]:
+        return map(Block, *(getattr(self, name)[numbers].tolist() for name in Block._fields))
+
     def chain_start(self, number: int) -> int:
         """The first block of the chain that this block is in."""
         first = int(np.searchsorted(self.shard, self.shard[number]))

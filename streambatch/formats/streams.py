@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streambatch import memory
 from streambatch.columns import Table
 from streambatch.errors import DataError
 from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, Format, Piece, Shard, checksum
@@ -125,7 +126,7 @@ class ByteFormat(Format):
         ]
         if _lie_together(pieces):
             return self.parse(np.lib.stride_tricks.as_strided(pieces[0].data, (starts[-1],), (1,)), spans)
-        raw = np.empty(starts[-1], np.uint8)
+        raw = memory.borrow(starts[-1])
         for piece, span in zip(pieces, spans, strict=True):
             inflate_into(raw[span.start : span.start + span.size], piece)
         return self.parse(raw, spans)

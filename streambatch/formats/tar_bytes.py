@@ -5,6 +5,8 @@ import numpy as np
 from streambatch.columns import Array, Ints
 from streambatch.formats.compression import Bytes
 
+_POWERS = 10 ** np.arange(19)
+
 
 def load(raw: Bytes, starts: Ints, dtype: str) -> Array:
     """One value of `dtype` from each start, which need not be aligned. Bytes past the end read as zeros."""
@@ -40,16 +42,12 @@ def cut_at_nul(texts: Array) -> Array:
 
 def leading_decimals(raw: Bytes, starts: Ints, most: int = 18) -> tuple[Ints, Ints]:
     """The value and number of the decimal digits at each start, reading at most `most` of them."""
-    values, counts = np.zeros(len(starts), np.int64), np.zeros(len(starts), np.int64)
-    live = np.ones(len(starts), bool)
-    for column in as_matrix(load(raw, starts, f"S{most}")).T:
-        digits = column - np.uint8(ord("0"))
-        live &= digits < 10
-        if not live.any():
-            break
-        values = np.where(live, values * 10 + digits, values)
-        counts += live
-    return values, counts
+    digits = (as_matrix(load(raw, starts, f"S{most}")) - np.uint8(ord("0"))).T.copy()
+    counts = np.logical_and.accumulate(digits < 10).sum(axis=0)
+    longest = int(counts.max(initial=0))
+    # As if all had as many digits as the longest. What follows a shorter number is then divided away.
+    values = _POWERS[:longest][::-1] @ np.minimum(digits[:longest], 9).astype(np.int64)
+    return values // _POWERS[longest - counts], counts
 
 
 def word(text: bytes) -> int:

@@ -1,17 +1,17 @@
-"""Makes a batch of the records that were read for it: decode, transform, check, collate."""
+"""Makes batches of the records that were read for them: decode, transform, check, collate."""
 
 import inspect
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from streambatch.collate.batch import Batch, Placement
+from streambatch.collate.batch import Batch, Placement, assembled
 from streambatch.collate.collate import Collate
 from streambatch.collate.values import Prepared, by_field, prepare
-from streambatch.columns import Ints
+from streambatch.columns import Arrays, Ints, Scalars
 from streambatch.formats.base import Field
 from streambatch.pipeline.shaping import Shaper, length_of
 from streambatch.plan import draw
@@ -19,9 +19,9 @@ from streambatch.plan.catalog import Catalog
 from streambatch.plan.packing import PLACE_MASK
 from streambatch.plan.rules import Rules
 from streambatch.read.decode import Decoded, Decoder
-from streambatch.read.prefetch import Portion
+from streambatch.read.prefetch import Delivery
 from streambatch.read.subset import Subsets
-from streambatch.stats import Stats
+from streambatch.stats import Meter, Stats
 
 Record = dict[str, Any]
 
@@ -55,36 +55,54 @@ class Assembler:
         plain = all(field.kind != "other" for field in self.fields.values())
         return plain and self._by_column and self.transform is None
 
-    def batch(self, places: Ints, portions: list[Portion], epoch: int, stats: Stats) -> Any:
-        start = time.perf_counter()
+    def batches(self, delivery: Delivery, epoch: int, meter: Meter) -> Iterator[Any]:
+        for part in [delivery] if self._can_go_together(delivery) else delivery.singly():
+            yield from self._batches(part, epoch, meter)
+
+    def _can_go_together(self, delivery: Delivery) -> bool:
+        """Whether the records are columns of numbers, which can be collated just as they lie."""
+        if not self.is_vectorised or self.rules.pad_to_bucket or len(delivery.portions) != 1:
+            return False
+        source, _, ids, table = delivery.portions[0]
+        plain = all(isinstance(column, Arrays | Scalars) for column in table.values()) and len(table) == len(
+            self.fields
+        )
+        whole = len(ids) == len(delivery.places) and not self.shaper.splits
+        return plain and whole and not self.decoder.widens(source)
+
+    def _batches(self, delivery: Delivery, epoch: int, meter: Meter) -> Iterator[Any]:
+        """Make several batches that can go together, or one of any kind."""
+        start, (places, spans, portions) = time.perf_counter(), delivery
         decoded = self.decoder.decode(portions)
         if skipped := len(places) - len(decoded.ids):
-            places = places[decoded.where]
-        stats.records += len(places)
-        stats.skipped += skipped
+            places, spans = places[decoded.where], [slice(0, len(decoded.ids))]
 
         def describe(row: int) -> str:
             return self.subsets.describe(places.item(row))
 
-        records = decoded.records() if self.transform or not self._by_column else None
-        decoded_at = transformed_at = time.perf_counter()
-        if records and self.transform:
+        records = decoded.records() if self.transform is not None or not self._by_column else None
+        meter.own.skipped += skipped
+        start = meter.lap("decode", start)
+        if records and self.transform is not None:
             records = self._transformed(records, decoded, places, epoch, describe)
-            transformed_at = time.perf_counter()
+            start = meter.lap("transform", start)
 
         if not len(places):
-            batch: Any = self._empty()
+            batches: Iterable[Any] = [self._empty()]
         elif isinstance(self.collate, Collate) and self._by_column:
-            columns = self._columns(decoded, records, describe)
-            batch = self.collate.arrange(*self.shaper.guided(columns, places, describe))
+            columns, guide = self.shaper.guided(self._columns(decoded, records, describe), places, describe)
+            batches = self.collate.arrange(columns, spans, guide)
         else:
-            batch = self.collate(self.shaper.pieces(records or [], places, describe))
-        if isinstance(batch, Batch):
-            self._label(batch, decoded, skipped, places, stats)
-        stats.decode += decoded_at - start
-        stats.transform += transformed_at - decoded_at
-        stats.collate += time.perf_counter() - transformed_at
-        return batch
+            batches = [self.collate(self.shaper.pieces(records or [], places, describe))]
+        ids, sources = decoded.ids.tolist(), decoded.source_of_each().tolist() if self.mixed else None
+        for span, batch in zip(spans, batches, strict=True):
+            if isinstance(batch, Batch):
+                vars(batch).update(_record_ids=ids[span], _sources=sources and sources[span], skipped=skipped)
+                self._measure(batch, places[span], meter.own)
+            meter.own.records += span.stop - span.start
+            meter.lap("collate", start)
+            yield batch
+            start = time.perf_counter()
 
     def _transformed(
         self, records: list[Record], decoded: Decoded, places: Ints, epoch: int, describe: Callable[[int], str]
@@ -128,36 +146,27 @@ class Assembler:
 
     def _empty(self) -> Batch:
         """The batch for a step whose records were all skipped: the stored fields, with no rows."""
-        batch = Batch()
+        fields: dict[str, Any] = {name: [] for name in self.fields}
+        placements = {}
         for name, field in self.fields.items():
-            if field.dtype is None:
-                batch[name] = []
-            else:
+            if field.dtype:
                 shape = [0, *(size or 0 for size in field.shape or ())]
-                batch[name] = torch.empty(shape, dtype=getattr(torch, field.tensor or field.dtype))
-                if field.shape:
-                    batch.lengths[name], batch._placements[name] = (
-                        torch.zeros(0).long(),
-                        Placement("right", 0, shape[1], 0),
-                    )
-        return batch
+                fields[name] = torch.empty(shape, dtype=getattr(torch, field.tensor or field.dtype))
+                placements |= {name: Placement("right", 0, shape[1], [])} if field.shape else {}
+        return assembled(fields, {"_placements": placements}, Batch)
 
-    def _label(self, batch: Batch, decoded: Decoded, skipped: int, places: Ints, stats: Stats) -> None:
-        beside = vars(batch)
-        beside["record_ids"] = torch.from_numpy(decoded.ids.copy())
-        if self.mixed:
-            beside["sources"] = torch.from_numpy(decoded.source_of_each())
-        if skipped:
-            beside["skipped"] = skipped
-        placements = batch._placements
+    def _measure(self, batch: Batch, places: Ints, stats: Stats) -> None:
+        """Count the padding, and give the batch the lengths of a `length` field that is not an array."""
+        beside, placements = vars(batch), batch._placements
         for name in self._counted if self._counted and self._counted[0] in placements else placements:
-            mode, rows, width, real, _ = placements[name]
-            stats.real += real
+            mode, rows, width, lengths, _ = placements[name]
+            stats.real += (real := sum(lengths))
             stats.padded += real if mode == "concat" else rows * width
         for number, measure in enumerate(self.rules.measures):
-            if self.transform is None and measure.field not in placements and measure.field in batch:
-                lengths = self.catalog.lengths(places & PLACE_MASK)[number]
-                batch.lengths[measure.field] = torch.from_numpy(lengths.astype(np.result_type(lengths, np.int64)))
+            if measure.field not in placements and self.transform is None and measure.field in batch:
+                lengths = self.catalog.lengths(places & PLACE_MASK)[number].tolist()
+                beside["_other_lengths"] = {**batch._other_lengths, measure.field: lengths}
+                beside.pop("lengths", None)
 
 
 def _is_blank(value: Any) -> bool:

@@ -4,9 +4,11 @@ import os
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import cycle, islice
+from functools import partial
+from itertools import chain, cycle, islice
 from typing import Any
 
+from streambatch import memory
 from streambatch.pipeline.assemble import Assembler
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
@@ -50,19 +52,21 @@ class Pipeline:
         count = len(range(worker, self.steps_left(position, rank), workers))
         if not count:
             return
-        buffer = self.planner.rules.buffer_size
-        crew = Crew(_threads(workers), max(buffer // 4, min(buffer, 32_000_000)), self.skip)
+        crew = Crew(_threads(workers, self.loads.is_local), self.planner.rules.buffer_size, self.skip)
+        assemble = partial(self.assembler.batches, epoch=position.epoch, meter=meter)
         with ExitStack() as stack:
+            stack.callback(memory.release_spare)
             feeds = []
             for feed in self.planner.deal(position).feeds(rank, workers, step + worker):
                 prefetcher = Prefetcher(self.loads, crew, meter)
                 stack.callback(prefetcher.close)
-                feeds.append(prefetcher.read(feed))
+                feeds.append(chain.from_iterable(map(assemble, prefetcher.read(feed))))
             stack.callback(crew.close)
-            for records in islice(cycle(feeds), count):
-                yield self.assembler.batch(*next(records), position.epoch, meter.own)
+            for batches in islice(cycle(feeds), count):
+                yield next(batches)
 
 
-def _threads(workers: int) -> int:
+def _threads(workers: int, local: bool) -> int:
+    """The consumer's own thread reads too when it would otherwise wait. Remote reads also wait for the network."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores // workers, 2), 4)
+    return min(max(cores // workers - 1, 1 if local else 2), 4)

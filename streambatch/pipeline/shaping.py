@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.collate.arrange import outgrown
 from streambatch.collate.collate import Guide
 from streambatch.collate.gather import Loose, Ragged, dtype_of
 from streambatch.collate.values import Prepared
@@ -14,7 +15,7 @@ from streambatch.columns import Array, Arrays, Ints
 from streambatch.formats.base import Field
 from streambatch.pipeline.prepare import lengths_of
 from streambatch.plan.catalog import Catalog
-from streambatch.plan.packing import PIECE_SHIFT, PLACE_MASK, rows_of
+from streambatch.plan.packing import PIECE_SHIFT, PLACE_MASK
 from streambatch.plan.rules import Measure, Rules
 from streambatch.plan.sizes import Pack, TokenBudget
 from streambatch.read.subset import Subsets
@@ -39,6 +40,7 @@ class Shaper:
     ) -> None:
         self.rules, self.catalog = rules, catalog
         self.pack = rules.size if isinstance(rules.size, Pack) else None
+        self.splits = self.pack is not None and rules.measures[0].longest > self.pack.length
         shapes = {name: field.shape for name, field in fields.items() if field.kind == "array" and field.shape}
         varying = {name: shape.index(None) for name, shape in shapes.items() if None in shape}
         named = {measure.field: measure.axis for measure in rules.measures}
@@ -103,8 +105,7 @@ class Shaper:
             starts, sizes = self._spans(self.pack, lengths, places, describe)
             if (sizes != lengths).any():
                 columns = columns | {name: _cut(arrays[name], axis, starts, sizes) for name, axis in alike.items()}
-            guide.packed = list(alike)
-            guide.packing = self._rows(self.pack, sizes, describe), self.pack.rows, self.pack.length
+            guide.packed, guide.pack = list(alike), self.pack
         return columns, guide
 
     def pieces(self, records: list[dict[str, Any]], places: Ints, describe: Describe) -> list[dict[str, Any]]:
@@ -137,22 +138,9 @@ class Shaper:
         room = np.maximum(-(-planned // pack.length), 1) * pack.length
         if (lengths > room).any():
             row = int(np.argmax(lengths > room))
-            raise ValueError(_outgrown(pack, f"{describe(row)} is {lengths[row]:,} long, not {planned[row]:,}"))
+            raise ValueError(outgrown(f"{describe(row)} is {lengths[row]:,} long, not {planned[row]:,}"))
         starts = (places >> PIECE_SHIFT) * pack.length
         return starts, np.minimum(np.maximum(lengths - starts, 0), pack.length)
-
-    def _rows(self, pack: Pack, sizes: Ints, describe: Describe) -> Ints:
-        per_row = rows_of(sizes, pack.length)
-        if len(per_row) > pack.rows:
-            raise ValueError(_outgrown(pack, f"the batch with {describe(0)} needs {len(per_row)} rows"))
-        return per_row
-
-
-def _outgrown(pack: Pack, cause: str) -> str:
-    return (
-        f"records have outgrown {pack}: {cause}; if a transform makes them longer, index the lengths that it gives "
-        "with Records(lengths=...)"
-    )
 
 
 def _cut(column: Ragged, axis: int, starts: Ints, sizes: Ints) -> Loose:

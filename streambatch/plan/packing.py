@@ -19,15 +19,9 @@ PIECE_SHIFT = 40
 PLACE_MASK = (1 << PIECE_SHIFT) - 1
 
 
-def rows_of(lengths: Ints, width: int) -> Ints:
-    """How many records go into each row when rows are filled in the order given.
-
-    A batch lists its records row by row, so this finds its rows again, also after the batch has been split.
-    """
-    return hops(reach_of_sums(lengths, width))
-
-
 class PackCutter(Cutter):
+    """A batch lists its records row by row, so collating finds the rows again, also after a split."""
+
     def __init__(self, rules: Rules, catalog: Catalog, pack: Pack) -> None:
         super().__init__(rules, catalog)
         self.pack = pack
@@ -41,7 +35,7 @@ class PackCutter(Cutter):
         places, lengths = self._pieces(places)
         if self.rules.buckets is None:
             order = np.arange(len(places)) if seed is None else draw.permutation(len(places), seed)
-            sizes = rows_of(lengths[order], self.pack.length)
+            sizes = hops(reach_of_sums(lengths[order], self.pack.length))
             row = np.repeat(np.arange(len(sizes)), sizes)
         else:
             rows, fills = _fill_rows(lengths, self.pack.length, seed)

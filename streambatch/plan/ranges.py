@@ -37,6 +37,14 @@ def run_of(edges: Ints, number: int) -> int:
     return int(np.searchsorted(edges, number, "right")) - 1
 
 
+def runs_of(edges: Ints, ascending: Ints) -> Ints:
+    """`run_of` for many numbers in increasing order. The shorter array is looked up in the longer."""
+    if len(edges) * 4 > len(ascending):
+        return np.searchsorted(edges, ascending, "right") - 1
+    counts = np.diff(np.searchsorted(ascending, edges), prepend=0, append=len(ascending))
+    return np.repeat(np.arange(-1, len(edges)), counts)
+
+
 def pieces(values: Ints, sizes: Ints) -> list[Ints]:
     return [values[start:stop] for start, stop in pairwise(edges_of(sizes).tolist())]
 

@@ -1,21 +1,23 @@
 """Fetches blocks, checks them, and has their format turn them into columns."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streambatch import formats
-from streambatch.columns import Table
+from streambatch import formats, memory
+from streambatch.columns import Ints, Table
 from streambatch.errors import DataError
 from streambatch.formats.base import SEEKABLE, Block, Cursor, Decoding, Piece, Shard, checksum
 from streambatch.index.model import Index
 from streambatch.stats import Meter
-from streambatch.storage import BlockCache
+from streambatch.storage import BlockCache, Location
 
 _OPEN_CHAINS = 40
+_OPEN_FILES = 32
+_SHARDS_REMEMBERED = 1024
 
 
 class _Span(NamedTuple):
@@ -36,18 +38,19 @@ class _Span(NamedTuple):
 class Request:
     """Seekable blocks on their way. Remote ones are asked for at once; local ones are read by `table`."""
 
-    def __init__(self, reader: "BlockReader", numbers: Sequence[int]) -> None:
+    def __init__(self, reader: "BlockReader", numbers: Ints) -> None:
         self._reader = reader
         self._spans: list[_Span] = []
         self._sources: dict[int, bytes | Future[bytes]] = {}
         index, cache = reader.index, reader.cache
-        for number in numbers:
-            shard, block = index.shards[index.blocks.shard.item(number)], index.blocks[number]
+        for shard, block in zip(
+            map(reader.shard, index.blocks.shard[numbers].tolist()), index.blocks.at(numbers), strict=True
+        ):
             last = self._spans[-1] if self._spans and len(self._spans) - 1 not in self._sources else None
             if cache and (cached := cache.get(block.checksum, block.size)) is not None:
                 self._sources[len(self._spans)] = cached
                 self._spans.append(_Span(shard, [block]))
-            elif last and last.stop == block.offset and last.shard.location == shard.location:
+            elif last and last.stop == block.offset and last.shard is shard:
                 last.blocks.append(block)
             else:
                 self._spans.append(_Span(shard, [block]))
@@ -57,11 +60,11 @@ class Request:
 
     def table(self) -> Table:
         reader = self._reader
-        memory, pieces = np.empty(sum(span.stop - span.start for span in self._spans), np.uint8), []
+        free, pieces = memory.borrow(sum(span.stop - span.start for span in self._spans)), []
         try:
             with reader.meter.timing("fetch"):
                 for number, span in enumerate(self._spans):
-                    out, memory = memory[: span.stop - span.start], memory[span.stop - span.start :]
+                    out, free = free[: span.stop - span.start], free[span.stop - span.start :]
                     pieces += self._receive(span, self._sources.get(number), out)
         finally:
             self.cancel()
@@ -78,7 +81,7 @@ class Request:
         location = span.shard.location
         try:
             if source is None:
-                location.read_into(out.data, span.start)
+                self._reader.file(location).read_into(out.data, span.start)
             else:
                 out[:] = np.frombuffer(source if isinstance(source, bytes) else source.result(), np.uint8)
         except FileNotFoundError as error:
@@ -125,12 +128,14 @@ class BlockReader:
     ) -> None:
         self.index, self.cache, self.meter = index, cache, meter or Meter()
         self.format = formats.get(index.format, index.fields, decoding)
+        self.shard = lru_cache(_SHARDS_REMEMBERED)(index.shards.__getitem__)
+        self.file = lru_cache(_OPEN_FILES)(Location.local_file)
         self._idle: dict[tuple[int, int], _Chain] = {}
         self._failures: dict[tuple[int, int], tuple[int, int, Exception]] = {}
 
     def read(self, number: int) -> Table:
         if self.index.blocks.chain[number] == SEEKABLE:
-            return Request(self, [number]).table()
+            return Request(self, np.array([number])).table()
         key = self.index.blocks.shard.item(number), self.index.blocks.chain.item(number)
         # After two blocks in a row have failed, the stream itself is broken, and reopening it for each would be slow.
         failed, in_a_row, error = self._failures.get(key, (-1, 0, ValueError()))
@@ -170,3 +175,4 @@ class BlockReader:
 
     def close(self) -> None:
         self._close(list(self._idle))
+        self.file.cache_clear()

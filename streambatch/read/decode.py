@@ -45,6 +45,9 @@ class Decoder:
             for own in (part.fields for part in subsets.parts)
         ]
 
+    def widens(self, source: int) -> bool:
+        return bool(self._widen[source])
+
     def decode(self, portions: list[Portion]) -> Decoded:
         parts = [part for portion in portions if len((part := self._decode(portion)).ids)]
         if len(parts) == 1:

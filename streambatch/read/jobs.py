@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from streambatch.read.shelf import Shelf
 logger = logging.getLogger("streambatch")
 
 _REQUESTS_AHEAD = 128
+_THREAD_NAME = "streambatch_reader"
 
 
 @dataclass(eq=False)
@@ -31,6 +32,9 @@ class Job:
     within: Ints
     rows: Ints
     request: Request | None = None
+    after: Future[None] | None = None
+    claim: threading.Lock = field(default_factory=threading.Lock)
+    done: Future[None] = field(default_factory=Future)
 
     @property
     def seekable(self) -> bool:
@@ -56,29 +60,55 @@ class Job:
 
 
 class Crew:
-    """Runs jobs in order on a few threads. Requests for up to `ahead` stored bytes are under way beforehand."""
+    """Runs jobs in order on a few threads, with the requests for the next ones already under way.
 
-    def __init__(self, threads: int, ahead: int, skip: bool) -> None:
-        self._pool = ThreadPoolExecutor(threads, "streambatch")
-        self._ahead, self._skip = ahead, skip
+    Jobs are large, because every step in one hands the GIL over, yet all under way take a fraction of a buffer.
+    """
+
+    def __init__(self, threads: int, buffer_size: int, skip: bool) -> None:
+        self.job_size = min(max(buffer_size // (8 * (threads + 1)), 250_000), 16_000_000)
+        self._ahead, self._skip = max(buffer_size // 4, min(buffer_size, 32_000_000)), skip
+        self._pool = ThreadPoolExecutor(threads, _THREAD_NAME)
         self._lock = threading.Lock()
         self._unrequested: deque[Job] = deque()
         self._requested: set[Job] = set()
         self._bytes = self._blocks = 0
         self._chains: dict[tuple[BlockReader, int, int], Future[None]] = {}
-        self._threads: set[int] = set()
         self._closed = False
 
-    def submit(self, job: Job) -> Future[None]:
-        if not job.seekable:
+    def submit(self, job: Job) -> None:
+        if job.seekable:
+            with self._lock:
+                self._unrequested.append(job)
+        else:
             blocks, first = job.reader.index.blocks, job.blocks.item(0)
             key = job.reader, blocks.shard.item(first), blocks.chain.item(first)
-            self._chains = {chain: future for chain, future in self._chains.items() if not future.done()}
-            future = self._chains[key] = self._pool.submit(self._follow, job, self._chains.get(key))
-            return future
-        with self._lock:
-            self._unrequested.append(job)
-        return self._pool.submit(self._fetch, job)
+            self._chains = {chain: done for chain, done in self._chains.items() if not done.done()}
+            job.after, self._chains[key] = self._chains.get(key), job.done
+        self._pool.submit(self._run, job)
+
+    def finish(self, jobs: list[Job]) -> None:
+        """Wait for jobs, doing those that no thread has begun: an extra thread would only fight over the GIL."""
+        for job in jobs:
+            self._run(job)
+            if job.done.done():
+                job.done.result()
+        for job in jobs:
+            job.done.result()
+
+    def _run(self, job: Job) -> None:
+        if not job.claim.acquire(blocking=False):
+            return
+        try:
+            if job.seekable:
+                self._fetch(job)
+            else:
+                wait([job.after] if job.after else [])  # the chain's job in the load before
+                self._follow(job)
+        except BaseException as error:
+            job.done.set_exception(error)
+        else:
+            job.done.set_result(None)
 
     def close(self) -> None:
         """Drop what is waiting, and return when no thread or request is left."""
@@ -88,7 +118,7 @@ class Crew:
         for request in requests:
             request.cancel()
         # The collector may close a forgotten iterator on one of its own threads, which cannot wait for itself.
-        self._pool.shutdown(wait=threading.get_ident() not in self._threads, cancel_futures=True)
+        self._pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
 
     def request_ahead(self, until: Job | None = None) -> None:
         with self._lock:
@@ -97,12 +127,11 @@ class Crew:
                 if not room and (until is None or until.request):
                     return
                 job = self._unrequested[0]
-                job.request = Request(job.reader, job.blocks.tolist())
+                job.request = Request(job.reader, job.blocks)
                 self._requested.add(self._unrequested.popleft())
                 self._bytes, self._blocks = self._bytes + job.stored_size, self._blocks + len(job.blocks)
 
     def _fetch(self, job: Job) -> None:
-        self._threads.add(threading.get_ident())
         self.request_ahead(until=job)
         if job.request is None:
             return
@@ -111,16 +140,14 @@ class Crew:
         except (DataError, OSError):
             if not self._skip:
                 raise
-            self._follow(job, None)
+            self._follow(job)
         finally:
             with self._lock:
                 self._requested.remove(job)
                 self._bytes, self._blocks = self._bytes - job.stored_size, self._blocks - len(job.blocks)
 
-    def _follow(self, job: Job, earlier: Future[None] | None) -> None:
-        """Read the job's blocks one by one, once the earlier job in the same chain is out of the way."""
-        self._threads.add(threading.get_ident())
-        wait([earlier] if earlier else [])
+    def _follow(self, job: Job) -> None:
+        """Read the job's blocks one by one."""
         for position, number in enumerate(job.blocks.tolist()):
             if self._closed:
                 return

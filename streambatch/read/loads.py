@@ -13,10 +13,10 @@ from streambatch.plan.cut import Batches
 from streambatch.plan.draw import stable_order
 from streambatch.plan.lanes import Feed, Segment
 from streambatch.plan.packing import PLACE_MASK
-from streambatch.plan.ranges import NOTHING, changes, edges_of
+from streambatch.plan.ranges import NOTHING, changes, edges_of, runs_of
 from streambatch.read.subset import Subset, Subsets
 
-_LOADS_PER_BUFFER = 16
+_LOADS_PER_BUFFER = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +34,10 @@ class Stock:
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """Batches whose records are in memory together. Their i-th record is row `rows[i]` of stock `sources[i]`."""
+    """Batches whose records are in memory together. Record `places[i]` is row `rows[i]` of stock `sources[i]`."""
 
     batches: Batches
+    places: Ints
     sources: Ints
     rows: Ints
     stocks: dict[int, Stock]
@@ -54,11 +55,15 @@ class LoadPlanner:
     on_demand: bool
 
     @property
+    def is_local(self) -> bool:
+        return all(part.index.shards[0].location.is_local for part in self.subsets.parts)
+
+    @property
     def depth(self) -> int:
         """How many loads are in memory, or on their way, at once."""
         if not self.on_demand:
             return 2
-        return 4 if all(part.index.shards[0].location.is_local for part in self.subsets.parts) else _LOADS_PER_BUFFER
+        return 3 if self.is_local else _LOADS_PER_BUFFER
 
     def loads(self, feed: Feed) -> Iterator[Load]:
         stocks: dict[int, Stock] = {}
@@ -85,7 +90,7 @@ class LoadPlanner:
 
     def _load(self, batches: Batches, later: Ints, previous: dict[int, Stock]) -> Load:
         places = np.concatenate(batches)
-        load = Load(batches, np.zeros_like(places), np.zeros_like(places), {})
+        load = Load(batches, places, np.zeros_like(places), np.zeros_like(places), {})
         due = {source: (where, ids) for source, where, ids in self.subsets.locate(places)}
         upcoming = {source: ids for source, _, ids in self.subsets.locate(np.sort(later & PLACE_MASK))}
         for source in sorted(due.keys() | upcoming.keys()):
@@ -93,24 +98,24 @@ class LoadPlanner:
             order, held = stable_order(ids), previous[source].ids if source in previous else NOTHING
             stock = _stock(self.subsets.parts[source], ids[order], upcoming.get(source, NOTHING), held)
             load.stocks[source], load.sources[where] = stock, source
-            load.rows[where[order]] = np.searchsorted(stock.ids, ids[order])
+            load.rows[where[order]] = runs_of(stock.ids, ids[order])
         return load
 
 
 def _stock(part: Subset, needed: Ints, upcoming: Ints, held: Ints) -> Stock:
-    coming = part.blocks_of(needed[~among(needed, held)])
-    kept = upcoming[among(upcoming, held) | among(part.blocks_of(upcoming), coming[changes(coming)[:-1]])]
+    coming = runs_of(part.block_edges, needed[~among(needed, held)])
+    kept = upcoming[among(upcoming, held) | among(runs_of(part.block_edges, upcoming), coming[changes(coming)[:-1]])]
     ids = np.sort(np.concatenate([needed, kept])) if len(kept) else needed
     ids = ids[changes(ids)[:-1]]
-    numbers, fetched = part.blocks_of(ids), np.flatnonzero(~among(ids, held))
+    numbers, fetched = runs_of(part.block_edges, ids), np.flatnonzero(~among(ids, held))
     edges, blocks = changes(numbers), part.index.blocks
     size = (np.diff(edges) * blocks.raw_size[numbers[edges[:-1]]] // blocks.records[numbers[edges[:-1]]]).sum()
     return Stock(ids, int(size), fetched, numbers[fetched])
 
 
 def among(values: Ints, others: Ints) -> NDArray[np.bool_]:
-    """Which values are among the others, which must be in increasing order."""
+    """Which values are among the others. Both are in increasing order."""
     if not len(others):
         return np.zeros(len(values), bool)
-    found: NDArray[np.bool_] = others.take(np.searchsorted(others, values), mode="clip") == values
+    found: NDArray[np.bool_] = others[runs_of(others, values)] == values
     return found

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -18,16 +17,33 @@ from streambatch.read.loads import Load, LoadPlanner, Stock, among
 from streambatch.read.shelf import Shelf
 from streambatch.stats import Meter
 
-_JOB_BYTES = 250_000, 4_000_000
-
 
 class Portion(NamedTuple):
-    """The readable records that one source gives to a batch, and `where` in the batch they belong."""
+    """The readable records that one source gives to a delivery, and `where` in it they belong."""
 
     source: int
     where: Ints
     ids: Ints
     table: Table
+
+
+class Delivery(NamedTuple):
+    """Consecutive batches, as `spans` of `places`, and their records."""
+
+    places: Ints
+    spans: list[slice]
+    portions: list[Portion]
+
+    def singly(self) -> Iterator["Delivery"]:
+        edges = [span.start for span in self.spans] + [len(self.places)]
+        cuts = [np.searchsorted(portion.where, edges).tolist() for portion in self.portions]
+        for number, span in enumerate(self.spans):
+            portions = []
+            for (source, where, ids, table), cut in zip(self.portions, cuts, strict=True):
+                if (rows := slice(cut[number], cut[number + 1])).start < rows.stop:
+                    part = {name: column.take(rows) for name, column in table.items()}
+                    portions.append(Portion(source, where[rows] - span.start, ids[rows], part))
+            yield Delivery(self.places[span], [slice(0, span.stop - span.start)], portions)
 
 
 class _Resident:
@@ -36,7 +52,7 @@ class _Resident:
     def __init__(self, load: Load, loose: bool) -> None:
         self.load = load
         self.shelves = {source: Shelf(len(stock.ids), stock.size, loose) for source, stock in load.stocks.items()}
-        self.jobs: list[Future[None]] = []
+        self.jobs: list[Job] = []
 
     def take_over(self, previous: "_Resident") -> None:
         for source in self.shelves.keys() & previous.shelves.keys():
@@ -49,32 +65,19 @@ class _Resident:
             if not lost.all():
                 shelf.add(rows[~lost], old.take(old_rows[~lost]), borrow=old.loose)
 
-    def __iter__(self) -> Iterator[tuple[Ints, list[Portion]]]:
-        for job in self.jobs:
-            job.result()
-        load, (source, shelf) = self.load, next(iter(self.shelves.items()))
+    def delivery(self) -> Delivery:
+        load, portions = self.load, []
+        for source, shelf in self.shelves.items():
+            where = np.flatnonzero(load.sources == source)
+            where = where[~shelf.lost[load.rows[where]]]
+            if len(rows := load.rows[where]):
+                portions.append(Portion(source, where, load.stocks[source].ids[rows], shelf.take(rows)))
         spans = [slice(*span) for span in pairwise(accumulate(map(len, load.batches), initial=0))]
-        if len(self.shelves) > 1 or shelf.lost.any():
-            for batch, span in zip(load.batches, spans, strict=True):
-                yield batch, list(self._portions(load.sources[span], load.rows[span]))
-            return
-        # Put in the order of delivery once, a batch is only a slice.
-        ids, columns = load.stocks[source].ids[load.rows], shelf.take(load.rows).items()
-        counting = np.arange(max(map(len, load.batches)))
-        for batch, span in zip(load.batches, spans, strict=True):
-            table = {name: column.take(span) for name, column in columns}
-            yield batch, [Portion(source, counting[: len(batch)], ids[span], table)]
-
-    def _portions(self, sources: Ints, rows: Ints) -> Iterator[Portion]:
-        for source in np.unique(sources).tolist():
-            shelf, where = self.shelves[source], np.flatnonzero(sources == source)
-            where = where[~shelf.lost[rows[where]]]
-            if len(where):
-                yield Portion(source, where, self.load.stocks[source].ids[rows[where]], shelf.take(rows[where]))
+        return Delivery(load.places, spans, portions)
 
 
 class Prefetcher:
-    """Yields each batch's places and records. The next load is read while this one is used."""
+    """Delivers a load at a time, and reads the next while this one is used. Drop a delivery before asking for more."""
 
     def __init__(self, planner: LoadPlanner, crew: Crew, meter: Meter) -> None:
         self.planner, self.crew = planner, crew
@@ -84,7 +87,7 @@ class Prefetcher:
         for reader in self.readers:
             reader.close()
 
-    def read(self, feed: Feed) -> Iterator[tuple[Ints, list[Portion]]]:
+    def read(self, feed: Feed) -> Iterator[Delivery]:
         loads, depth = self.planner.loads(feed), self.planner.depth
         queue: deque[_Resident] = deque()
         while True:
@@ -92,7 +95,8 @@ class Prefetcher:
                 queue.append(self._start(load))
             if not queue:
                 return
-            yield from queue[0]
+            self.crew.finish(queue[0].jobs)
+            yield queue[0].delivery()
             if len(queue) > 1:
                 queue[1].take_over(queue[0])
             queue.popleft()
@@ -100,7 +104,9 @@ class Prefetcher:
     def _start(self, load: Load) -> _Resident:
         resident = _Resident(load, self.planner.on_demand)
         for source, stock in load.stocks.items():
-            resident.jobs += map(self.crew.submit, self._jobs(source, stock, resident.shelves[source]))
+            resident.jobs += self._jobs(source, stock, resident.shelves[source])
+        for job in resident.jobs:
+            self.crew.submit(job)
         self.crew.request_ahead()
         return resident
 
@@ -110,7 +116,8 @@ class Prefetcher:
         blocks, numbers = part.index.blocks, stock.blocks[edges[:-1]]
         within = stock.ids[stock.fetched] - part.block_edges[stock.blocks]
         position, chains = np.repeat(np.arange(len(numbers)), np.diff(edges)), blocks.chain[numbers]
-        by_size = edges_of(blocks.raw_size[numbers])[:-1] // np.clip(self.planner.buffer_size // 32, *_JOB_BYTES)
+        before = edges_of(blocks.raw_size[numbers])
+        by_size = before[:-1] * -(-before.item(-1) // self.crew.job_size) // max(1, before.item(-1))
         for first, last in pairwise(changes(chains, np.where(chains == SEEKABLE, by_size, blocks.shard[numbers]))):
             mine = slice(edges[first], edges[last])
             yield Job(reader, shelf, numbers[first:last], position[mine] - first, within[mine], stock.fetched[mine])

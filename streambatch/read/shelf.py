@@ -1,11 +1,10 @@
 """Holds the records of one load, copied out of their blocks so that headers and others' records take no memory."""
 
-import mmap
 import threading
-from contextlib import suppress
 
 import numpy as np
 
+from streambatch import memory
 from streambatch.columns import ABSENT, Array, Arrays, Column, Encoded, Ints, Objects, Scalars, Table, owned
 from streambatch.plan.ranges import edges_of, expand
 
@@ -86,7 +85,7 @@ class Shelf:
 
 
 class _Arena:
-    """Memory straight from the system: only the pages in use count, and all go back at once when it is dropped."""
+    """Arrays laid one after another. `size` can be generous, since only the pages in use take memory."""
 
     def __init__(self, size: int) -> None:
         self._bytes, self._used = _reserve(size), 0
@@ -128,11 +127,4 @@ class _Arena:
 
 
 def _reserve(size: int) -> Array:
-    size = -(-size // 64) * 64 + 64
-    if size < 1 << 20:
-        return np.empty(size, np.uint8)
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    if size > 1 << 24 and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    return memory.reserve(-(-size // 64) * 64 + 64)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -13,6 +14,28 @@ from streambatch.errors import DataError, StorageError
 from streambatch.storage import patterns
 from streambatch.storage.address import Address
 from streambatch.storage.store import Listing, Stat, Store, cut_short, not_found, temporary_name
+
+
+class LocalFile:
+    """An open file that threads can read at once. It closes when the last of them lets go of it."""
+
+    def __init__(self, file: Address) -> None:
+        self._file = file
+        try:
+            self._descriptor = os.open(file.path, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            raise not_found(file) from None
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read_into(self, out: memoryview, start: int) -> None:
+        done = 0
+        try:
+            while done < len(out) and (count := os.preadv(self._descriptor, [out[done:]], start + done)):
+                done += count
+        except IsADirectoryError:
+            raise not_found(self._file) from None
+        if done < len(out):
+            raise cut_short(self._file, start + len(out))
 
 
 class LocalStore(Store):
@@ -35,18 +58,7 @@ class LocalStore(Store):
         return future
 
     def read_into(self, file: Address, out: memoryview, start: int) -> None:
-        try:
-            descriptor = os.open(file.path, os.O_RDONLY)
-            try:
-                done = 0
-                while done < len(out) and (count := os.preadv(descriptor, [out[done:]], start + done)):
-                    done += count
-            finally:
-                os.close(descriptor)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise not_found(file) from None
-        if done < len(out):
-            raise cut_short(file, start + len(out))
+        LocalFile(file).read_into(out, start)
 
     def open(self, file: Address) -> BinaryIO:
         self.stat(file)  # Opening a pipe would wait for its writer.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, BinaryIO
 
 from streambatch.storage.address import Address
-from streambatch.storage.local import LocalStore
+from streambatch.storage.local import LocalFile, LocalStore
 from streambatch.storage.store import Stat, Store
 
 _LOCAL = LocalStore()
@@ -81,6 +81,10 @@ class Location:
         """Fill `out` with the bytes from `start` on."""
         if out.nbytes:
             self._store().read_into(self._address, out.cast("B"), _checked(start, None)[0])
+
+    def local_file(self) -> LocalFile:
+        """This local file, kept open for many reads."""
+        return LocalFile(self._address)
 
     def open(self) -> BinaryIO:
         """A seekable file for reading, which reads at most a few megabytes ahead."""

@@ -1,0 +1,50 @@
+"""Large buffers, straight from the system, so that the C allocator neither hoards them nor keeps handing them back."""
+
+import mmap
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LARGE = 1 << 20
+_HUGE = 1 << 23
+_MOST_SPARE = 1 << 26
+
+_spare: deque[mmap.mmap] = deque(maxlen=8)
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    """Bytes of which only the pages in use take memory, and which all go back when the array is dropped."""
+    return np.empty(size, np.uint8) if size < _LARGE else np.frombuffer(_mapped(size), np.uint8)
+
+
+def borrow(size: int) -> NDArray[np.uint8]:
+    """Bytes that are used again once the array and its views are dropped: fresh pages cost as much as a copy."""
+    if not _LARGE <= size <= _MOST_SPARE:
+        return reserve(size)
+    array = np.frombuffer(memory := _spare_of(size) or _mapped(size + size // 4), np.uint8, size)
+    weakref.finalize(array, _spare.append, memory).atexit = False
+    return array
+
+
+def release_spare() -> None:
+    _spare.clear()
+
+
+def _spare_of(size: int) -> mmap.mmap | None:
+    for memory in sorted(_spare.copy(), key=len):
+        if size <= len(memory):
+            with suppress(ValueError, IndexError):  # another thread was quicker
+                _spare.remove(memory)
+                return memory
+    return None
+
+
+def _mapped(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if size >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
