@@ -45,22 +45,21 @@ def dtype_of(column: Ragged) -> np.dtype[Any]:
 
 def stack(column: Ragged, low: list[int], high: list[int], shape: list[int], fill: Any, left: bool) -> Array:
     """`[len(column), *shape]` in the dtype of `fill`. `low` and `high` are the least and greatest size on each axis."""
-    if isinstance(column, Arrays) and shape and low[1:] == shape[1:]:
+    by_first_axis = low[1:] == shape[1:]
+    if by_first_axis and isinstance(column, Arrays):
         out = _stack_at_once(column, low[0], high[0], shape, fill, left)
         if out is not None:
             return out
     out = np.empty((len(column), *shape), fill.dtype)
-    by_first_axis = bool(shape) and low[1:] == shape[1:]
-    if not by_first_axis and low != shape:
+    if not by_first_axis:
         out.fill(fill)
-    for row, array in enumerate(column.views()):
-        if not by_first_axis:
-            corner = (slice(n - k, n) if left else slice(k) for k, n in zip(array.shape, shape, strict=True))
-            out[(row, *corner)] = array
-        elif left:
-            out[row, : shape[0] - len(array)], out[row, shape[0] - len(array) :] = fill, array
+    elif low[0] < shape[0]:  # one fill for all rows, as wide as the shortest needs
+        out[:, slice(shape[0] - low[0]) if left else slice(low[0], None)] = fill
+    for row, array in zip(out, column.views(), strict=True):
+        if by_first_axis:
+            row[slice(shape[0] - len(array), None) if left else slice(len(array))] = array
         else:
-            out[row, : len(array)], out[row, len(array) :] = array, fill
+            row[tuple(slice(n - k, n) if left else slice(k) for k, n in zip(array.shape, shape, strict=True))] = array
     return out
 
 

@@ -1,7 +1,7 @@
 """The one interface that formats implement: list a shard's blocks, and turn blocks into columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
@@ -23,6 +23,15 @@ SEEKABLE = -1
 
 def checksum(data: bytes | bytearray | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(data)
+
+
+def checksum_of_parts(parts: Iterable[memoryview]) -> int:
+    """The checksum of the parts joined. Steps of 64 KB keep the GIL, which is quicker than handing it over."""
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        for start in range(0, len(part), 65_536):
+            digest.update(part[start : start + 65_536])
+    return digest.intdigest()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Fetches blocks, checks them, and has their format turn them into columns."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 from streambatch import formats, memory
 from streambatch.columns import Ints, Table
 from streambatch.errors import DataError
+from streambatch.formats import raw_frames
 from streambatch.formats.base import SEEKABLE, Block, Cursor, Decoding, Piece, Shard, checksum
 from streambatch.index.model import Index
 from streambatch.stats import Meter
@@ -59,17 +62,39 @@ class Request:
                 self._sources[number] = span.shard.location.fetch(span.start, span.stop)
 
     def table(self) -> Table:
-        reader = self._reader
-        free, pieces = memory.borrow(sum(span.stop - span.start for span in self._spans)), []
         try:
-            with reader.meter.timing("fetch"):
-                for number, span in enumerate(self._spans):
-                    out, free = free[: span.stop - span.start], free[span.stop - span.start :]
-                    pieces += self._receive(span, self._sources.get(number), out)
+            with self._reader.meter.timing("fetch"):
+                pieces = self._unframed() or self._stored()
         finally:
             self.cancel()
-        with reader.meter.timing("decode"):
-            return reader.format.decode(pieces)
+        with self._reader.meter.timing("decode"):
+            return self._reader.format.decode(pieces)
+
+    def _stored(self) -> list[Piece]:
+        free, pieces = memory.borrow(sum(span.stop - span.start for span in self._spans)), []
+        for number, span in enumerate(self._spans):
+            out, free = free[: span.stop - span.start], free[span.stop - span.start :]
+            pieces += self._receive(span, self._sources.get(number), out)
+        return pieces
+
+    def _unframed(self) -> list[Piece] | None:
+        """The blocks as plain pieces, if all are local frames of raw content. `_stored` reports any damage."""
+        blocks = [block for span in self._spans for block in span.blocks]
+        if self._sources or self._reader.cache or not all(map(raw_frames.may_be_one, blocks)):
+            return None
+        free, pieces = memory.borrow(sum(block.raw_size for block in blocks)), []
+        try:
+            for shard, spans in groupby(self._spans, lambda span: span.shard):
+                file, plain = self._reader.file(shard.location), replace(shard, compression=None)
+                for block in (block for span in spans for block in span.blocks):
+                    out, free = free[: block.raw_size], free[block.raw_size :]
+                    if shard.compression != "zstd" or not raw_frames.read_content(block, out.data, file.scatter):
+                        return None
+                    pieces.append(Piece(plain, block, out))
+        except FileNotFoundError:
+            return None
+        self._reader.meter.add("bytes_read", sum(block.size for block in blocks))
+        return pieces
 
     def cancel(self) -> None:
         sources, self._sources = self._sources, {}

@@ -87,12 +87,16 @@ class Crew:
             job.after, self._chains[key] = self._chains.get(key), job.done
         self._pool.submit(self._run, job)
 
-    def finish(self, jobs: list[Job]) -> None:
-        """Wait for jobs, doing those that no thread has begun: an extra thread would only fight over the GIL."""
+    def finish(self, jobs: list[Job], later: list[Job]) -> None:
+        """Wait for jobs, doing any that no thread has begun: an extra thread would only fight over the GIL."""
         for job in jobs:
             self._run(job)
             if job.done.done():
                 job.done.result()
+        for job in later:
+            if all(one.done.done() for one in jobs):
+                break
+            self._run(job)
         for job in jobs:
             job.done.result()
 
@@ -107,6 +111,8 @@ class Crew:
                 self._follow(job)
         except BaseException as error:
             job.done.set_exception(error)
+            if not isinstance(error, Exception):  # such as Ctrl-C on the consumer's own thread
+                raise
         else:
             job.done.set_result(None)
 

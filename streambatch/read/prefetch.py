@@ -95,7 +95,11 @@ class Prefetcher:
                 queue.append(self._start(load))
             if not queue:
                 return
-            self.crew.finish(queue[0].jobs)
+            # Work on a later load could hold up this one, so it is taken on only where it is brief.
+            brief = self.planner.on_demand and self.planner.is_local
+            later = [job for one in queue for job in one.jobs if brief and job.seekable]
+            self.crew.finish(queue[0].jobs, later)
+            del later
             yield queue[0].delivery()
             if len(queue) > 1:
                 queue[1].take_over(queue[0])

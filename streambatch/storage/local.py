@@ -27,13 +27,17 @@ class LocalFile:
             raise not_found(file) from None
         weakref.finalize(self, os.close, self._descriptor)
 
-    def read_into(self, out: memoryview, start: int) -> None:
-        done = 0
+    def scatter(self, parts: list[memoryview], start: int) -> int:
+        """One read into several buffers. Returns the number of bytes, which may fall short."""
         try:
-            while done < len(out) and (count := os.preadv(self._descriptor, [out[done:]], start + done)):
-                done += count
+            return os.preadv(self._descriptor, parts, start)
         except IsADirectoryError:
             raise not_found(self._file) from None
+
+    def read_into(self, out: memoryview, start: int) -> None:
+        done = 0
+        while done < len(out) and (count := self.scatter([out[done:]], start + done)):
+            done += count
         if done < len(out):
             raise cut_short(self._file, start + len(out))
 

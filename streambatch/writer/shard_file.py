@@ -3,7 +3,6 @@
 A background thread compresses blocks. It does nothing else, because each further step would wait for the GIL.
 """
 
-import struct
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -11,6 +10,7 @@ from contextlib import ExitStack, suppress
 import xxhash
 import zstandard
 
+from streambatch.formats import raw_frames
 from streambatch.formats.base import LARGE_RECORD, Block, Shard, checksum
 from streambatch.index.measure import Measurer
 from streambatch.index.store import ShardIndex
@@ -18,7 +18,6 @@ from streambatch.storage import Location
 from streambatch.writer.members import Drafted
 
 _WORTH_COMPRESSING = 0.85
-_RAW_BLOCK = 128 << 10
 _BACKLOG = 4 << 20
 _END_OF_TAR = bytes(1024)
 
@@ -88,19 +87,9 @@ class ShardFile:
         if self._compressor is None:
             return raw
         frame = self._compressor.compress(raw)
-        return frame if len(frame) <= _WORTH_COMPRESSING * len(raw) else _raw_frame(raw)
+        return frame if len(frame) <= _WORTH_COMPRESSING * len(raw) else raw_frames.frame(raw)
 
     def _write(self, data: bytes) -> None:
         self._file.write(data)
         self._digest.update(data)
         self._size += len(data)
-
-
-def _raw_frame(raw: bytes) -> bytes:
-    """A zstd frame that holds its content as it is, and so decodes at the speed of memory."""
-    parts: list[bytes | memoryview] = [struct.pack("<4sBBQ", b"\x28\xb5\x2f\xfd", 0xC0, 0x38, len(raw))]
-    for start in range(0, len(raw), _RAW_BLOCK):
-        piece = memoryview(raw)[start : start + _RAW_BLOCK]
-        last = start + _RAW_BLOCK >= len(raw)
-        parts += (len(piece) << 3 | last).to_bytes(3, "little"), piece
-    return b"".join(parts)
