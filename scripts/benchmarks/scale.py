@@ -63,13 +63,24 @@ def _measure(folder: Path, ranks: int, workers: int, bucketed: bool) -> list[flo
 
 
 def report(root: Path) -> Iterator[str]:
-    yield "| records | ranks x workers | `length` | `np.sort` | `len()` | first batch | resumed | resumed in epoch 1 | memory |"
-    yield "|---" * 9 + "|"
+    titles = [
+        "records",
+        "consumers",
+        "`length`",
+        "`np.sort`",
+        "`len()`",
+        "first batch",
+        "resumed",
+        "in epoch 1",
+        "memory",
+    ]
+    yield f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|"
     for records in (10**6, 10**7, 10**8):
         folder = _dataset(root, records)
         lengths = np.random.default_rng(0).lognormal(5, 0.9, records).round().clip(8, 2048).astype(np.int32)
         sort = min(_seconds(partial(np.sort, lengths)) for _ in range(3))
         for ranks, workers, bucketed in [(1, 1, True), (1024, 8, True), (1024, 8, False)]:
             *seconds, peak = alone(_measure, folder, ranks, workers, bucketed)
-            times = " | ".join(f"{value:.2f} s" for value in (sort, *seconds))
-            yield f"| {records:,} | {ranks} x {workers} | {'yes' if bucketed else 'no'} | {times} | {peak / 1e6:,.0f} MB |"
+            cells = [f"{records:,}", f"{ranks} x {workers}", "yes" if bucketed else "no"]
+            cells += [*(f"{value:.3f} s" for value in (sort, *seconds)), f"{peak / 1e6:,.0f} MB"]
+            yield f"| {' | '.join(cells)} |"

@@ -81,7 +81,7 @@ def torch_loader(root: Path, runs: int) -> Rates:
     folder = workload.files("streambatch")
 
     def epoch() -> Any:
-        return torch.utils.data.DataLoader(_stream(workload, folder), batch_size=None, num_workers=2)
+        return torch.utils.data.DataLoader(_stream(workload, folder), None, num_workers=2, prefetch_factor=8)
 
     return race(workload, runs, streambatch=epoch, **all_peers(workload, 2))
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from streambatch.arguments import listed
-from streambatch.collate.handover import as_bytes_if_small
+from streambatch.collate.handover import reduce_for_queue
 
 
 class Placement(NamedTuple):
@@ -146,4 +146,4 @@ def _refuse_second_batching(batches: Any, **_: Any) -> NoReturn:
 
 
 default_collate_fn_map[Batch] = _refuse_second_batching
-ForkingPickler.register(Batch, as_bytes_if_small)
+ForkingPickler.register(Batch, reduce_for_queue)

@@ -6,17 +6,18 @@ many batches travel in one piece of anonymous shared memory, which is used again
 
 import io
 import mmap
+import multiprocessing
 import os
 import pickle
 import tempfile
 import weakref
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import reduction
 from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from streambatch.columns import Array, as_tensor
 
@@ -31,10 +32,9 @@ _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 def as_array(tensor: torch.Tensor) -> tuple[Array, str | None]:
     """A tensor's data as numpy, and its dtype's name if numpy lacks it and holds the bits as unsigned integers."""
-    with suppress(RuntimeError, TypeError):
-        return tensor.numpy(), None  # much quicker than force=True
+    plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
     try:
-        return tensor.numpy(force=True), None
+        return tensor.numpy(force=not plain), None  # forcing is slow
     except TypeError:
         bits = tensor.detach().view(_UNSIGNED[tensor.element_size()])
         return bits.numpy(force=True), str(tensor.dtype).removeprefix("torch.")
@@ -61,21 +61,6 @@ def _dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> byte
     file = io.BytesIO()
     _Pickler(file, 5, buffer_callback=None if buffers is None else buffers.append).dump(value)
     return file.getvalue()
-
-
-def as_bytes_if_small(batch: Any) -> tuple[Any, ...]:
-    """How a `Batch` leaves a worker of torch's own loader: as one string of bytes, except for large tensors."""
-    large = {name: v for name, v in batch.items() if isinstance(v, torch.Tensor) and v.nbytes > _SMALL}
-    if large:
-        batch = batch.copy()
-        batch.update(dict.fromkeys(large))
-    return _with_large, (_dumps(batch), large)
-
-
-def _with_large(data: bytes, large: dict[str, torch.Tensor]) -> Any:
-    batch = pickle.loads(data)
-    batch.update(large)
-    return batch
 
 
 class _Slot:
@@ -113,6 +98,9 @@ class Parcel:
     number: int
     slot: _Slot | None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (self.pickled, self.spans, self.number, self.slot)
+
 
 class Outbox:
     """A worker's end."""
@@ -136,9 +124,11 @@ class Outbox:
             self._slots[number : number + 1] = [_Slot.of_size(2 * size)]
         slot = self._slots[number]
         slot.memory[0] = 1
-        out = np.frombuffer(slot.memory, np.uint8)
         for view, (start, stop) in zip(views, spans, strict=True):
-            out[start:stop] = view
+            if stop - start > _SMALL:  # numpy lets other threads run meanwhile
+                np.frombuffer(slot.memory, np.uint8)[start:stop] = view
+            else:
+                slot.memory[start:stop] = view
         return Parcel(pickled, spans, number, slot if fresh else None)
 
 
@@ -156,10 +146,14 @@ class Inbox:
         if parcel.number not in self._slots:
             return pickle.loads(parcel.pickled)
         memory = self._slots[parcel.number].memory
-        whole, lend = np.frombuffer(memory, np.uint8), len(self._lent) < _MOST_LENT
-        self._lent.add(parcel.number)
-        weakref.finalize(whole, _give_back, memory, self._lent, parcel.number, os.getpid())
-        buffers = [whole[a:b] if lend and b - a > _SMALL else whole[a:b].copy() for a, b in parcel.spans]
+        if len(self._lent) < _MOST_LENT and any(b - a > _SMALL for a, b in parcel.spans):
+            whole = np.frombuffer(memory, np.uint8)
+            self._lent.add(parcel.number)
+            weakref.finalize(whole, _give_back, memory, self._lent, parcel.number, os.getpid())
+            buffers: list[Any] = [whole[a:b] if b - a > _SMALL else whole[a:b].copy() for a, b in parcel.spans]
+        else:
+            view = memoryview(memory)
+            buffers, memory[0] = [bytearray(view[a:b]) for a, b in parcel.spans], 0
         return pickle.loads(parcel.pickled, buffers=buffers)
 
 
@@ -167,3 +161,28 @@ def _give_back(memory: mmap.mmap, lent: set[int], number: int, owner: int) -> No
     if os.getpid() == owner:  # a forked child that drops its copy of a batch must not free the parent's
         lent.discard(number)
         memory[0] = 0
+
+
+_outboxes: dict[int, Outbox] = {}
+_inboxes: dict[int, Inbox] = {}
+
+
+def reduce_for_queue(batch: Any) -> Any:
+    """How a `Batch` leaves a worker of torch's own loader: as a parcel of its own."""
+    if get_worker_info() is None:
+        return batch.__reduce__()
+    worker = os.getpid()
+    if worker not in _outboxes:
+        _outboxes[worker] = Outbox()
+    return _received, (worker, _outboxes[worker].pack(batch))
+
+
+def _received(worker: int, parcel: Parcel) -> Any:
+    inbox = _inboxes.get(worker)
+    if inbox is None:
+        inbox = Inbox()
+        for process in multiprocessing.active_children():
+            if process.pid == worker:  # the slots are kept for as long as torch keeps the worker
+                _inboxes[worker] = inbox
+                weakref.finalize(process, _inboxes.pop, worker, None)
+    return inbox.unpack(parcel)
