@@ -42,8 +42,8 @@ class Batch(dict[str, Any]):
     @cached_property
     def lengths(self) -> dict[str, torch.Tensor]:
         """The records' lengths before padding, for each array field and for the `length` field."""
-        lists = {**self._other_lengths, **{name: placed.lengths for name, placed in self._placements.items()}}
-        return {name: _tensor(lengths) for name, lengths in lists.items()}
+        others = {name: _tensor(lengths) for name, lengths in self._other_lengths.items()}
+        return others | {name: _tensor(placement.lengths) for name, placement in self._placements.items()}
 
     @cached_property
     def record_ids(self) -> torch.Tensor | None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -105,7 +105,7 @@ class Blocks:
     def of(cls, shards: Sequence[Sequence[Block]]) -> Self:
         table = [(number, *block) for number, blocks in enumerate(shards) for block in blocks]
         names = ("shard", *Block._fields)
-        dtypes = {name: np.uint64 if name == "checksum" else np.int64 for name in names}
+        dtypes: dict[str, Any] = {name: np.uint64 if name == "checksum" else np.int64 for name in names}
         return cls(**{name: np.array([row[i] for row in table], dtypes[name]) for i, name in enumerate(names)})
 
 

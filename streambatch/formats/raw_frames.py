@@ -28,11 +28,11 @@ def read_content(block: Block, out: memoryview, scatter: Callable[[list[memoryvi
 
     Returns whether the block is such a frame and matches its checksum.
     """
-    parts, raw = [], True
+    parts: list[memoryview] = []
     for start in range(0, len(out), _STEP):
         parts += memoryview(bytearray(3 if start else _HEADER.size + 3)), out[start : start + _STEP]
     if scatter(parts, block.offset) != block.size:
         return False
-    for framing, content in zip(parts[::2], parts[1::2], strict=True):
-        raw &= int.from_bytes(framing[-3:], "little") >> 1 == len(content) << 2
+    steps = zip(parts[::2], parts[1::2], strict=True)
+    raw = all(int.from_bytes(framing[-3:], "little") >> 1 == len(content) << 2 for framing, content in steps)
     return raw and parts[0][4] == 0xC0 and checksum_of_parts(parts) == block.checksum

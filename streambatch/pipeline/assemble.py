@@ -147,7 +147,7 @@ class Assembler:
     def _empty(self) -> Batch:
         """The batch for a step whose records were all skipped: the stored fields, with no rows."""
         fields: dict[str, Any] = {name: [] for name in self.fields}
-        placements = {}
+        placements: dict[str, Placement] = {}
         for name, field in self.fields.items():
             if field.dtype:
                 shape = [0, *(size or 0 for size in field.shape or ())]

@@ -96,7 +96,7 @@ class Rules:
             if limit < math.inf and not (stacked_only and measure.concat):
                 cost = self.cost(measure, length)
                 np.minimum(rows, limit // np.where(cost > 0, cost, min(1, limit)), out=rows)
-        return np.maximum(rows, 1).astype(np.int64)
+        return rows.clip(1).astype(np.int64)
 
 
 def plain_size(size: Any) -> Size:

@@ -51,7 +51,7 @@ class Subset:
         """How many records of each block are selected."""
         if isinstance(self.selection, range):
             before: Ints = -((self.selection.start - self.block_edges) // self.selection.step)
-            return np.diff(np.clip(before, 0, len(self)))
+            return np.diff(before.clip(0, len(self))).astype(np.int64)
         return np.diff(np.searchsorted(self.selection.array, self.block_edges.astype(self.selection.array.dtype)))
 
     def select(self, column: Array) -> Array:

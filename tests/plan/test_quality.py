@@ -112,13 +112,13 @@ def test_chains_are_read_front_to_back_and_several_at_once():
 
 
 PINNED = [
-    (16, {}, ""),
-    (16, {"buckets": "exact"}, ""),
-    ((5, 9, 30), {}, ""),
-    (TokenBudget(900), {}, ""),
-    (TokenBudget(900), {"buckets": None, "lanes": 4}, ""),
-    (Pack(256, rows=2), {}, ""),
-    (TokenBudget(900), {"sources": [1500, 500], "recipe": Recipe((1, 2), 1800, True)}, ""),
+    (16, {}, "843e6ae9ae45"),
+    (16, {"buckets": "exact"}, "7c32393463d1"),
+    ((5, 9, 30), {}, "8edc1a842f83"),
+    (TokenBudget(900), {}, "08740b30b3f6"),
+    (TokenBudget(900), {"buckets": None, "lanes": 4}, "d12f203cd259"),
+    (Pack(256, rows=2), {}, "4b1706036376"),
+    (TokenBudget(900), {"sources": [1500, 500], "recipe": Recipe((1, 2), 1800, True)}, "c8f2a8fbb8f6"),
 ]
 
 
