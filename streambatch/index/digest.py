@@ -1,45 +1,61 @@
-"""A name for a function that changes with what the function does, and is the same in every process."""
+"""Names for functions that change with what the function does, and are the same in every process.
 
-import io
+Pickle alone names a function without saying what it does. Here the user's own functions and classes count by their
+code, defaults, closures and the globals they use. Installed libraries count by name only.
+"""
+
+import copyreg
+import os
 import pickle
-import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import xxhash
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
 
 
 def function_digest(function: Callable[..., Any]) -> str:
-    """Hash the code, and the values and the user's other functions that it refers to.
-
-    Installed libraries count by name only, and files that the function opens do not count.
-    """
-    return xxhash.xxh3_128_hexdigest(_described(function, []))
+    """For results that are also tried out. Files do not count, and what cannot be pickled counts by its type."""
+    return _digest(function, [], strict=False)
 
 
-def _described(value: Any, seen: list[Any]) -> bytes:
-    out = io.BytesIO()
-    _Describer(out, seen).dump(value)
-    return out.getvalue()
+def strict_digest(value: Any) -> str:
+    """For results that are taken on trust. A local file's path stands for its size and time too, and a value that
+    cannot be pickled never matches."""
+    try:
+        return _digest(value, [], strict=True)
+    except Exception:  # Objects raise what they like when they cannot be pickled.
+        return os.urandom(16).hex()
+
+
+def _digest(value: Any, seen: list[Any], strict: bool) -> str:
+    digest = xxhash.xxh3_128()
+    _Describer(SimpleNamespace(write=digest.update), seen, strict).dump(value)
+    return digest.hexdigest()
 
 
 class _Describer(pickle.Pickler):
     """Pickles what pickle can, and describes the rest. Nothing ever loads the result."""
 
-    def __init__(self, out: io.BytesIO, seen: list[Any]) -> None:
+    def __init__(self, out: Any, seen: list[Any], strict: bool) -> None:
         super().__init__(out, protocol=4)
-        self._seen = seen
+        self._seen, self._strict = seen, strict
 
     def persistent_id(self, value: Any) -> Any:
+        if self._strict and isinstance(value, str | os.PathLike) and os.path.isfile(value):
+            status = os.stat(value)
+            return os.fsencode(os.path.abspath(value)), status.st_size, status.st_mtime_ns
         if type(value) is str:  # Equal strings are one object in one process and several in another.
             return value.encode("utf-8", "surrogatepass")
         if type(value) in (set, frozenset):
-            return sorted(_described(item, list(self._seen)) for item in value)
+            return sorted(_digest(item, list(self._seen), self._strict) for item in value)
         return None
 
     def reducer_override(self, value: Any) -> Any:
@@ -57,13 +73,16 @@ class _Describer(pickle.Pickler):
             return tuple, ([value.__wrapped__],)
         if isinstance(value, staticmethod | classmethod | property):
             return tuple, ([value.fget if isinstance(value, property) else value.__func__],)
-        return _reduced(value)
+        if isinstance(value, MethodType):
+            return tuple, ([value.__func__, value.__self__],)
+        return self._reduced(value)
 
     def _definition(self, value: FunctionType | type | ModuleType) -> Any:
         if isinstance(value, ModuleType):
-            return None
+            return getattr(value, "__file__", None) if self._strict and not _is_installed(value) else None
         if isinstance(value, type):
-            if value.__module__ != "__main__" and _is_installed(sys.modules.get(value.__module__)):
+            module = sys.modules.get(value.__module__)
+            if module and value.__module__ != "__main__" and _is_installed(module):
                 return value.__module__
             return value.__bases__, [pair for pair in vars(value).items() if not _is_plumbing(*pair)]
         cells = [_contents(cell) for cell in value.__closure__ or ()]
@@ -71,30 +90,37 @@ class _Describer(pickle.Pickler):
             return value.__module__, cells
         names = sorted(set(_names(value.__code__)))
         used = [value.__globals__[name] for name in names if name in value.__globals__]
-        modules = [module for module in used + cells if isinstance(module, ModuleType) and not _is_installed(module)]
-        used += [vars(module)[name] for module in modules for name in names if name in vars(module)]
-        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
+        return value.__code__, value.__defaults__, value.__kwdefaults__, _with_attributes(cells + used, names)
+
+    def _reduced(self, value: Any) -> Any:
+        """How pickle would take an object apart. It cannot do that with a lock, say, or an open file."""
+        reduce = copyreg.dispatch_table.get(type(value))
+        try:
+            parts = reduce(value) if reduce else value.__reduce_ex__(4)
+        except Exception:
+            if self._strict:
+                raise
+            return tuple, ([type(value)],)
+        if isinstance(parts, str):
+            return tuple, ([parts],)
+        # As state, so that an object may refer to itself.
+        return tuple, (), [list(part) if isinstance(part, Iterator) else part for part in parts]
 
 
-def _reduced(value: Any) -> Any:
-    """How pickle would take an object apart, or just its type if it cannot: a lock, say, or an open file."""
-    if isinstance(value, re.Pattern):
-        return tuple, ([value.pattern, value.flags],)
-    if isinstance(value, MethodType):
-        return tuple, ([value.__func__, value.__self__],)
-    try:
-        parts = value.__reduce_ex__(4)
-    except Exception:
-        return tuple, ([type(value)],)
-    if isinstance(parts, str):
-        return tuple, ([parts],)
-    # As state, so that an object may refer to itself.
-    return tuple, (), [list(part) if isinstance(part, Iterator) else part for part in parts]
+def _with_attributes(values: list[Any], names: list[str]) -> list[Any]:
+    """Add what `names` may reach through the user's modules, as in `package.module.helper`."""
+    modules: set[ModuleType] = set()
+    for value in values:
+        if isinstance(value, ModuleType) and value not in modules and not _is_installed(value):
+            modules.add(value)
+            values.extend(vars(value)[name] for name in names if name in vars(value))
+    return values
 
 
-def _is_installed(module: ModuleType | None) -> bool:
-    file = getattr(module, "__file__", None)
-    return file.startswith(_INSTALLED) if file else getattr(module, "__name__", "") != "__main__"
+def _is_installed(module: ModuleType) -> bool:
+    """A folder without `__init__.py` is a module that has a path but no file."""
+    place = getattr(module, "__file__", None) or next(iter(vars(module).get("__path__", ())), None)
+    return place.startswith(_INSTALLED) if place else module.__name__ != "__main__"
 
 
 def _is_plumbing(name: str, value: Any) -> bool:

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeVar
 
 from tqdm import tqdm
 
+from streambatch.index.digest import strict_digest
 from streambatch.storage import Location, Stat
-from streambatch.writer.origin import digest
 from streambatch.writer.output import Output
 from streambatch.writer.parts import commit_parts, load_parts, part_name
 from streambatch.writer.shard_writer import ShardWriter, checked_layout
@@ -56,8 +56,8 @@ def write_parts(
     layout: Mapping[str, Any],
 ) -> int:
     """Call `fill` for every input that has no finished part made by the same `recipe`, then commit."""
-    job = digest((recipe, checked_layout(**layout)))
-    origins = {part_name(number): digest((job, item, _folder_stamp(item))) for number, item in enumerate(inputs)}
+    job = strict_digest((recipe, checked_layout(**layout)))
+    origins = {part_name(n): strict_digest((job, item, _folder_stamp(item))) for n, item in enumerate(inputs)}
     finished = _finished(Output(folder, overwrite, append), origins)
     tasks = [
         partial(_write_part, folder, name, origin, layout, fill, item)

@@ -202,6 +202,15 @@ def test_the_digest_follows_partials_closures_and_methods():
     assert digests(1) == digests(1) and not set(digests(1)) & set(digests(2))
 
 
+def test_the_digest_follows_a_helper_inside_a_package(tmp_path, monkeypatch):
+    put(tmp_path / "my_package" / "text.py", b"CAP = 1\ndef helper(record): return CAP")
+    monkeypatch.syspath_prepend(tmp_path)
+    program = "import my_package.text\ndef count(record): return my_package.text.helper(record)"
+    before = digest_of(program)
+    sys.modules["my_package.text"].CAP = 2
+    assert digest_of(program) != before
+
+
 def test_the_digest_is_the_same_in_another_process():
     program = f"{MODULE}\nfrom streambatch.index.digest import function_digest\nprint(function_digest(count))"
     output = subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "PYTHONHASHSEED": "5"})

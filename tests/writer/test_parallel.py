@@ -9,7 +9,7 @@ import writing_tasks as tasks
 from written import ids_in, index_of, read_back, stray_files
 
 import streambatch as sb
-from streambatch.writer.origin import digest
+from streambatch.index.digest import strict_digest as digest
 
 EXPECTED = [record["id"] for item in range(5) for record in tasks.ids(item)]
 
