@@ -8,13 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
 import xxhash
 
+from streambatch.columns import Array
 from streambatch.errors import DataError
 from streambatch.formats.base import Shard
 from streambatch.index import store, work
 from streambatch.index.discover import File, find, one_dataset
 from streambatch.index.manifest import VERSION, reporting_damage, typed
+from streambatch.index.measure import SHORT_TEXT
+from streambatch.index.merge import Measure
 from streambatch.index.scan import reads_audio, scan_file
 from streambatch.index.store import ShardIndex
 from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_section
@@ -103,9 +107,48 @@ def _reusable(folder: Location, names: Iterable[str], wanted: set[_Key]) -> dict
             index = store.load(folder, name)
             keys = list(_keys(index))
             if wanted.intersection(keys).difference(known):
-                pairs = zip(keys, store.shard_indexes(index), strict=True)
-                known |= {key: one for key, one in pairs if key in wanted}
+                known |= _survivors(dict(zip(keys, store.shard_indexes(index), strict=True)), wanted)
     return known
+
+
+def _survivors(shards: Mapping[_Key, ShardIndex], wanted: set[_Key]) -> dict[_Key, ShardIndex]:
+    """The wanted shards without traces of the others, or none if those cost them a column that they could have."""
+    kept = {key: one for key, one in shards.items() if key in wanted}
+    if len(kept) == len(shards):
+        return kept
+    for measure, data in next(iter(kept.values())).columns.items():
+        if data is None and measure.of == "value":
+            before, after = (_obstacle(ones.values(), measure.path) for ones in (shards, kept))
+            if before != after:
+                return {}
+    return {key: replace(one, columns=dict(_own_columns(one))) for key, one in kept.items()}
+
+
+def _obstacle(shards: Iterable[ShardIndex], path: tuple[str, ...]) -> str | None:
+    """What keeps the values at `path` out of an index, as far as their lengths tell."""
+    has_text = has_others = False
+    for one in shards:
+        sizes, draft = one.columns.get(Measure(path, 0)), one.fields.get(path[0])
+        if sizes is not None and draft:
+            if (sizes > SHORT_TEXT).any():
+                return "long text"
+            has_text |= not np.isnan(sizes).all()
+            has_others |= draft.kind != "text" and bool(np.isnan(sizes).any())
+    return "text among numbers" if has_text and has_others else None
+
+
+def _own_columns(one: ShardIndex) -> Iterator[tuple[Measure, Array | None]]:
+    """Undo the NaNs and floats that a column got because other shards lacked it."""
+    for measure, data in one.columns.items():
+        draft = one.fields.get(measure.path[0])
+        if draft is None:
+            continue
+        if data is not None and data.dtype.kind == "f" and not np.isnan(data).any():
+            if draft.dtype == "bool" and measure.of == "value":
+                data = data.astype(bool)
+            elif measure.of != "value" or draft.dtype in ("int", "bigint"):
+                data = data.astype(np.int64)
+        yield measure, data
 
 
 def source_notes(folder: Location, names: Sequence[Location]) -> list[str]:

@@ -52,6 +52,33 @@ def test_only_added_and_changed_shards_are_read_again(data, scanned):
     assert first.lengths("text").tolist() == [2, 4, 6]
 
 
+@pytest.mark.parametrize("bad", [{"d": "n/a"}, {"lang": "x" * 99}, {"lang": 7}, {"m": {"d": "n/a"}}, {"other": 1}])
+def test_a_shard_that_was_mended_leaves_no_trace(tmp_path, bad):
+    good = {"d": 2, "lang": "en", "ok": True, "m": {"d": 0.5}, "text": "a" * 99}
+    put(tmp_path / "data" / "0.jsonl", [good])
+    for record in (bad, good):
+        put(tmp_path / "data" / "1.jsonl", [record])
+        index = open_index(tmp_path / "data")
+    fresh = build_index(tmp_path / "data", tmp_path / "fresh")
+    assert index.manifest.columns == fresh.manifest.columns
+    assert index.lengths("d").tolist() == [2, 2] and index.values("ok").dtype == bool
+
+
+def test_text_that_some_records_lack_is_indexed_again_once_the_numbers_have_gone(data):
+    put(data / "3.jsonl", [{"text": None}, {"text": "b"}])
+    odd = put(data / "4.jsonl", [{"text": 4}])
+    open_index(data)
+    odd.unlink()
+    assert open_index(data).values("text").tolist()[3:] == [None, "b"]
+
+
+def test_long_text_is_no_reason_to_read_other_shards_again(data, scanned):
+    put(data / "0.jsonl", [{"text": "a" * 99}])
+    open_index(data)
+    put(data / "1.jsonl", [{"text": "b" * 99}])
+    assert open_index(data).lengths("text").tolist() == [99, 99, 6] and scanned[3:] == ["1.jsonl"]
+
+
 def test_a_failed_build_keeps_what_it_finished(data, scanned):
     put(data / "2.jsonl", b"oops")
     with pytest.raises(DataError, match=r"2\.jsonl, line 1"):
