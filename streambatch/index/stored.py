@@ -12,6 +12,7 @@ from streambatch.columns import Array
 from streambatch.errors import DataError
 from streambatch.formats.base import Field, Shard, checksum
 from streambatch.index.manifest import Manifest, Section, reporting_damage, require
+from streambatch.index.measure import SHORT_TEXT
 from streambatch.index.merge import NO_TEXT, Measure, narrowest
 from streambatch.index.model import Index
 from streambatch.storage import Location
@@ -66,6 +67,12 @@ class StoredIndex(Index):
             data = np.full(self.manifest.records, size, narrowest(0, size))
         else:
             data = self.column(measure)
+        if self._mixes_numbers_and_text(measure, data):
+            raise ValueError(
+                f"{name!r} is a number in some records and text in others, such as record "
+                f"{np.isnan(data).argmin()}, so it has no one length; write all as numbers or null, or give a "
+                "function in Records(lengths=...)"
+            )
         if field and field.optional and measure.of != 0:
             return np.where(np.isnan(self.lengths(name)), np.nan, data)
         return data
@@ -124,6 +131,13 @@ class StoredIndex(Index):
         if not -from_end <= axis < axes:
             raise ValueError(f"{name!r} has no axis {axis}; choose one from 0 to {axes - 1}")
         return measure
+
+    def _mixes_numbers_and_text(self, measure: Measure, sizes: Array) -> bool:
+        """Short text has its values kept unless there are numbers among it, which have no sizes."""
+        lost = self.manifest.columns.get(Measure(measure.path, "value"), True) is None
+        if not (lost and measure.of == 0 and self.fields[measure.path[0]].kind == "json"):
+            return False
+        return bool(np.isnan(sizes).any() and not (sizes > SHORT_TEXT).any())
 
     def _choices(self) -> str:
         lengths = listed(self.length_names()) or "none"

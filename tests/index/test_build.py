@@ -72,6 +72,13 @@ def test_text_that_some_records_lack_is_indexed_again_once_the_numbers_have_gone
     assert open_index(data).values("text").tolist()[3:] == [None, "b"]
 
 
+@pytest.mark.parametrize("name", ["duration", "meta.duration"])
+def test_text_among_numbers_is_not_taken_for_their_length(tmp_path, name):
+    file = put(tmp_path / "a.jsonl", [{"duration": d, "meta": {"duration": d}} for d in (1.5, None, "2.5", 7)])
+    with pytest.raises(ValueError, match="a number in some records and text in others, such as record 2"):
+        open_index(file).lengths(name)
+
+
 def test_long_text_is_no_reason_to_read_other_shards_again(data, scanned):
     put(data / "0.jsonl", [{"text": "a" * 99}])
     open_index(data)
