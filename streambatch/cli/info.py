@@ -71,6 +71,8 @@ def _spread(index: "Index", name: str, axis: int = 0) -> dict[str, Any]:
         raise _NoLength(str(error)) from None
     if values.dtype.kind == "f":
         values = values[abs(values) < float("inf")]
+        if (abs(values) < 2**32).all() and not (values % 1).any():  # floats only to make room for NaN
+            values = values.astype("int64")
     if not len(values):
         raise _NoLength(f"no record has a length in {name!r}")
     return {
@@ -79,6 +81,7 @@ def _spread(index: "Index", name: str, axis: int = 0) -> dict[str, Any]:
         "mean": values.mean().item(),
         "max": values.max().item(),
         "total": values.sum().item(),
+        "missing": int(index.blocks.records.sum()) - len(values),
         "histogram": [{"low": low, "high": high, "records": count} for low, high, count in count_bins(values)],
     }
 
@@ -99,6 +102,7 @@ def _text(index: "Index", report: dict[str, Any]) -> str:
     ]
     for name, spread in report["lengths"].items():
         figures = ", ".join(f"{key} {number_text(spread[key])}" for key in ("min", "mean", "max", "total"))
+        figures += f", missing in {spread['missing']:,}" if spread["missing"] else ""
         axis = f" (axis {spread['axis']})" if spread["axis"] else ""
         bins = [(one["low"], one["high"], one["records"]) for one in spread["histogram"]]
         lines += "", f"length of {printable(name)}{axis}: {figures}", draw_bins(bins)

@@ -180,6 +180,14 @@ def test_info():
     assert "float32 array [2, *]" in text and "19 - 20  ###" in text and "\\x1b[2J" in text
 
 
+def test_info_on_lengths_that_some_records_lack():
+    save_lines("in.jsonl", [{"ids": [1, 2]}, {"ids": []}, {"ids": None}, {}, {"ids": [1] * 5}])
+    text = run("info", "in.jsonl")
+    assert "total 7, missing in 2" in text and "0 - 1  #" in text
+    spread = json.loads(run("info", "in.jsonl", "--json"))["lengths"]["ids"]
+    assert repr([spread[key] for key in ("min", "max", "missing")]) == "[0, 5, 2]"
+
+
 @pytest.mark.parametrize("values", [[5], [0, 255], [1, 2, 2], [0.5, 1.5, 9.0], list(range(33))])
 def test_bins_hold_what_they_say(values):
     bins = count_bins(np.array(values, "u1" if isinstance(values[0], int) else "f8"))
