@@ -9,8 +9,7 @@ from streambatch.cli.common import storage_options_option
 
 
 @click.command(short_help="Turn JSON Lines, text, tars or Parquet into a dataset.")
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.argument("output")
+@click.argument("paths", metavar="INPUT... OUTPUT", nargs=-1, required=True)
 @click.option("--tokenizer", metavar="bytes|NAME_OR_FILE", help="Add a 'tokens' field made with this tokenizer.")
 @click.option(
     "--text-field", multiple=True, help="The field to tokenise; several are joined by newlines.  [default: text]"
@@ -24,8 +23,7 @@ from streambatch.cli.common import storage_options_option
 @click.option("--append", is_flag=True, help="Add to the dataset at OUTPUT.")
 @storage_options_option
 def write(
-    inputs: tuple[str, ...],
-    output: str,
+    paths: tuple[str, ...],
     tokenizer: str | None,
     text_field: tuple[str, ...],
     fields: tuple[str, ...],
@@ -38,6 +36,9 @@ def write(
     storage_options: dict[str, Any] | None,
 ) -> None:
     """Write the records of INPUT (files, folders or patterns) as a dataset in the folder OUTPUT."""
+    *inputs, output = paths
+    if not inputs:
+        raise click.UsageError("Missing argument 'OUTPUT', the folder to write to.")
     if text_field and tokenizer is None:
         raise click.UsageError("--text-field has no effect without --tokenizer.")
     if overwrite and append:

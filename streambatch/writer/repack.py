@@ -25,7 +25,7 @@ from streambatch.writer.convert import binary_structs, converter
 from streambatch.writer.output import Output
 from streambatch.writer.parallel import write_parts
 from streambatch.writer.shard_writer import ShardWriter, checked_layout
-from streambatch.writer.tokens import Tokens
+from streambatch.writer.tokens import TOKENS, Tokens
 
 
 def repack(
@@ -48,9 +48,12 @@ def repack(
     _check_apart(folder, [shard.location for shard in index.shards])
     for name in fields or ():
         one_of("--field", name, index.fields)
-    names = [name for name in index.fields if name != KEY and (fields is None or name in fields)]
+    kept = [name for name in index.fields if name != KEY and (fields is None or name in fields)]
     if tokens:
-        tokens.check({name: index.fields[name] for name in names})
+        tokens.check(index.fields, kept)
+    names = list(dict.fromkeys([*kept, *(tokens.text_fields if tokens else ())]))
+    if not names:
+        raise ValueError("the records of the input have no fields; check that it is the right one")
     has_keys = index.format in (OWN_FORMAT, "webdataset") or KEY in index.fields
     records = Records(
         inputs,
@@ -58,7 +61,9 @@ def repack(
         decode=index.format != "webdataset",
         storage_options=folder.storage_options,
     )
-    job = _Job(records, names, binary_structs(index), tokens, previous.manifest.records if previous else 0)
+    first_key = previous.manifest.records if previous else 0
+    dropped = [name for name in names if name not in (*kept, TOKENS)]
+    job = _Job(records, names, dropped, binary_structs(index), tokens, first_key)
     if jobs == 1:
         options = {"overwrite": overwrite, "append": append, "storage_options": folder.storage_options, **layout}
         with (
@@ -67,7 +72,7 @@ def repack(
         ):
             job.copy(writer, range(len(records)), bar.update)
     else:
-        recipe = records.index.fingerprint, names, tokens, job.first_key
+        recipe = records.index.fingerprint, kept, tokens, first_key
         with _pool(jobs, job) as pool:
             write_parts(
                 folder, _copy, _runs(records.index.blocks, jobs, shard_size), recipe, pool, overwrite, append, layout
@@ -83,6 +88,7 @@ def _pool(jobs: int, job: "_Job | None" = None) -> ProcessPoolExecutor:
 class _Job:
     records: Records
     names: list[str]
+    only_tokenised: list[str]
     structs: dict[str, list[str]]
     tokens: Tokens | None
     first_key: int
@@ -97,11 +103,21 @@ class _Job:
                 record = convert(found)
                 if self.tokens:
                     self.tokens.add_to(record)
+                for name in self.only_tokenised:
+                    del record[name]
                 writer.write({KEY: key, **record})
             except (TypeError, ValueError) as error:
-                raise ValueError(f"record {position} of the input cannot be copied: {error}") from None
+                cause = error.__cause__ if type(error.__cause__) is type(error) else error
+                raise ValueError(f"{self._describe(position)} cannot be copied: {cause}") from None
             last_key = key
             report()
+
+    def _describe(self, position: int) -> str:
+        """Count from 1 within a file, which gives the line's number where no line is blank."""
+        index = self.records.index
+        shard = index.blocks.shard.item(index.blocks.records.cumsum().searchsorted(position, "right"))
+        before = index.blocks.records[index.blocks.shard < shard].sum()
+        return f"record number {position - before + 1:,} of {index.shards[shard].location}"
 
 
 _job: _Job

@@ -68,7 +68,7 @@ class ShardWriter:
         except (TypeError, ValueError) as error:
             which = f" of part {self._part!r}" if self._part else ""
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"record {self._count}{which} for {self._folder}: {error}") from None
+            raise kind(f"record {self._count}{which} for {self._folder}: {error}") from error
         try:
             if self._shard and self._shard.raw_size + len(data) > self._shard_size:
                 self.end_shard()

@@ -8,7 +8,7 @@ import numpy as np
 
 from streambatch.arguments import import_extra, listed, suggestion
 from streambatch.formats.base import Field
-from streambatch.index.schema import TEXT, describe
+from streambatch.index.schema import describe
 from streambatch.writer.values import utf8
 
 TOKENS = "tokens"
@@ -19,24 +19,24 @@ class Tokens:
 
     def __init__(self, tokenizer: str, text_fields: Sequence[str]) -> None:
         self._tokenizer = None if tokenizer == "bytes" else _load(tokenizer)
-        self._text_fields = text_fields
+        self.text_fields = text_fields
 
-    def check(self, fields: Mapping[str, Field]) -> None:
-        if TOKENS in fields:
+    def check(self, fields: Mapping[str, Field], kept: Sequence[str]) -> None:
+        if TOKENS in kept:
             raise ValueError(
                 f"the input already has a field {TOKENS!r}; leave it out by naming the others with --field"
             )
-        texts = [name for name, field in fields.items() if field == TEXT]
-        for name in self._text_fields:
+        texts = [name for name, field in fields.items() if field.kind == "text"]
+        for name in self.text_fields:
             if name not in texts:
-                problem = f"is {describe(fields[name])}, not text in every record" if name in fields else "is not there"
-                raise ValueError(
-                    f"the field {name!r} {problem}; choose --text-field from {listed(texts) or 'none'}"
-                    + suggestion(name, texts)
-                )
+                problem = f"is {describe(fields[name])}, not text" if name in fields else "is not there"
+                remedy = f"choose --text-field from {listed(texts)}" if texts else "the input has no field of text"
+                raise ValueError(f"the field {name!r} {problem}; {remedy}{suggestion(name, texts)}")
 
     def add_to(self, record: dict[str, Any]) -> None:
-        text = "\n".join(record[name] for name in self._text_fields)
+        if missing := [name for name in self.text_fields if record[name] is None]:
+            raise ValueError(f"it has no {missing[0]!r} to tokenise; give it text, even if empty, or remove the record")
+        text = "\n".join(record[name] for name in self.text_fields)
         try:
             data = utf8(text)
         except ValueError as error:

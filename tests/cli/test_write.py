@@ -128,6 +128,23 @@ def test_a_tokenizer_file_never_cuts_or_pads(tmp_path):
     assert "cannot be loaded" in refusal("write", "in.txt", "other", "--tokenizer", "missing.json")
 
 
+@pytest.mark.parametrize("name", ["text", "tokens"])
+def test_the_text_that_is_tokenised_need_not_be_kept(name):
+    save_lines("in.jsonl", [{"id": 1, name: "ab"}])
+    run("write", "in.jsonl", "out", "--tokenizer", "bytes", "--text-field", name, "--field", "id")
+    assert same(read_back("out"), [{"id": 1, "tokens": np.array([97, 98], "i4")}])
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"), [({"id": 1}, "it has no 'text'"), ({"text": "", "id": "\ud83d"}, "field 'id' has the lone")]
+)
+def test_a_record_that_cannot_be_written_is_named_by_its_file(tmp_path, record, cause):
+    save_lines("a.jsonl", [{"text": "a"}] * 3)
+    save_lines("b.jsonl", [{"text": "b"}, record])
+    line = refusal("write", "a.jsonl", "b.jsonl", "out", "--tokenizer", "bytes")
+    assert f"record number 2 of {tmp_path}/b.jsonl cannot be copied: {cause}" in line
+
+
 def test_overwrite_and_append():
     save_lines("in.jsonl", [{"a": 1}])
     run("write", "in.jsonl", "out")
@@ -142,7 +159,7 @@ def test_overwrite_and_append():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("write d/in.jsonl", "Missing argument"),
+        ("write d/in.jsonl", "Missing argument 'OUTPUT'"),
         ("write d/in.jsonl d --overwrite", "holds the input"),
         ("write */in.jsonl d --overwrite", "holds the input"),
         ("write d d/out", "part of the input"),
