@@ -67,7 +67,7 @@ class Assembler:
         plain = all(isinstance(column, Arrays | Scalars) for column in table.values()) and len(table) == len(
             self.fields
         )
-        whole = len(ids) == len(delivery.places) and not self.shaper.splits
+        whole = len(ids) == len(delivery.places) and not self.rules.splits
         return plain and whole and not self.decoder.widens(source)
 
     def _batches(self, delivery: Delivery, epoch: int, meter: Meter) -> Iterator[Any]:

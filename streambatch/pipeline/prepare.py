@@ -122,6 +122,6 @@ def _runs(parts: Sequence[Subset], first: int, rules: Rules) -> Runs:
         columns.append((counts, sizes, np.where(seekable, -1, chains + chains_before), alone))
         chains_before += len(blocks)
     counts, sizes, chains, alone = map(np.concatenate, zip(*columns, strict=True))
-    return Runs.of(
-        first, counts, sizes, chains, alone, rules.buffer_size, bool(rules.measures) and rules.buckets is not None
-    )
+    # A record that is split lies in many batches, and fetching it for each would read it many times.
+    may_wait = bool(rules.measures) and rules.buckets is not None and not rules.splits
+    return Runs.of(first, counts, sizes, chains, alone, rules.buffer_size, may_wait)

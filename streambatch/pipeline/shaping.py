@@ -40,7 +40,6 @@ class Shaper:
     ) -> None:
         self.rules, self.catalog = rules, catalog
         self.pack = rules.size if isinstance(rules.size, Pack) else None
-        self.splits = self.pack is not None and rules.measures[0].longest > self.pack.length
         shapes = {name: field.shape for name, field in fields.items() if field.kind == "array" and field.shape}
         varying = {name: shape.index(None) for name, shape in shapes.items() if None in shape}
         named = {measure.field: measure.axis for measure in rules.measures}

@@ -34,12 +34,15 @@ class Runs:
     on_demand: bool
 
     @classmethod
-    def of(cls, first: int, counts: Ints, sizes: Ints, chains: Ints, alone: Ints, buffer: int, sorts: bool) -> Self:
-        """Make runs from each block's selected records and bytes. `alone` marks blocks of one large record."""
+    def of(cls, first: int, counts: Ints, sizes: Ints, chains: Ints, alone: Ints, buffer: int, may_wait: bool) -> Self:
+        """Make runs from each block's selected records and bytes.
+
+        `alone` marks blocks of one large record, and `may_wait` allows fetching those only when their batch is due.
+        """
         counts, sizes, chains, alone = (values[counts > 0] for values in (counts, sizes, chains, alone))
         edges, alone, total = first + edges_of(counts), alone.astype(bool), int(sizes.sum())
         too_few_to_bucket = buffer * len(sizes) < total * ON_DEMAND_RECORDS // 4
-        if sorts and too_few_to_bucket and int(sizes[alone].sum()) * 10 >= total * 9:
+        if may_wait and too_few_to_bucket and int(sizes[alone].sum()) * 10 >= total * 9:
             weights = np.where(alone, np.minimum(sizes, max(1, buffer // ON_DEMAND_RECORDS)), sizes)
             return cls(edges, weights, chains, True)
         # Neighbouring large records are drawn together, so that one request fetches them.
@@ -174,7 +177,7 @@ class Buffers:
         if list(self.spans) == [(0, supply.runs.records)]:
             taken, weights = supply.cycle(0).edges, supply.cycle(0).weight_before
         else:
-            steps = 32 * (int(self._weight(np.array([self.records]))[0]) // supply.buffer + 1)
+            steps = min(32 * (int(self._weight(np.array([self.records]))[0]) // supply.buffer + 1), self.records)
             taken = np.array([self.records * step // steps for step in range(steps + 1)])
             weights = self._weight(taken)
         total = int(weights[-1])

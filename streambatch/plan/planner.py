@@ -132,7 +132,7 @@ class Planner:
     def _most_batches(self) -> int:
         """One per record, or per piece of a record."""
         size, records = self.rules.size, self.catalog.epoch_size
-        if not isinstance(size, Pack) or self.rules.measures[0].longest <= size.length:
+        if not isinstance(size, Pack) or not self.rules.splits:
             return records
         if self.catalog.recipe:
             return records * -(-int(self.rules.measures[0].longest) // size.length)

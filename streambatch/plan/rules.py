@@ -64,6 +64,11 @@ class Rules:
         return self.buckets is not None and not isinstance(self.size, Pack)
 
     @property
+    def splits(self) -> bool:
+        """Whether some record is cut into pieces."""
+        return isinstance(self.size, Pack) and self.measures[0].longest > self.size.length
+
+    @property
     def has_set_sizes(self) -> bool:
         """Whether a batch can be short of a size that was asked for, which is what `drop_last` drops."""
         return self.pad_to_bucket or not isinstance(self.size, TokenBudget | Pack)

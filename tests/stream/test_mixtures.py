@@ -77,3 +77,9 @@ def test_mistakes_are_refused_up_front(data, tmp_path):
         sb.BatchStream(sb.mix([data, write_tokens(tmp_path / "c", [1])], [1000, 1], epoch_size=10), 2)
     with pytest.raises(ValueError, match="needs BatchStream"):
         sb.BatchStream(sb.mix([data, data], [1, 1], by="length"), 2)
+
+
+def test_a_buffer_far_smaller_than_a_record(tmp_path):
+    source = write_tokens(tmp_path, [500_000] * 6)
+    stream = sb.BatchStream(sb.mix([source, source], [1, 2]), 1, buffer_size=1)
+    assert Counter(source for source, _ in drawn(list(stream))) == {0: 4, 1: 8}

@@ -217,6 +217,12 @@ def test_large_records_are_bucketed_beyond_the_buffer(large):
     assert loader.stats().padding < 0.05 and loader.stats().bytes_read <= stored_bytes(large)
 
 
+def test_large_records_that_are_split_are_read_once(large):
+    loader = sb.DataLoader(sb.BatchStream(large, sb.Pack(4096, rows=8, oversize="split"), buffer_size="2MB"))
+    assert {i for batch in loader for i in batch.id.tolist()} == set(range(300))
+    assert loader.stats().padding < 0.05 and loader.stats().bytes_read <= stored_bytes(large)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_batches_own_their_memory(data, large, workers):
     for source in (data, large):
