@@ -116,7 +116,7 @@ def _too_many(pattern: str) -> ValueError:
 
 def _find(location: Location, try_manifest: bool) -> Sequence[File | StoredIndex]:
     """Try the likeliest meaning first, so that a dataset or a shard costs no request but its own."""
-    is_pattern = bool(_WILDCARD.search(_path(location))) and not _is_web(location)
+    is_pattern = bool(_WILDCARD.search(_path(location))) and not location.is_web
     like_a_shard = kinds.extension(location.name) in kinds.FORMATS
     if like_a_shard and (file := _file(location)):
         return [file]
@@ -125,7 +125,7 @@ def _find(location: Location, try_manifest: bool) -> Sequence[File | StoredIndex
             return [store.load(location)]
     if not like_a_shard and (file := _file(location)):
         return [file]
-    if _is_web(location):
+    if location.is_web:
         raise FileNotFoundError(
             f"there is no file or dataset at {location}; HTTP cannot list a folder, so name its files in a list or "
             "with braces, as in shard-{000..127}.tar"
@@ -253,7 +253,3 @@ def _each(function: Callable[[T], U], items: Sequence[T], locations: Sequence[Lo
 
 def _path(location: Location) -> str:
     return location.url if location.is_local else str(location)
-
-
-def _is_web(location: Location) -> bool:
-    return str(location).startswith(("http://", "https://"))

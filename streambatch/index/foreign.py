@@ -185,11 +185,16 @@ def shared(index: StoredIndex) -> StoredIndex:
     """Check a shared index against its source, so that it is never used for other data than it describes."""
     folder = index.file.parent
     remedy = f"run `streambatch index {shlex.quote(str(folder))}`, which reads only what has changed"
+    # A web server has a copy of the folder that was indexed, with stamps of its own and no listing.
+    served = folder.is_web and not any(map(is_absolute, index.shards.names))
     try:
-        files = files_of(source_of(index), folder)
+        files = files_of([shard.location for shard in index.shards] if served else source_of(index), folder)
     except FileNotFoundError as error:
         raise DataError(f"the data of the index {folder} has gone ({error}); restore it or index it again") from None
     then, now = list(_keys(index)), [_key(file) for file in files]
+    if served:
+        then, now = ([(name, size, "") for name, size, _ in keys] for keys in (then, now))
+        remedy = "run `streambatch index` on the folder that is served"
     if then != now:
         raise DataError(f"the index {folder} is out of date, because {_difference(then, now)}; {remedy}")
     return _located(index, files)

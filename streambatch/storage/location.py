@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, BinaryIO
 
-from streambatch.storage.address import Address
+from streambatch.storage.address import WEB, Address
 from streambatch.storage.local import LocalFile, LocalStore
 from streambatch.storage.store import Stat, Store
 
@@ -48,6 +48,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return not self._address.scheme
+
+    @property
+    def is_web(self) -> bool:
+        """HTTP can neither list nor write."""
+        return self._address.scheme in WEB
 
     def __truediv__(self, name: str) -> "Location":
         """Something inside this folder, with the same options and query. A name that leads outside is refused."""

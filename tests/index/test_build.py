@@ -15,7 +15,7 @@ from servers import FileServer, moto_s3
 from sources import jsonl, own, parquet, put, read
 from tars import npy, tar
 
-from streambatch import DataError, StorageError, build_index
+from streambatch import DataError, Records, StorageError, build_index
 from streambatch.cli import main
 from streambatch.index import open_index, work
 from streambatch.storage import Location
@@ -194,6 +194,18 @@ def test_an_index_in_the_folder_of_its_data_moves_with_it(data):
     build_index(f"{data}/*.jsonl", data)
     expected = read(data)
     assert read(data.rename(data.parent / "moved")) == expected
+
+
+def test_an_index_in_the_folder_of_its_data_can_be_served_over_http(data):
+    build_index(data, data)
+    with FileServer(data) as server:
+        assert read(server.url) == read(data)
+        put(data / "1.jsonl", [{"text": "b b "}])
+        with pytest.raises(DataError, match=r"1\.jsonl"):
+            list(Records(server.url))
+        put(data / "1.jsonl", [{"text": "a a "}] * 2)
+        with pytest.raises(DataError, match=r"1\.jsonl was changed"):
+            open_index(server.url)
 
 
 def test_a_shared_index_whose_data_has_gone(data):
