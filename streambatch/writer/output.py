@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from streambatch.arguments import listed, one_of
-from streambatch.errors import DataError
+from streambatch.errors import DataError, StorageError
 from streambatch.index import store
 from streambatch.index.manifest import MANIFEST, OWN_FORMAT, is_own_file
 from streambatch.index.store import IndexBuilder
@@ -22,6 +22,8 @@ class Output:
 
     def __init__(self, folder: Location, overwrite: bool, append: bool) -> None:
         check_mode(overwrite, append)
+        if folder.is_web:
+            raise StorageError(f"cannot write {folder}, because HTTP is read-only; write to a folder or a bucket")
         self.folder = folder
         self.files = self._list()
         others = [name for name in self.files if not is_own_file(name) and not name.startswith(".")]

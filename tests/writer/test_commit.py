@@ -29,6 +29,11 @@ def test_an_existing_output_is_an_error(tmp_path):
         sb.ShardWriter(tmp_path / "data", part=0)
 
 
+def test_http_is_refused_as_read_only(tmp_path):
+    with servers.FileServer(tmp_path) as server, pytest.raises(sb.StorageError, match="read-only"):
+        sb.ShardWriter(server.url)
+
+
 def test_overwrite_removes_only_its_own_files(tmp_path):
     write(tmp_path, range(5))
     write(tmp_path / "inner", [7])
