@@ -97,6 +97,8 @@ class _Job:
         last_key, convert = None, converter(self.records.index, self.names, self.structs)
         for position, found in zip(run, self.records[run.start : run.stop], strict=True):
             key = found.get(KEY, f"{self.first_key + position:09d}")
+            if isinstance(key, str):
+                key = key.lstrip("/")  # as tar does
             if key == last_key:  # Two input shards may each have this key, and so must two of ours.
                 writer.end_shard()
             try:

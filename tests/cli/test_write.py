@@ -91,6 +91,12 @@ def test_tars_keep_their_keys_and_their_bytes():
     assert same(read_back("again", keys=True), expected)
 
 
+def test_absolute_keys_become_relative():
+    save_tar("0.tar", {"/data/a.txt": b"x"})
+    run("write", "0.tar", "out")
+    assert read_back("out", keys=True) == [{"__key__": "data/a", "txt": "x"}]
+
+
 def test_parquet_types_that_json_lacks():
     import pyarrow as pa
     import pyarrow.parquet as pq
