@@ -1,6 +1,7 @@
 """Run streambatch beside webdataset, LitData and Hugging Face datasets. docs/performance.md gives the method."""
 
 import os
+from importlib import import_module
 from pathlib import Path
 
 import benchmarks  # noqa: F401  (switches off telemetry before anything else is imported)
@@ -61,21 +62,11 @@ def draw(ratios: dict[str, float], file: str) -> None:
     figure.savefig(file, dpi=110)
 
 
-@main.command(help="Peak memory and padding.")
+@main.command(help="Another table: memory and padding, start-up on huge indexes, or the quality of batches.")
+@click.argument("name", type=click.Choice(["memory", "scale", "quality"]))
 @click.pass_obj
-def memory(data: Path) -> None:
-    from benchmarks.memory import report
-
-    for line in report(data):
-        click.echo(line)
-
-
-@main.command(help="Start-up on indexes of up to 100 million records.")
-@click.pass_obj
-def scale(data: Path) -> None:
-    from benchmarks.scale import report
-
-    for line in report(data):
+def table(data: Path, name: str) -> None:
+    for line in import_module(f"benchmarks.{name}").report(data):
         click.echo(line)
 
 

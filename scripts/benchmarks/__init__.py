@@ -6,7 +6,6 @@ import os
 for _name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[_name]
 os.environ.update(
-    AWS_ALLOW_HTTP="true",
     AWS_CONFIG_FILE=os.devnull,
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",

@@ -139,7 +139,9 @@ def s3(workers: int, root: Path, runs: int) -> Rates:
     """Both read from SeaweedFS on the loopback address, and LitData gets an empty download folder each time."""
     import s3fs
     import servers
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # or its fast downloader refuses a server without TLS
     workload = Workload.named("tokens", root)
     with tempfile.TemporaryDirectory(dir=root) as scratch, servers.seaweed_s3(scratch) as options:
         store = s3fs.S3FileSystem(**options)
@@ -222,8 +224,9 @@ ROWS: dict[str, tuple[str, Callable[[Path, int], Rates]]] = {
     "raw-tars": ("tokens as tars of raw bytes, in place", raw_tars),
     "npy-tars": ("tokens as tars of .npy, in place", npy_tars),
     "jpegs": ("JPEG tars, decoded and resized, 2 workers", jpegs),
-    "s3": ("tokens from S3, no workers", partial(s3, 0)),
+    # In this order: once the main process has used LitData's fast downloader, forked workers cannot.
     "s3-workers": ("tokens from S3, 2 workers", partial(s3, 2)),
+    "s3": ("tokens from S3, no workers", partial(s3, 0)),
     "writing": ("writing tokens, one process", writing),
     "packing": ("tokens packed into 8 x 2048", packing),
     "latency": ("tokens over HTTP, 50 ms added per request", partial(latency, "tokens")),
