@@ -3,10 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from importlib import import_module
-from multiprocessing import get_context
 from operator import attrgetter
 from typing import Any
 
@@ -59,8 +56,9 @@ def index(
     index goes to your cache folder; if SOURCE is an earlier --output, that index is brought up to date.
     """
     from streambatch.index import build_index
+    from streambatch.index.work import processes
 
-    with ProcessPoolExecutor(jobs, get_context("spawn")) if jobs > 1 else nullcontext() as executor:
+    with processes(jobs) as executor:
         built = build_index(
             source, output, lengths=lengths, executor=executor, force=force, storage_options=storage_options
         )

@@ -1,6 +1,7 @@
 """What scanning shards and measuring lengths share: a progress bar, an executor, a size limit and a cache folder."""
 
 import fcntl
+import multiprocessing
 import os
 import shlex
 import sys
@@ -8,8 +9,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Executor, Future
-from contextlib import contextmanager, suppress
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,6 +71,26 @@ class Work:
             finally:
                 for future in waiting:
                     future.cancel()
+
+
+def processes(jobs: int, start: Callable[[], object] | None = None) -> AbstractContextManager[Executor | None]:
+    """A command's workers, each of which first calls `start`. One job needs none."""
+    if jobs == 1:
+        return nullcontext()
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, (start,))
+
+
+def _start_worker(start: Callable[[], object] | None) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    if start:
+        start()
+
+
+def _end_with_parent() -> None:
+    """A pool's workers would outlive a command that is killed."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _ignore(size: int) -> None:

@@ -1,13 +1,10 @@
 """Copying any readable source into a dataset, with tokens added on the way."""
 
 import itertools
-import multiprocessing
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +16,7 @@ from streambatch.formats.base import SEEKABLE, Blocks
 from streambatch.index import build_index
 from streambatch.index.discover import names_in
 from streambatch.index.manifest import OWN_FORMAT
+from streambatch.index.work import processes
 from streambatch.records import Records
 from streambatch.storage import Location
 from streambatch.writer.convert import binary_structs, converter
@@ -43,7 +41,7 @@ def repack(
     shard_size = checked_layout(**layout)[0]
     _check_apart(folder, [Location(name) for name in names_in(inputs)])
     previous = Output(folder, overwrite, append).previous
-    with _pool(jobs) if jobs > 1 else nullcontext() as pool:
+    with processes(jobs) as pool:
         index = build_index(inputs, executor=pool, storage_options=folder.storage_options)
     _check_apart(folder, [shard.location for shard in index.shards])
     for name in fields or ():
@@ -73,15 +71,11 @@ def repack(
             job.copy(writer, range(len(records)), bar.update)
     else:
         recipe = records.index.fingerprint, kept, tokens, first_key
-        with _pool(jobs, job) as pool:
+        with processes(jobs, partial(_take_job, job)) as pool:
             write_parts(
                 folder, _copy, _runs(records.index.blocks, jobs, shard_size), recipe, pool, overwrite, append, layout
             )
     return len(records)
-
-
-def _pool(jobs: int, job: "_Job | None" = None) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, (job,))
 
 
 @dataclass(frozen=True)
@@ -125,19 +119,10 @@ class _Job:
 _job: _Job
 
 
-def _start_worker(job: _Job | None) -> None:
+def _take_job(job: _Job) -> None:
     """The job has the whole index, so it is sent once rather than with each task."""
     global _job
-    if job:
-        _job = job
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """A pool's workers would outlive a command that is killed, and go on writing."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    _job = job
 
 
 def _copy(writer: ShardWriter, run: range) -> None:

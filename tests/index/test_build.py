@@ -242,6 +242,14 @@ def test_credentials_for_an_index_are_not_sent_to_the_host_that_it_names(data, t
         assert not any("X-Key" in headers for *_, headers in shards.requests)
 
 
+def test_workers_end_with_a_command_that_is_killed(data):
+    module = b"import multiprocessing as m, os\ndef length(record): os.kill(m.parent_process().pid, 9); return 1"
+    put(data.parent / "killer.py", module)
+    arguments = [sys.executable, "-m", "streambatch", "index", data / "0.jsonl", "-j2", "--length", "n=killer:length"]
+    # The pipes stay open for as long as a worker lives.
+    assert subprocess.run(arguments, cwd=data.parent, capture_output=True, timeout=60).returncode == -9
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_change_that_keeps_size_and_time_is_caught_when_read_and_mended_by_force(data, shared):
     output = data.parent / "index" if shared else None
