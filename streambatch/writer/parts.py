@@ -79,7 +79,7 @@ def commit_parts(output: Output, origins: Mapping[str, str | None]) -> StoredInd
     with closing(output.start_index()) as builder:
         for (name, origin), part in zip(origins.items(), load_parts(output, list(origins)), strict=True):
             if part is None or origin not in (None, part.origin):
-                raise DataError(f"part {name!r} of {output.folder} is not finished, so nothing was committed; write it")
+                raise _not_finished(output, name)
             if present.isdisjoint(part.index.shards.names):
                 fields = _joined(fields, draft_fields(part.index), name)
                 shards += part.index.shards.names
@@ -87,6 +87,14 @@ def commit_parts(output: Output, origins: Mapping[str, str | None]) -> StoredInd
                     builder.add(one)
         output.check(shards)
         return builder.save(output.notes)
+
+
+def _not_finished(output: Output, name: str) -> DataError:
+    """A commit uses up its parts, so writing one again after an append that did commit would add it twice."""
+    shards = output.previous.shards.names if output.previous else []
+    was_committed = any(shard.rsplit("-", 2)[0] == f"streambatch-{name}" for shard in shards)
+    unless = ", unless it is the part of that name that the dataset already has" if was_committed else ""
+    return DataError(f"part {name!r} of {output.folder} is not finished, so nothing was committed; write it{unless}")
 
 
 def load_parts(output: Output, names: Sequence[str]) -> Iterator[Part | None]:

@@ -52,6 +52,8 @@ def test_a_commit_that_is_repeated_after_a_crash_appends_once(tmp_path):
     for file, data in before.items():
         file.write_bytes(data)
     assert sb.commit(tmp_path, [0], append=True) == 1
+    with pytest.raises(sb.DataError, match="the dataset already has"):
+        sb.commit(tmp_path, [0], append=True)
 
 
 @pytest.mark.parametrize(
