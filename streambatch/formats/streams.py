@@ -176,7 +176,7 @@ def changed(shard: Shard, offset: int) -> DataError:
     """The error for a block that is not what the index says it is."""
     return DataError(
         f"the block at byte {offset:,} of {shard.location} does not match the index, so the file is damaged or has "
-        "changed; restore it, or index it again"
+        "changed; restore it, or run `streambatch index --force`"
     )
 
 
