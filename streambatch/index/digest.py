@@ -15,6 +15,8 @@ from typing import Any
 
 import xxhash
 
+from streambatch.index.measure import is_tensor
+
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -94,7 +96,7 @@ class _Describer(pickle.Pickler):
 
     def _reduced(self, value: Any) -> Any:
         """How pickle would take an object apart. It cannot do that with a lock, say, or an open file."""
-        reduce = copyreg.dispatch_table.get(type(value))
+        reduce = _tensor_parts if is_tensor(value) else copyreg.dispatch_table.get(type(value))
         try:
             parts = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:
@@ -105,6 +107,12 @@ class _Describer(pickle.Pickler):
             return tuple, ([parts],)
         # As state, so that an object may refer to itself.
         return tuple, (), [list(part) if isinstance(part, Iterator) else part for part in parts]
+
+
+def _tensor_parts(tensor: Any) -> tuple[Any, ...]:
+    """A tensor's own pickle holds its address."""
+    data = tensor.detach().cpu().flatten().contiguous().view(sys.modules["torch"].uint8)
+    return str(tensor.dtype), tuple(tensor.shape), data.numpy()
 
 
 def _with_attributes(values: list[Any], names: list[str]) -> list[Any]:

@@ -202,6 +202,14 @@ def test_the_digest_follows_partials_closures_and_methods():
     assert digests(1) == digests(1) and not set(digests(1)) & set(digests(2))
 
 
+def test_the_digest_of_a_tensor_follows_its_values():
+    import torch
+
+    tensors = [torch.tensor([value], dtype=torch.bfloat16) for value in (1, 1, 2)]
+    first, equal, other = (function_digest(functools.partial(max, tensor)) for tensor in tensors)
+    assert first == equal != other
+
+
 def test_the_digest_follows_a_helper_inside_a_package(tmp_path, monkeypatch):
     put(tmp_path / "my_package" / "text.py", b"CAP = 1\ndef helper(record): return CAP")
     monkeypatch.syspath_prepend(tmp_path)
