@@ -57,13 +57,11 @@ class Arranger:
         self, name: str, column: Ragged, spans: list[slice], options: Options, describe: Callable[[int], str]
     ) -> None:
         held = column.tensor and _working_dtype(column.tensor, None)[1]
-        if held and options.dtype not in (None, getattr(torch, held)):  # a cast must start from values, not bits
-            arrays = [as_tensor(array, held).float().numpy() for array in column.views()]
-            column = Loose.of(arrays, np.dtype(np.float32))
+        self._cast_from = held if held and options.dtype not in (None, getattr(torch, held)) else None
         self.name, self.column, self.options, self.describe = name, column, options, describe
         self.dtype, self.exotic = gather.dtype_of(column), None
         if column.tensor or options.dtype:
-            self.dtype, self.exotic = _working_dtype(column.tensor, options.dtype)
+            self.dtype, self.exotic = _working_dtype(None if self._cast_from else column.tensor, options.dtype)
         self.spans, self.dimensions = spans, column.shapes.shape[1]
 
     def varying_axis(self) -> int | None:
@@ -79,25 +77,26 @@ class Arranger:
         return axis % dimensions
 
     def scalars(self) -> Made:
-        column = self.column
+        column = self._part(slice(None))
         values = np.array(column.arrays) if isinstance(column, Loose) else column.data[column.starts]
         return ((self._tensor(values[span].astype(self.dtype)), None) for span in self.spans)
 
     def stacked(self, axis: int, at_least: int) -> Made:
         column, side, multiple = self.column, self.options.pad_side, self.options.pad_to_multiple
-        firsts, lengths = [span.start for span in self.spans], column.shapes[:, axis].tolist()
+        firsts, lengths = [span.start for span in self.spans], column.shapes[:, axis]
         low, high = np.minimum.reduceat(column.shapes, firsts), np.maximum.reduceat(column.shapes, firsts)
         padded = high.copy()
         padded[:, axis] = -(-np.maximum(high[:, axis], at_least) // multiple) * multiple
         fill = self._padding() if (padded != low).any() else self.dtype.type(0)
         for span, least, most, shape in zip(self.spans, low.tolist(), high.tolist(), padded.tolist(), strict=True):
-            out = gather.stack(column.take(span), least, most, shape, fill, side == "left")
-            yield self._tensor(self._batch_axis_placed(out)), Placement(side, len(out), shape[axis], lengths[span])
+            out = gather.stack(self._part(span), least, most, shape, fill, side == "left")
+            placement = Placement(side, len(out), shape[axis], lengths[span].tolist())
+            yield self._tensor(self._batch_axis_placed(out)), placement
 
     def concatenated(self, axis: int) -> Made:
         self._check_joinable(axis)
         for span in self.spans:
-            part = self.column.take(span)
+            part = self._part(span)
             lengths = part.shapes[:, axis].tolist()
             joined = gather.concat(part, axis, self.dtype)
             yield self._tensor(joined), Placement("concat", len(lengths), max(lengths), lengths)
@@ -107,7 +106,7 @@ class Arranger:
         self._check_joinable(axis)
         fill, left = self._padding(), self.options.pad_side == "left"
         for span in self.spans:
-            part = self.column.take(span)
+            part = self._part(span)
             lengths = part.shapes[:, axis].tolist()
             joined, edges = gather.concat(part, axis, self.dtype).swapaxes(0, axis), [0, *accumulate(lengths)]
             out, first = np.full((rows, width, *joined.shape[1:]), fill), 0
@@ -124,6 +123,13 @@ class Arranger:
                 raise ValueError(outgrown(f"{self.describe(span.start + first)} finds no room in {rows} row(s)"))
             out = np.ascontiguousarray(self._batch_axis_placed(out.swapaxes(1, axis + 1)))
             yield self._tensor(out), Placement("pack", rows, width, lengths, tuple(starts))
+
+    def _part(self, span: slice) -> Ragged:
+        """Some of the records. A cast must start from values, so those held as bits become floats first."""
+        part = self.column.take(span)
+        if not self._cast_from:
+            return part
+        return Loose.of([as_tensor(array, self._cast_from).float().numpy() for array in part.views()], np.dtype("f4"))
 
     def _check_joinable(self, axis: int) -> None:
         shapes = self.column.shapes

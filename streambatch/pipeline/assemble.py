@@ -94,10 +94,11 @@ class Assembler:
             batches = self.collate.arrange(columns, spans, guide)
         else:
             batches = [self.collate(self.shaper.pieces(records or [], places, describe))]
-        ids, sources = decoded.ids.tolist(), decoded.source_of_each().tolist() if self.mixed else None
+        ids, sources = decoded.ids, decoded.source_of_each() if self.mixed else None
         for span, batch in zip(spans, batches, strict=True):
             if isinstance(batch, Batch):
-                vars(batch).update(_record_ids=ids[span], _sources=sources and sources[span], skipped=skipped)
+                origins = None if sources is None else sources[span].tolist()
+                vars(batch).update(_record_ids=ids[span].tolist(), _sources=origins, skipped=skipped)
                 self._measure(batch, places[span], meter.own)
             meter.own.records += span.stop - span.start
             meter.lap("collate", start)

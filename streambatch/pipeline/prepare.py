@@ -18,6 +18,9 @@ from streambatch.plan.rules import Rules, Size
 from streambatch.plan.sizes import Pack, TokenBudget
 from streambatch.read.subset import Subset, Subsets
 
+_BOOKKEEPING = 160
+"""The bytes that it takes to plan and place one record. Two buffers leave room for a quarter of its size in them."""
+
 
 def lengths_of(subsets: Subsets, field: str, axis: int) -> Array:
     parts = [part.select(part.index.lengths(field, axis)) for part in subsets.parts]
@@ -117,7 +120,8 @@ def _runs(parts: Sequence[Subset], first: int, rules: Rules) -> Runs:
         blocks, counts = part.index.blocks, part.per_block()
         seekable = blocks.chain == SEEKABLE
         chains = np.unique(blocks.shard << 32 | np.where(seekable, 0, blocks.chain), return_inverse=True)[1]
-        sizes = np.maximum(blocks.raw_size * counts // blocks.records, 1)
+        stored = blocks.raw_size * counts // blocks.records
+        sizes = np.maximum(stored, stored * 3 // 4 + _BOOKKEEPING * counts)
         alone = seekable & (blocks.records == 1) & (blocks.raw_size >= LARGE_RECORD)
         columns.append((counts, sizes, np.where(seekable, -1, chains + chains_before), alone))
         chains_before += len(blocks)
