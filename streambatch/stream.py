@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streambatch.arguments import byte_size, one_of, whole_number
+from streambatch.collate.batch import BATCHED_AGAIN
 from streambatch.collate.collate import Collate
 from streambatch.formats.base import checksum
 from streambatch.mixture import Mixture
@@ -15,7 +16,7 @@ from streambatch.pipeline.assemble import Assembler
 from streambatch.pipeline.consumer import Pipeline
 from streambatch.pipeline.prepare import catalog_of, check_lengths, named_lengths, usable_lengths
 from streambatch.pipeline.progress import Pass, Progress
-from streambatch.pipeline.topology import Noticeboard, Ranks, refuse_second_sharding
+from streambatch.pipeline.topology import Noticeboard, Ranks, is_batched_again, refuse_second_sharding
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
@@ -129,6 +130,8 @@ class BatchStream(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: torchdata takes a state between this call and the first batch.
         refuse_second_sharding()
+        if is_batched_again():  # a Batch would refuse by itself, but not what a collate function makes
+            return _refuse(TypeError(BATCHED_AGAIN))
         worker, (rank, ranks) = get_worker_info(), self._ranks.get()
         if worker is None:
             current = self._progress.begin(ranks, 1)
@@ -141,7 +144,7 @@ class BatchStream(IterableDataset[Any]):
             self._progress.epoch, self._first_worker = int(notices[_EPOCH]), 0
         self._passes_in_worker += 1
         if notices[_LOADED] and self._loaded_by != os.getpid():
-            return _refuse(_NO_CHECKPOINTS)
+            return _refuse(RuntimeError(_NO_CHECKPOINTS))
         turn = (worker.id - self._first_worker) % worker.num_workers
         return self._deliver(self._progress.begin(ranks, worker.num_workers), rank, turn, worker.num_workers)
 
@@ -203,10 +206,10 @@ _NO_CHECKPOINTS = (
 )
 
 
-def _refuse(message: str) -> Iterator[Any]:
+def _refuse(error: Exception) -> Iterator[Any]:
     """Raise at the first batch: an error in `iter()` itself would kill a persistent worker."""
     yield from ()
-    raise RuntimeError(message)
+    raise error
 
 
 def _alone(source: Any) -> Mixture:

@@ -138,11 +138,14 @@ def _tensor(numbers: Sequence[float]) -> torch.Tensor:
     return torch.from_numpy(np.array(numbers, None if numbers else np.int64))
 
 
+BATCHED_AGAIN = (
+    "a BatchStream already yields batches, and torch's DataLoader is about to batch them again; "
+    "use sb.DataLoader(stream), or pass batch_size=None to torch's"
+)
+
+
 def _refuse_second_batching(batches: Any, **_: Any) -> NoReturn:
-    raise TypeError(
-        "a BatchStream already yields batches, and torch's DataLoader is about to batch them again; "
-        "use sb.DataLoader(stream), or pass batch_size=None to torch's"
-    )
+    raise TypeError(BATCHED_AGAIN)
 
 
 default_collate_fn_map[Batch] = _refuse_second_batching

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 
 from streambatch.arguments import whole_number
 
@@ -61,6 +61,14 @@ def refuse_second_sharding() -> None:
             "do that again and lose records; use sb.DataLoader(stream, device=accelerator.device), or in place of "
             "transformers' Trainer, streambatch.trainers.transformers.Trainer"
         )
+
+
+def is_batched_again() -> bool:
+    """Whether the caller of a stream's `__iter__` is torch's loader, about to stack what the stream yields."""
+    caller = sys._getframe(1).f_back
+    if caller is None or caller.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
+        return False
+    return caller.f_locals.get("collate_fn") is default_collate and bool(caller.f_locals.get("auto_collation"))
 
 
 class Noticeboard:

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from samples import checked_ids
+from samples import checked_ids, ids_only
 from torch.utils.data import DataLoader as TorchLoader
 
 import streambatch as sb
@@ -74,8 +74,11 @@ def test_empty_sources_and_epochs(data):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_are_not_batched_again(data, workers):
-    with pytest.raises(TypeError, match="batch_size=None"):
-        next(iter(TorchLoader(sb.BatchStream(data, 4), num_workers=workers)))
+    stream = sb.BatchStream(data, 4)
+    for dataset in (stream, stream + stream, sb.BatchStream(data, 4, collate=ids_only)):
+        with pytest.raises(TypeError, match="batch_size=None"):
+            next(iter(TorchLoader(dataset, num_workers=workers)))
+    assert len(next(iter(TorchLoader(stream, batch_size=3, collate_fn=list, num_workers=workers)))) == 3
     with pytest.raises(ValueError, match="batch_size=8 is not for the loader"):
         sb.DataLoader(sb.BatchStream(data, 4), batch_size=8, num_workers=workers)
 
