@@ -62,6 +62,10 @@ class Meter:
     def __init__(self) -> None:
         self.own, self._shared, self._lock = Stats(), Stats(), threading.Lock()
 
+    def __reduce__(self) -> tuple[type["Meter"], tuple[()]]:
+        """A loader that is sent to another process, as Lightning's `ddp_spawn` does, counts afresh there."""
+        return Meter, ()
+
     def add(self, name: str, amount: float) -> None:
         with self._lock:
             setattr(self._shared, name, getattr(self._shared, name) + amount)

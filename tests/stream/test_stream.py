@@ -100,6 +100,14 @@ def test_copies_of_a_stream_are_independent(data):
     assert checked_ids(stream) == first
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_can_be_copied(data, workers):
+    loader = sb.DataLoader(sb.BatchStream(data, 50), num_workers=workers)
+    list(loader)
+    twins = [copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))]
+    assert checked_ids(twins[0]) == checked_ids(twins[1]) == checked_ids(loader)
+
+
 def test_transforms_draw_by_seed_epoch_and_record(data):
     def noise(epoch=0, workers=0, **options):
         loader = sb.DataLoader(sb.BatchStream(data, 16, transform=with_noise, **options), num_workers=workers)
