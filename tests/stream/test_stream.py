@@ -279,6 +279,14 @@ def test_batches_go_to_the_device(data):
     assert fields["x"].is_meta and name == "name"
 
 
+def test_a_collate_functions_objects_move_themselves(data):
+    def collate(records):
+        return {"packed": torch.nn.utils.rnn.pack_sequence([torch.ones(2)]), "other": torch.nn.Linear(1, 1)}
+
+    batch = next(iter(sb.DataLoader(sb.BatchStream(data, 4, collate=collate), device="meta")))
+    assert batch["packed"].data.is_meta and batch["packed"].batch_sizes.is_cpu and batch["other"].weight.is_meta
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_copies_to_cuda_are_whole(large, workers):
