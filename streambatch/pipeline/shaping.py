@@ -90,10 +90,7 @@ class Shaper:
         arrays = {n: c for n, c in columns.items() if isinstance(c, Arrays | Loose) and c.shapes.shape[1]}
         for measure in self.rules.measures:
             if measure.field not in arrays:
-                raise ValueError(
-                    f"Pack and pad_to_bucket need the length field {measure.field!r} to be an array in the batch; "
-                    "name an array field, or have a transform make one of that name"
-                )
+                raise _not_an_array(measure)
             lengths = arrays[measure.field].shapes[:, measure.axis]
             alike = self._alike(measure, {name: column.shapes for name, column in arrays.items()})
             guide.axes = {**guide.axes, **alike}
@@ -111,13 +108,14 @@ class Shaper:
         """The records for a user's collate function, cut to their pieces if they were split."""
         if self.pack is None or self.pack.oversize != "split":
             return records
-        measure = self.rules.measures[0]
-        lengths = np.array([np.shape(record[measure.field])[measure.axis] for record in records])
-        for record, start, size in zip(records, *self._spans(self.pack, lengths, places, describe), strict=True):
-            arrays = {n: np.asarray(v) if n == measure.field and isinstance(v, list) else v for n, v in record.items()}
-            shapes = {name: np.array([v.shape]) for name, v in arrays.items() if len(getattr(v, "shape", ()))}
-            for name, axis in self._alike(measure, shapes).items():
-                record[name] = arrays[name][(slice(None),) * axis + (slice(start, start + size),)]
+        measure, shapes = self.rules.measures[0], [_shapes(record) for record in records]
+        if not all(measure.field in known for known in shapes):
+            raise _not_an_array(measure)
+        lengths = np.array([known[measure.field][0, measure.axis] for known in shapes])
+        spans = self._spans(self.pack, lengths, places, describe)
+        for record, known, start, size in zip(records, shapes, *spans, strict=True):
+            for name, axis in self._alike(measure, known).items():
+                record[name] = _piece(record[name], axis, slice(start, start + size))
         return records
 
     def _alike(self, measure: Measure, shapes: Mapping[str, Ints]) -> dict[str, int]:
@@ -142,7 +140,24 @@ class Shaper:
         return starts, np.minimum(np.maximum(lengths - starts, 0), pack.length)
 
 
+def _not_an_array(measure: Measure) -> ValueError:
+    return ValueError(
+        f"Pack and pad_to_bucket need the length field {measure.field!r} to be an array in the batch; "
+        "name an array field, or have a transform make one of that name"
+    )
+
+
+def _shapes(record: Mapping[str, Any]) -> dict[str, Ints]:
+    """The `[1, ndim]` shapes of a record's arrays. A list counts as having one axis."""
+    shapes = {n: (len(v),) if isinstance(v, list | tuple) else getattr(v, "shape", ()) for n, v in record.items()}
+    return {name: np.array([shape]) for name, shape in shapes.items() if shape}
+
+
+def _piece(value: Any, axis: int, span: slice) -> Any:
+    return value[(slice(None),) * axis + (span,) if axis else span]
+
+
 def _cut(column: Ragged, axis: int, starts: Ints, sizes: Ints) -> Loose:
     spans = zip(column.views(), starts.tolist(), sizes.tolist(), strict=True)
-    arrays = [array[(slice(None),) * axis + (slice(start, start + size),)] for array, start, size in spans]
+    arrays = [_piece(array, axis, slice(start, start + size)) for array, start, size in spans]
     return Loose.of(arrays, dtype_of(column), column.tensor)

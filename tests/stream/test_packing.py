@@ -54,3 +54,15 @@ def test_records_that_do_not_fit_are_errors(labelled):
     for pack in (sb.Pack(64, rows=2), sb.Pack(16, oversize="split")):
         with pytest.raises(ValueError, match="outgrown"):
             list(sb.BatchStream(labelled, pack, transform=lambda record: {"tokens": np.tile(record["tokens"], 2)}))
+
+
+def test_lists_are_split_alike_for_a_collate_function(labelled, lengths):
+    def as_lists(record):
+        return {"tokens": record["tokens"].tolist(), "labels": record["labels"].tolist()}
+
+    pack = sb.Pack(16, oversize="split")
+    pieces = [r for records in sb.BatchStream(labelled, pack, transform=as_lists, collate=list) for r in records]
+    assert all(piece["labels"] == [-token for token in piece["tokens"]] for piece in pieces)
+    assert sum(len(piece["labels"]) for piece in pieces) == lengths.sum()
+    with pytest.raises(ValueError, match="need the length field 'tokens' to be an array"):
+        list(sb.BatchStream(labelled, pack, transform=lambda record: {"x": 1}, collate=list))
