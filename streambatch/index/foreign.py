@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from streambatch.columns import Array
 from streambatch.errors import DataError
-from streambatch.formats.base import Shard
 from streambatch.index import store, work
 from streambatch.index.discover import File, find, one_dataset
 from streambatch.index.manifest import VERSION, reporting_damage, typed
@@ -36,16 +35,8 @@ class _FoundShards(ShardTable):
 
     locations: list[Location]
 
-    @overload
-    def __getitem__(self, number: int) -> Shard: ...
-    @overload
-    def __getitem__(self, number: slice) -> list[Shard]: ...
-    def __getitem__(self, number: int | slice) -> Shard | list[Shard]:
-        if isinstance(number, slice):
-            return super().__getitem__(number)
-        return Shard(
-            self.locations[number], self.sizes[number], self.compressions[number], bytearray(self.notes[number])
-        )
+    def _location(self, number: int) -> Location:
+        return self.locations[number]
 
 
 def cached(files: list[File], how: work.Work) -> StoredIndex:

@@ -43,9 +43,12 @@ class ShardTable(Sequence[Shard]):
     def __getitem__(self, number: int | slice) -> Shard | list[Shard]:
         if isinstance(number, slice):
             return [self[i] for i in range(len(self))[number]]
+        notes = bytearray(self.notes[number])
+        return Shard(self._location(number), self.sizes[number], self.compressions[number], notes)
+
+    def _location(self, number: int) -> Location:
         name = self.names[number]
-        location = Location(name, self.folder.storage_options) if is_absolute(name) else self.folder / name
-        return Shard(location, self.sizes[number], self.compressions[number], bytearray(self.notes[number]))
+        return Location(name, self.folder.storage_options) if is_absolute(name) else self.folder / name
 
 
 def is_absolute(name: str) -> bool:
