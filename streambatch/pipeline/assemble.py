@@ -45,6 +45,7 @@ class Assembler:
         self._takes_rng = transform is not None and _takes_rng(transform)
         # A subclass that overrides __call__ wants to see the records.
         self._by_column = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
+        self._json = [name for name, field in fields.items() if field.kind == "json"]
         self._counted = [measure.field for measure in rules.measures[:1]]
         if isinstance(collate, Collate) and transform is None and self._by_column:
             collate.check_fields(list(fields))
@@ -83,14 +84,17 @@ class Assembler:
         records = decoded.records() if self.transform is not None or not self._by_column else None
         meter.own.skipped += skipped
         start = meter.lap("decode", start)
+        json: set[str] = set()
         if records and self.transform is not None:
+            stored = {name: [record.get(name) for record in records] for name in self._json}
             records = self._transformed(records, decoded, places, epoch, describe)
+            json = {name for name, values in stored.items() if _is_still_json(name, values, records)}
             start = meter.lap("transform", start)
 
         if not len(places):
             batches: Iterable[Any] = [self._empty()]
         elif isinstance(self.collate, Collate) and self._by_column:
-            columns, guide = self.shaper.guided(self._columns(decoded, records, describe), places, describe)
+            columns, guide = self.shaper.guided(self._columns(decoded, records, json, describe), places, describe)
             batches = self.collate.arrange(columns, spans, guide)
         else:
             batches = [self.collate(self.shaper.pieces(records or [], places, describe))]
@@ -131,7 +135,7 @@ class Assembler:
         return results
 
     def _columns(
-        self, decoded: Decoded, records: list[Record] | None, describe: Callable[[int], str]
+        self, decoded: Decoded, records: list[Record] | None, json: set[str], describe: Callable[[int], str]
     ) -> dict[str, Prepared]:
         if records is None:
             return {
@@ -141,9 +145,7 @@ class Assembler:
         values = by_field(records)
         if isinstance(self.collate, Collate) and not any(field.optional for field in self.fields.values()):
             self.collate.check_fields(list(values))
-        # A transform may have put anything under a stored field's name, but empty lists of JSON are still JSON.
-        stay = {n for n, f in self.fields.items() if f.kind == "json" and all(_is_blank(v) for v in values.get(n, ()))}
-        return {n: prepare(n, column, "json" if n in stay else None, describe) for n, column in values.items()}
+        return {n: prepare(n, column, "json" if n in json else None, describe) for n, column in values.items()}
 
     def _empty(self) -> Batch:
         """The batch for a step whose records were all skipped: the stored fields, with no rows."""
@@ -170,8 +172,10 @@ class Assembler:
                 beside.pop("lengths", None)
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, list) and not value)
+def _is_still_json(name: str, stored: list[Any], records: list[Record]) -> bool:
+    """Whether a transform left a JSON field alone, or empty. Then it stays a list, even if it looks like numbers."""
+    pairs = zip(stored, (record.get(name) for record in records), strict=True)
+    return all(new is old or new is None or (isinstance(new, list) and not new) for old, new in pairs)
 
 
 def _takes_rng(transform: Callable[..., Record]) -> bool:

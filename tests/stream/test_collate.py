@@ -120,3 +120,12 @@ def test_a_batch_is_a_dict_of_its_fields(tmp_path):
     assert type(batch)({"x": 1}).x == 1
     with pytest.raises(KeyError, match="'mask' is not an array field"):
         batch.mask("mask")
+
+
+def test_json_that_a_transform_leaves_alone_stays_a_list(tmp_path):
+    values = [[[1], [1, 2]], [[1], [2]], [], None, 3]
+    write(tmp_path, ({"spans": value} for value in values))
+    for transform in (None, dict):
+        assert [batch.spans[0] for batch in sb.BatchStream(tmp_path, 1, shuffle=False, transform=transform)] == values
+    stream = sb.BatchStream(tmp_path, 5, transform=lambda record: {"spans": [1, 2]})
+    assert next(iter(stream)).spans.shape == (5, 2)
