@@ -61,7 +61,8 @@ class Batch(dict[str, Any]):
         raise AttributeError(f"the batch has no field {name!r}; its fields are {listed(self)}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        (self if name in self and not hasattr(Batch, name) else vars(self))[name] = value
+        beside = hasattr(type(self), name) or (name.startswith("_") and name not in self)
+        (vars(self) if beside else self)[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return assembled, (dict(self), vars(self), type(self))

@@ -118,6 +118,8 @@ def test_a_batch_is_a_dict_of_its_fields(tmp_path):
     for twin in (copy.copy(batch), copy.deepcopy(batch), pickle.loads(pickle.dumps(batch)), batch.to("cpu")):
         assert twin.mask("x").tolist() == [[True, True], [True, False]] and twin.record_ids.tolist() == [0, 1]
     assert type(batch)({"x": 1}).x == 1
+    batch.labels, batch.skipped = batch.x, 1
+    assert batch.keys() == {"x", "mask", "labels"} and batch.skipped == 1
     with pytest.raises(KeyError, match="'mask' is not an array field"):
         batch.mask("mask")
 
