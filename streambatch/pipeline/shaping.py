@@ -108,7 +108,7 @@ class Shaper:
         """The records for a user's collate function, cut to their pieces if they were split."""
         if self.pack is None or self.pack.oversize != "split":
             return records
-        measure, shapes = self.rules.measures[0], [_shapes(record) for record in records]
+        measure, shapes = self.rules.measures[0], [_shapes(record, self._guide.axes) for record in records]
         if not all(measure.field in known for known in shapes):
             raise _not_an_array(measure)
         lengths = np.array([known[measure.field][0, measure.axis] for known in shapes])
@@ -147,14 +147,19 @@ def _not_an_array(measure: Measure) -> ValueError:
     )
 
 
-def _shapes(record: Mapping[str, Any]) -> dict[str, Ints]:
-    """The `[1, ndim]` shapes of a record's arrays. A list counts as having one axis."""
-    shapes = {n: (len(v),) if isinstance(v, list | tuple) else getattr(v, "shape", ()) for n, v in record.items()}
+def _shapes(record: Mapping[str, Any], axes: Mapping[str, int]) -> dict[str, Ints]:
+    """The `[1, ndim]` shapes of a record's arrays. A list counts as having one axis, unless another is measured."""
+    shapes = {
+        name: (np.shape(v) if axes.get(name) else (len(v),)) if isinstance(v, list | tuple) else getattr(v, "shape", ())
+        for name, v in record.items()
+    }
     return {name: np.array([shape]) for name, shape in shapes.items() if shape}
 
 
 def _piece(value: Any, axis: int, span: slice) -> Any:
-    return value[(slice(None),) * axis + (span,) if axis else span]
+    if not axis:
+        return value[span]
+    return (np.asarray(value) if isinstance(value, list | tuple) else value)[(slice(None),) * axis + (span,)]
 
 
 def _cut(column: Ragged, axis: int, starts: Ints, sizes: Ints) -> Loose:

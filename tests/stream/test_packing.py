@@ -66,3 +66,7 @@ def test_lists_are_split_alike_for_a_collate_function(labelled, lengths):
     assert sum(len(piece["labels"]) for piece in pieces) == lengths.sum()
     with pytest.raises(ValueError, match="need the length field 'tokens' to be an array"):
         list(sb.BatchStream(labelled, pack, transform=lambda record: {"x": 1}, collate=list))
+    stream = sb.BatchStream(
+        labelled, pack, length=("mel", -1), transform=lambda record: {"mel": record["mel"].tolist()}, collate=list
+    )
+    assert sum(np.shape(piece["mel"])[1] for pieces in stream for piece in pieces) == lengths.sum()
