@@ -30,7 +30,7 @@ _SIDE_FOLDER = re.compile(r"\..*|_temporary|_spark_metadata|__MACOSX|__pycache__
 _SIDE_FILE = re.compile(
     r"\..*|_(success|metadata|common_metadata)|_(started|committed)_.*|makefile"
     r"|(readme|licen[cs]e|copying|notice)([-_.][a-z]{2})?(\.(txt|md|rst))?"
-    r"|(changelog|citation|authors|requirements|checksums?|(md5|sha\d+)(sums?)?)(\.txt)?"
+    r"|((?-i:CHANGELOG|CITATION|AUTHORS)|requirements|checksums?|(md5|sha\d+)(sums?)?)(\.txt)?"
     r"|(dataset_(infos?|dict)|state|index|info|meta|metadata|manifest|config|schema|sizes|stats|shardindex|wids-meta"
     r"|wdinfo|_.*|.*[-_.](stats|index|sizes))\.json",
     re.IGNORECASE | re.DOTALL,

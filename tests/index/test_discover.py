@@ -228,3 +228,9 @@ def test_own_shards_are_never_read_as_foreign_tars(tmp_path):
     for source in (tmp_path / "data", tmp_path):
         with pytest.raises(DataError, match="unfinished dataset"):
             open_index(source)
+
+
+def test_text_about_authors_is_data_but_a_list_of_authors_is_not(tmp_path):
+    for name in ("AUTHORS.txt", "authors.txt", "books.txt"):
+        (tmp_path / name).write_text(name)
+    assert [record["text"] for record in read(tmp_path)] == ["authors.txt", "books.txt"]
