@@ -18,7 +18,6 @@ from streambatch.read.shelf import Shelf
 logger = logging.getLogger("streambatch")
 
 _REQUESTS_AHEAD = 128
-_THREAD_NAME = "streambatch_reader"
 
 
 @dataclass(eq=False)
@@ -68,8 +67,9 @@ class Crew:
     def __init__(self, threads: int, buffer_size: int, skip: bool) -> None:
         self.job_size = min(max(buffer_size // (8 * (threads + 1)), 250_000), 16_000_000)
         self._ahead, self._skip = max(buffer_size // 4, min(buffer_size, 32_000_000)), skip
-        self._pool = ThreadPoolExecutor(threads, _THREAD_NAME)
-        self._lock = threading.Lock()
+        self._pool = ThreadPoolExecutor(threads, "streambatch_reader")
+        # The collector may close a forgotten iterator on any thread: one that holds this lock, or that jobs wait for.
+        self._lock, self._owner = threading.RLock(), threading.current_thread()
         self._unrequested: deque[Job] = deque()
         self._requested: set[Job] = set()
         self._bytes = self._blocks = 0
@@ -117,14 +117,13 @@ class Crew:
             job.done.set_result(None)
 
     def close(self) -> None:
-        """Drop what is waiting, and return when no thread or request is left."""
+        """Drop what is waiting. On the consumer's own thread, return when no thread or request is left."""
         with self._lock:
             self._closed = True
             requests = [job.request for job in self._requested if job.request]
         for request in requests:
             request.cancel()
-        # The collector may close a forgotten iterator on one of its own threads, which cannot wait for itself.
-        self._pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
+        self._pool.shutdown(wait=threading.current_thread() is self._owner, cancel_futures=True)
 
     def request_ahead(self, until: Job | None = None) -> None:
         with self._lock:

@@ -17,6 +17,7 @@ from samples import checked_ids, ids_only, plain, with_noise, write, write_token
 from torch.utils.data import DataLoader as TorchLoader
 
 import streambatch as sb
+from streambatch.read.jobs import Crew
 
 EVERY = list(range(400))
 BUDGET = sb.TokenBudget(256)
@@ -259,6 +260,19 @@ def test_leaving_a_loop_early_leaves_nothing_behind(data, workers):
     assert set(torch.multiprocessing.active_children()) <= children
     gc.collect()
     assert len(os.listdir("/proc/self/fd")) <= files + 2 * workers  # queues close on threads of their own
+
+
+def test_the_collector_may_close_a_forgotten_pass_on_a_busy_thread():
+    crew = Crew(1, 10**6, skip=False)
+
+    def collect_while_requesting():
+        with crew._lock:
+            crew.close()
+
+    thread = threading.Thread(target=collect_while_requesting, daemon=True)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
 
 
 @pytest.mark.parametrize("workers", [0, 2])
