@@ -1,5 +1,6 @@
 """One consumer's share of a pass: plan, read, assemble."""
 
+import atexit
 import os
 from collections.abc import Generator
 from contextlib import ExitStack
@@ -55,6 +56,8 @@ class Pipeline:
         crew = Crew(_threads(workers, self.loads.is_local), self.planner.rules.buffer_size, self.skip)
         assemble = partial(self.assembler.batches, epoch=position.epoch, meter=meter)
         with ExitStack() as stack:
+            atexit.register(stack.close)  # a pass still open at the end would be closed when its modules are gone
+            stack.callback(atexit.unregister, stack.close)
             stack.callback(memory.release_spare)
             feeds = []
             for feed in self.planner.deal(position).feeds(rank, workers, step + worker):

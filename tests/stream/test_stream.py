@@ -4,6 +4,8 @@ import copy
 import gc
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import threading
 
@@ -260,6 +262,17 @@ def test_leaving_a_loop_early_leaves_nothing_behind(data, workers):
     assert set(torch.multiprocessing.active_children()) <= children
     gc.collect()
     assert len(os.listdir("/proc/self/fd")) <= files + 2 * workers  # queues close on threads of their own
+
+
+def test_a_script_may_end_in_the_middle_of_a_pass(data):
+    script = f"""
+import streambatch as sb
+stream = sb.BatchStream({str(data)!r}, 4, transform=lambda record: record)
+next(with_workers := iter(sb.DataLoader(stream, num_workers=1)))
+next(without := iter(sb.DataLoader(stream)))
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 def test_the_collector_may_close_a_forgotten_pass_on_a_busy_thread():
