@@ -51,10 +51,11 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
             return NotImplemented
-        if value.requires_grad or value.is_quantized or value.is_nested or not value.numel():
+        if value.requires_grad or value.is_quantized or value.is_nested:
             return NotImplemented
         array, exotic = as_array(value if value.is_contiguous() else value.contiguous())
-        return _tensor, (pickle.PickleBuffer(cast(Any, array)), array.dtype.str, array.shape, exotic)
+        data = pickle.PickleBuffer(cast(Any, array)) if array.size else None
+        return _tensor, (data, array.dtype.str, array.shape, exotic)
 
 
 def _dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:

@@ -151,6 +151,13 @@ def test_a_batch_that_cannot_be_pickled_is_an_error_not_a_hang(data):
         list(sb.DataLoader(sb.BatchStream(data, 7, collate=lambda records: threading.Lock()), num_workers=1))
 
 
+def test_batches_of_empty_records_leave_workers(tmp_path):
+    """Torch itself cannot unpickle its newer dtypes."""
+    stream = sb.BatchStream(write(tmp_path, [{"tokens": np.ones(0, np.uint16)}] * 4), 4)
+    for loader in (sb.DataLoader(stream, num_workers=1), TorchLoader(stream, batch_size=None, num_workers=1)):
+        assert [(batch.tokens.shape, batch.tokens.dtype) for batch in loader] == [((4, 0), torch.uint16)]
+
+
 def test_the_budget_counts_padding_to_a_multiple(data):
     batches = list(sb.BatchStream(data, BUDGET, collate=sb.Collate(pad_to_multiple=16)))
     assert all(batch.tokens.numel() <= 256 and batch.tokens.shape[1] % 16 == 0 for batch in batches)
