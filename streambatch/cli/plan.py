@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from streambatch.pipeline.dry_run import DryRun
 
 _COUNT = click.IntRange(min=1)
+_GOES_WITH = {
+    "rows": ["pack"],
+    "max_records": ["max_tokens"],
+    "quadratic": ["max_tokens"],
+    "oversize": ["max_tokens", "pack"],
+    "by": ["weights"],
+}
 
 
 @click.command()
@@ -51,6 +58,7 @@ def plan(data: tuple[str, ...], ranks: int, workers: int, plot: str | None, as_j
 
     from streambatch.pipeline.dry_run import dry_run
 
+    _refuse_idle_options(options)
     if plot:
         import_extra("matplotlib", "plot", "--plot")
     stream, workers = _stream(data, options), max(1, workers)
@@ -59,6 +67,16 @@ def plan(data: tuple[str, ...], ranks: int, workers: int, plot: str | None, as_j
     click.echo(json.dumps(run.summary(), indent=2) if as_json else _report(run))
     if plot:
         _plot(run, plot)
+
+
+def _refuse_idle_options(options: dict[str, Any]) -> None:
+    def flag(name: str) -> str:
+        return "--" + name.replace("_", "-")
+
+    for name, needed in _GOES_WITH.items():
+        given = click.get_current_context().get_parameter_source(name) is not click.core.ParameterSource.DEFAULT
+        if given and not any(options[other] for other in needed):
+            raise click.UsageError(f"{flag(name)} has no effect without {' or '.join(map(flag, needed))}.")
 
 
 def _stream(data: tuple[str, ...], options: dict[str, Any]) -> Any:

@@ -52,7 +52,19 @@ def test_the_report_and_the_plot(data, tmp_path):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("arguments", ["", "--max-tokens 9", "--batch-size x", "--batch-size 4 --length nope"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "",
+        "--max-tokens 9",
+        "--batch-size x",
+        "--batch-size 4 --length nope",
+        "--batch-size 4 --rows 2",
+        "--pack 99 --quadratic 9",
+        "--batch-size 4 --oversize alone",
+        "--max-tokens 99 --by length",
+    ],
+)
 def test_mistakes_take_one_line(data, arguments):
     result = plan(data, *arguments.split())
     assert result.exit_code and result.output.startswith("Error: ") and result.output.count("\n") == 1
