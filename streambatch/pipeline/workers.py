@@ -17,13 +17,14 @@ from streambatch.plan.position import Leg, Position
 from streambatch.stats import Meter, Stats
 
 _MOST_LEGS = 10_000
+_BOARD_SIZE = 4 + 3 * _MOST_LEGS
 
 
 class _Parcels(data.IterableDataset[Parcel]):
     """What the workers iterate over. The board tells them, persistent or not, which pass to make."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.board = pipeline, Noticeboard(4 + 3 * _MOST_LEGS)
+        self.pipeline, self.board = pipeline, Noticeboard(_BOARD_SIZE)
 
     def order(self, position: Position, rank: int, bundle: int) -> None:
         if len(position.legs) > _MOST_LEGS:
@@ -54,6 +55,8 @@ class Workers:
         steps = pipeline.steps_left(position, rank)
         if not steps:
             return
+        if not self.loader.persistent_workers:  # an earlier pass's workers may not have read their order yet
+            self._parcels.board = Noticeboard(_BOARD_SIZE)
         self._parcels.order(position, rank, pipeline.bundle_size(position))
         parcels = iter(self.loader)
         inboxes = [Inbox() for _ in range(workers)]

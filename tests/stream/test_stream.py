@@ -76,6 +76,17 @@ def test_more_workers_than_batches(data):
     assert sorted(checked_ids(loader)) == [0, 1, 2]
 
 
+def test_a_second_pass_does_not_redirect_the_first_ones_slow_worker(data):
+    both_begun = torch.multiprocessing.get_context("fork").Event()
+    options = {"multiprocessing_context": "fork", "worker_init_fn": lambda worker: worker and both_begun.wait(60)}
+    loader = sb.DataLoader(sb.BatchStream(data, 10), num_workers=2, **options)
+    batches = [next(first := iter(loader))]
+    loader.set_epoch(1)
+    next(second := iter(loader))
+    both_begun.set()
+    assert sorted(checked_ids([*batches, *first])) == EVERY and len(list(second)) == 39
+
+
 def test_the_rank_comes_from_the_environment(data, monkeypatch):
     stream = sb.BatchStream(data, 10, shuffle=False)
     monkeypatch.setenv("RANK", "1")
