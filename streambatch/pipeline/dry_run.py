@@ -84,11 +84,15 @@ def dry_run(pipeline: Pipeline, ranks: int, workers: int, epoch: int, done: Call
 
 def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
     """A feed's figures per batch, the bytes it reads, and the most bytes of records that it holds."""
-    figures, sizes, read = [], [], 0
+    planner, figures, read, most = pipeline.loads, [], 0, 0
+    held: list[int] = []
     reached: dict[tuple[int, int], int] = {}
-    for load in pipeline.loads.loads(feed):
+    for load in planner.loads(feed):
         figures.append(np.array(list(_measured(pipeline, load.batches))))
-        sizes.append(sum(stock.size for stock in load.stocks.values()))
+        while not planner.has_room(held):
+            del held[0]
+        held.append(load.size)
+        most = max(most, sum(held))
         for source, stock in load.stocks.items():
             blocks, numbers = pipeline.subsets.parts[source].index.blocks, np.unique(stock.blocks)
             seekable = blocks.chain[numbers] == SEEKABLE
@@ -98,8 +102,7 @@ def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
                 first = reached.get((source, start), start)
                 read += int(blocks.size[first if first <= number + 1 else start : number + 1].sum())
                 reached[source, start] = number + 1
-    depth = pipeline.loads.depth
-    return np.concatenate(figures, axis=1), read, max(sum(sizes[n : n + depth]) for n in range(len(sizes)))
+    return np.concatenate(figures, axis=1), read, most
 
 
 def _measured(pipeline: Pipeline, batches: Batches) -> Iterator[Array]:

@@ -1,7 +1,8 @@
 """Works out what a consumer holds in memory when, and what it must fetch for that. No I/O happens here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
 
 import numpy as np
@@ -42,6 +43,10 @@ class Load:
     rows: Ints
     stocks: dict[int, Stock]
 
+    @property
+    def size(self) -> int:
+        return sum(stock.size for stock in self.stocks.values())
+
 
 @dataclass(frozen=True)
 class LoadPlanner:
@@ -54,16 +59,15 @@ class LoadPlanner:
     buffer_size: int
     on_demand: bool
 
-    @property
+    @cached_property
     def is_local(self) -> bool:
         return all(part.index.shards[0].location.is_local for part in self.subsets.parts)
 
-    @property
-    def depth(self) -> int:
-        """How many loads are in memory, or on their way, at once."""
-        if not self.on_demand:
-            return 2
-        return 3 if self.is_local else _LOADS_PER_BUFFER
+    def has_room(self, sizes: Sequence[int]) -> bool:
+        """Whether to start another load while loads of these sizes are in memory or on their way."""
+        if len(sizes) < 2 or not self.on_demand:
+            return len(sizes) < 2
+        return len(sizes) < (3 if self.is_local else _LOADS_PER_BUFFER) and sum(sizes) < self.buffer_size
 
     def loads(self, feed: Feed) -> Iterator[Load]:
         stocks: dict[int, Stock] = {}

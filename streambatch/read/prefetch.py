@@ -88,10 +88,10 @@ class Prefetcher:
             reader.close()
 
     def read(self, feed: Feed) -> Iterator[Delivery]:
-        loads, depth = self.planner.loads(feed), self.planner.depth
+        loads = self.planner.loads(feed)
         queue: deque[_Resident] = deque()
         while True:
-            while len(queue) < depth and (load := next(loads, None)):
+            while self.planner.has_room([one.load.size for one in queue]) and (load := next(loads, None)):
                 queue.append(self._start(load))
             if not queue:
                 return
