@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LARGE = 1 << 20
+_PAGE = 1 << 21
 _HUGE = 1 << 23
 _MOST_SPARE = 1 << 26
 
@@ -17,7 +18,7 @@ _spare: deque[mmap.mmap] = deque(maxlen=8)
 
 def reserve(size: int) -> NDArray[np.uint8]:
     """Bytes of which only the pages in use take memory, and which all go back when the array is dropped."""
-    return np.empty(size, np.uint8) if size < _LARGE else np.frombuffer(_mapped(size), np.uint8)
+    return np.empty(size, np.uint8) if size < _LARGE else np.frombuffer(_mapped(size), np.uint8, size)
 
 
 def borrow(size: int) -> NDArray[np.uint8]:
@@ -43,7 +44,7 @@ def _spare_of(size: int) -> mmap.mmap | None:
 
 
 def _mapped(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    memory = mmap.mmap(-1, -(-size // _PAGE) * _PAGE, access=mmap.ACCESS_COPY)  # whole huge pages get aligned
     if size >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -132,8 +132,8 @@ def _check(piece: Piece) -> None:
             return
     raise DataError(
         f"shard {location} is damaged or has changed: bytes {block.offset:,} to {block.offset + block.size:,} do not "
-        "match their checksum; restore it (`streambatch verify` lists all damage), or leave such records out with "
-        'on_error="skip"'
+        "match their checksum; restore it (`streambatch verify` lists all damage), run `streambatch index --force` if "
+        'you changed a file that is read in place, or leave such records out with on_error="skip"'
     )
 
 
