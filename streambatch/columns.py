@@ -126,9 +126,14 @@ class Encoded(Column):
         return replace(self, raw=self.raw.take(rows))
 
     def values(self) -> list[Any]:
-        data, decode = self.raw.data.data, self.decode
-        places = zip(self.raw.starts.tolist(), self.raw.sizes().tolist(), strict=True)
-        return [Coded(bytes(data[start : start + size]), decode) for start, size in places]
+        return [Coded(raw, self.decode) for raw in self._strings()]
+
+    def decoded(self) -> list[Any]:
+        return list(map(self.decode, self._strings()))
+
+    def _strings(self) -> list[bytes]:
+        data, places = self.raw.data.data, zip(self.raw.starts.tolist(), self.raw.sizes().tolist(), strict=True)
+        return [data[start : start + size].tobytes() for start, size in places]
 
 
 @dataclass(slots=True)

@@ -35,11 +35,11 @@ def release_spare() -> None:
 
 
 def _spare_of(size: int) -> mmap.mmap | None:
-    for memory in sorted(_spare.copy(), key=len):
-        if size <= len(memory):
-            with suppress(ValueError, IndexError):  # another thread was quicker
-                _spare.remove(memory)
-                return memory
+    """The smallest that fits. If none does, one is let go, so that there are never more than were in use at once."""
+    for memory in sorted(_spare.copy(), key=lambda memory: (len(memory) < size, abs(len(memory) - size))):
+        with suppress(ValueError, IndexError):  # another thread was quicker
+            _spare.remove(memory)
+            return memory if size <= len(memory) else None
     return None
 
 

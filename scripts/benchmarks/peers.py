@@ -113,8 +113,10 @@ def datasets(workload: Workload, workers: int, kind: str = "arrow") -> Epoch:
     import datasets
 
     files = [str(file) for file in sorted(workload.files(kind).rglob(f"*.{kind}"))]
-    stream = datasets.load_dataset(kind, data_files=files, split="train", streaming=True)
-    tables = stream.shuffle(seed=1, buffer_size=1000).with_format("arrow").batch(workload.pool)
+    # On Parquet, its default of mixing several files at once is many times slower.
+    reading, mixing = ({"batch_size": workload.pool}, {"max_buffer_input_shards": 1}) if kind == "parquet" else ({}, {})
+    stream = datasets.load_dataset(kind, data_files=files, split="train", streaming=True, **reading)
+    tables = stream.shuffle(seed=1, buffer_size=1000, **mixing).with_format("arrow").batch(workload.pool)
 
     def pool(table: Any) -> Iterator[Pair]:
         lists = table["x"][0].values

@@ -53,15 +53,16 @@ def rate(epoch: Epoch, records: int, workload: Workload | None = None) -> float:
     return records / seconds
 
 
-def race(workload: Workload, runs: int, **epochs: Epoch) -> Rates:
+def race(workload: Workload, runs: int, files: Path | None = None, **epochs: Epoch) -> Rates:
+    """All loaders read `files`, or else each reads its own kind."""
+
     def warm_rate(name: str) -> float:
-        """Large data may have left the page cache since a loader's last turn."""
-        folder = workload.root / {"datasets": "arrow", "mmap": "flat"}.get(name, name)
-        for file in folder.rglob("*") if workload.name == "features" else ():
-            if file.is_file():
-                with file.open("rb") as stream:
-                    while stream.read(1 << 22):
-                        pass
+        """A loader's files may have left the page cache since its last turn."""
+        folder = files or workload.root / {"datasets": "arrow", "mmap": "flat"}.get(name, name)
+        for file in filter(Path.is_file, folder.rglob("*")):
+            with file.open("rb") as stream:
+                while stream.read(1 << 22):
+                    pass
         return rate(epochs[name], workload.records, workload)
 
     return interleaved(runs, {name: partial(warm_rate, name) for name in epochs})
@@ -89,7 +90,9 @@ def torch_loader(root: Path, runs: int) -> Rates:
 def parquet(root: Path, runs: int) -> Rates:
     workload = Workload.named("tokens", root)
     sb.Records(folder := workload.files("parquet"))  # the first use builds the index
-    return race(workload, runs, streambatch=ours(workload, 0, folder), datasets=peers.datasets(workload, 0, "parquet"))
+    return race(
+        workload, runs, folder, streambatch=ours(workload, 0, folder), datasets=peers.datasets(workload, 0, "parquet")
+    )
 
 
 def raw_tars(root: Path, runs: int) -> Rates:
@@ -109,7 +112,7 @@ def raw_tars(root: Path, runs: int) -> Rates:
             sb.BatchStream(records, sb.TokenBudget(4 * workload.budget), length="bin", collate=collate)
         )
 
-    return race(workload, runs, streambatch=epoch, webdataset=peers.webdataset(workload, 0))
+    return race(workload, runs, folder, streambatch=epoch, webdataset=peers.webdataset(workload, 0))
 
 
 def npy_tars(root: Path, runs: int) -> Rates:
@@ -119,7 +122,7 @@ def npy_tars(root: Path, runs: int) -> Rates:
     def epoch() -> Any:
         return ({"id": batch.cls, "x": batch.npy} for batch in sb.DataLoader(_stream(workload, folder, "npy")))
 
-    return race(workload, runs, streambatch=epoch, webdataset=peers.webdataset(workload, 0, "webdataset_npy"))
+    return race(workload, runs, folder, streambatch=epoch, webdataset=peers.webdataset(workload, 0, "webdataset_npy"))
 
 
 def jpegs(root: Path, runs: int) -> Rates:
@@ -191,7 +194,9 @@ def latency(name: str, root: Path, runs: int) -> Rates:
     workload = Workload.named(name, root)
     folder = workload.files("streambatch")
     with _served(folder, 0.05) as slow, _served(folder, 0) as quick:
-        return race(workload, runs, streambatch=ours(workload, 0, slow), **{"no delay": ours(workload, 0, quick)})
+        return race(
+            workload, runs, folder, streambatch=ours(workload, 0, slow), **{"no delay": ours(workload, 0, quick)}
+        )
 
 
 @contextmanager

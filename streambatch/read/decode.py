@@ -1,13 +1,14 @@
 """Decodes what is still encoded in a batch's records, and joins the portions from a mixture's sources."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from streambatch.columns import ABSENT, Arrays, Ints, Scalars, to_record
+from streambatch.columns import ABSENT, WHOLE, Arrays, Encoded, Ints, Scalars, owned, to_record
 from streambatch.errors import DataError
 from streambatch.formats.base import Field
 from streambatch.plan.draw import stable_order
@@ -28,13 +29,21 @@ class Decoded:
     ids: Ints
     sources: Ints | int
     columns: dict[str, Values]
+    fresh: Collection[str] = ()
+    """The fields whose values were decoded just now, and so need no copy."""
 
     def source_of_each(self) -> Ints:
         return np.full(len(self.ids), self.sources)
 
     def records(self) -> list[dict[str, Any]]:
-        rows = zip(*map(_listed, self.columns.values()), strict=True)
-        return [to_record(zip(self.columns, row, strict=True)) for row in rows]
+        """Records that share no memory with the load."""
+        records: list[dict[str, Any]] = [{} for _ in range(len(self.ids))]
+        for name, column in self.columns.items():
+            fresh = name in self.fresh or isinstance(column, Scalars)
+            for record, value in zip(records, _listed(column), strict=True):
+                if value is not ABSENT:
+                    record[name] = value if fresh else owned(value)
+        return records
 
 
 class Decoder:
@@ -66,6 +75,10 @@ class Decoder:
     def _decode(self, portion: Portion) -> Decoded:
         source, where, ids, table = portion
         columns: dict[str, Values] = {n: c for n, c in table.items() if isinstance(c, (Arrays, Scalars))}
+        encoded = {name: column for name, column in table.items() if isinstance(column, Encoded)}
+        if encoded and len(columns) + len(encoded) == len(self.fields) and WHOLE not in table:
+            with suppress(Exception):  # then go record by record, to find the one at fault
+                columns = {name: encoded[name].decoded() if name in encoded else columns[name] for name in self.fields}
         if len(columns) < len(self.fields):
             slow = {name: column.values() for name, column in table.items() if name not in columns}
             records = {}
@@ -86,7 +99,7 @@ class Decoder:
             }
         for name, dtype in self._widen[source].items() if len(ids) else ():
             columns[name] = _cast(columns[name], dtype)
-        return Decoded(where, ids, source, columns)
+        return Decoded(where, ids, source, columns, self.fields if WHOLE in encoded else encoded)
 
     def _undecodable(self, record: str, error: Exception) -> None:
         if not self.skip:
