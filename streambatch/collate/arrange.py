@@ -88,7 +88,9 @@ class Arranger:
         padded = high.copy()
         padded[:, axis] = -(-np.maximum(high[:, axis], at_least) // multiple) * multiple
         fill = self._padding() if (padded != low).any() else self.dtype.type(0)
-        for span, least, most, shape in zip(self.spans, low.tolist(), high.tolist(), padded.tolist(), strict=True):
+        # Tuples made one by one: thousands of lists at once would set off the garbage collector.
+        bounds = (zip(*sizes.T.tolist(), strict=True) for sizes in (low, high, padded))
+        for span, least, most, shape in zip(self.spans, *bounds, strict=True):
             out = gather.stack(self._part(span), least, most, shape, fill, side == "left")
             placement = Placement(side, len(out), shape[axis], lengths[span].tolist())
             yield self._tensor(self._batch_axis_placed(out)), placement

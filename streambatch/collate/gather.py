@@ -37,13 +37,14 @@ class Loose:
 
 
 Ragged: TypeAlias = Arrays | Loose
+Shape: TypeAlias = tuple[int, ...]
 
 
 def dtype_of(column: Ragged) -> np.dtype[Any]:
     return column.data.dtype if isinstance(column, Arrays) else column.dtype
 
 
-def stack(column: Ragged, low: list[int], high: list[int], shape: list[int], fill: Any, left: bool) -> Array:
+def stack(column: Ragged, low: Shape, high: Shape, shape: Shape, fill: Any, left: bool) -> Array:
     """`[len(column), *shape]` in the dtype of `fill`. `low` and `high` are the least and greatest size on each axis."""
     by_first_axis = low[1:] == shape[1:]
     if by_first_axis and isinstance(column, Arrays):
@@ -63,7 +64,7 @@ def stack(column: Ragged, low: list[int], high: list[int], shape: list[int], fil
     return out
 
 
-def _stack_at_once(column: Arrays, low: int, high: int, shape: list[int], fill: Any, left: bool) -> Array | None:
+def _stack_at_once(column: Arrays, low: int, high: int, shape: Shape, fill: Any, left: bool) -> Array | None:
     """One gather that reads every row at the longest row's width, then overwrites what it read beyond each record."""
     data, lengths, inner = column.data, column.shapes[:, 0], math.prod(shape[1:])
     width, item = high * inner, data.itemsize

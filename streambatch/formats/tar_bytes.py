@@ -43,7 +43,8 @@ def cut_at_nul(texts: Array) -> Array:
 def leading_decimals(raw: Bytes, starts: Ints, most: int = 18) -> tuple[Ints, Ints]:
     """The value and number of the decimal digits at each start, reading at most `most` of them."""
     digits = (as_matrix(load(raw, starts, f"S{most}")) - np.uint8(ord("0"))).T.copy()
-    counts = np.logical_and.accumulate(digits < 10).sum(axis=0)
+    live = digits < 10
+    counts = live.sum(axis=0) if (live[1:] <= live[:-1]).all() else np.logical_and.accumulate(live).sum(axis=0)
     longest = int(counts.max(initial=0))
     # As if all had as many digits as the longest. What follows a shorter number is then divided away.
     values = _POWERS[:longest][::-1] @ np.minimum(digits[:longest], 9).astype(np.int64)
