@@ -67,6 +67,7 @@ class Request:
                 pieces = self._unframed() or self._stored()
         finally:
             self.cancel()
+            self._sources = {}
         with self._reader.meter.timing("decode"):
             return self._reader.format.decode(pieces)
 
@@ -97,8 +98,8 @@ class Request:
         return pieces
 
     def cancel(self) -> None:
-        sources, self._sources = self._sources, {}
-        for source in sources.values():
+        """Drop the requests. Another thread may be inside `table`, which then raises."""
+        for source in self._sources.values():
             if isinstance(source, Future):
                 source.cancel()
 
@@ -180,7 +181,7 @@ class BlockReader:
         if chain and chain.number > number:
             chain.cursor.close()
             chain = None
-        chain = chain or _Chain(self.format.open(self.index.shards[key[0]], key[1]))
+        chain = chain or _Chain(self.format.open(self.shard(key[0]), key[1]))
         if chain.number != number:
             first = chain.number + 1 if chain.number >= 0 else self.index.blocks.chain_start(number)
             try:

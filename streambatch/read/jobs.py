@@ -48,7 +48,7 @@ class Job:
         counts = self.reader.index.blocks.records[self.blocks[first:last]]
         edges = edges_of(counts)
         if any(len(column) != edges[-1] for column in table.values()):
-            shard = self.reader.index.shards[self.reader.index.blocks.shard.item(self.blocks.item(first))]
+            shard = self.reader.shard(self.reader.index.blocks.shard.item(self.blocks.item(first)))
             raise DataError(f"shard {shard.location} does not hold the records that its index lists; index it again")
         mine = slice(*np.searchsorted(self.block, (first, last)))
         wanted = edges[self.block[mine] - first] + self.within[mine]
