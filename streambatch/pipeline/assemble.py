@@ -65,9 +65,7 @@ class Assembler:
         if not self.is_vectorised or self.rules.pad_to_bucket or len(delivery.portions) != 1:
             return False
         source, _, ids, table = delivery.portions[0]
-        plain = all(isinstance(column, Arrays | Scalars) for column in table.values()) and len(table) == len(
-            self.fields
-        )
+        plain = all(isinstance(table.get(name), Arrays | Scalars) for name in self.fields)
         whole = len(ids) == len(delivery.places) and not self.rules.splits
         return plain and whole and not self.decoder.widens(source)
 
@@ -179,10 +177,8 @@ def _is_still_json(name: str, stored: list[Any], records: list[Record]) -> bool:
 
 
 def _takes_rng(transform: Callable[..., Record]) -> bool:
+    function = transform.forward if isinstance(transform, torch.nn.Module) else transform
     try:
-        return (
-            "rng"
-            in inspect.signature(transform.forward if isinstance(transform, torch.nn.Module) else transform).parameters
-        )
+        return "rng" in inspect.signature(function).parameters
     except (TypeError, ValueError):  # some built-ins have no signature
         return False

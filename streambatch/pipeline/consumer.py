@@ -5,7 +5,7 @@ import os
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import Any
 
@@ -29,7 +29,7 @@ class Pipeline:
     assembler: Assembler
     skip: bool
 
-    @property
+    @cached_property
     def loads(self) -> LoadPlanner:
         on_demand = any(runs.on_demand for runs in self.planner.catalog.sources)
         return LoadPlanner(self.subsets, self.planner.rules.buffer_size, on_demand)
