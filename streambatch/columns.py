@@ -1,6 +1,5 @@
 """Records in memory, one column per field. Formats produce these; everything after them knows no format."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
@@ -79,6 +78,10 @@ class Arrays(Column):
     def __len__(self) -> int:
         return len(self.starts)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
     def sizes(self) -> Ints:
         sizes: Ints = self.shapes[:, 0] if self.shapes.shape[1] == 1 else self.shapes.prod(axis=1)
         return sizes
@@ -93,15 +96,47 @@ class Arrays(Column):
         if total <= 64 * len(sizes):
             elements: Ints = np.repeat(self.starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(total)
             return data.take(elements)
-        spans = zip(self.starts.tolist(), (self.starts + sizes).tolist(), strict=True)
-        return np.concatenate([data[start:stop] for start, stop in spans])
+        raw, starts = data.view(np.uint8).data, self.starts * data.itemsize
+        spans = zip(starts.tolist(), (starts + sizes * data.itemsize).tolist(), strict=True)
+        return np.frombuffer(bytearray().join([raw[start:stop] for start, stop in spans]), data.dtype)
 
     def views(self) -> list[Array]:
-        data, places = self.data, zip(self.starts.tolist(), self.shapes.tolist(), strict=True)
-        return [data[start : start + math.prod(shape)].reshape(shape) for start, shape in places]
+        data, starts, stops = self.data, self.starts.tolist(), (self.starts + self.sizes()).tolist()
+        flat = [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
+        return flat if self.shapes.shape[1] == 1 else list(map(np.ndarray.reshape, flat, self.shapes.tolist()))
 
     def values(self) -> list[Any]:
         return [as_tensor(view, self.tensor) for view in self.views()] if self.tensor else self.views()
+
+
+@dataclass(slots=True)
+class Loose(Column):
+    """Like `Arrays`, but each array lies in memory of its own, and may have yet to be cast to `dtype`."""
+
+    arrays: list[Array]
+    shapes: Ints
+    dtype: np.dtype[Any]
+    tensor: str | None = None
+
+    @classmethod
+    def of(cls, arrays: list[Array], dtype: np.dtype[Any], tensor: str | None = None) -> Self:
+        return cls(arrays, np.array([array.shape for array in arrays], np.int64), dtype, tensor)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def take(self, rows: Ints | slice) -> Self:
+        arrays = self.arrays[rows] if isinstance(rows, slice) else [self.arrays[row] for row in rows.tolist()]
+        return type(self)(arrays, self.shapes[rows], self.dtype, self.tensor)
+
+    def views(self) -> list[Array]:
+        return self.arrays
+
+    def values(self) -> list[Any]:
+        return [as_tensor(array, self.tensor) for array in self.arrays] if self.tensor else self.arrays
+
+
+Ragged: TypeAlias = Arrays | Loose
 
 
 @dataclass(slots=True)

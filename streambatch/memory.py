@@ -31,12 +31,17 @@ def borrow(size: int) -> NDArray[np.uint8]:
 
 
 def release_spare() -> None:
+    """Let go of the spare memory, and of what is still borrowed once all of that has been dropped."""
+    global _spare
     _spare.clear()
+    _spare = deque(maxlen=_spare.maxlen)
 
 
 def _spare_of(size: int) -> mmap.mmap | None:
-    """The smallest that fits. If none does, one is let go, so that there are never more than were in use at once."""
+    """The smallest that fits, unless it is far too large. If all are too small, one is let go."""
     for memory in sorted(_spare.copy(), key=lambda memory: (len(memory) < size, abs(len(memory) - size))):
+        if len(memory) > 2 * size + _PAGE:
+            return None
         with suppress(ValueError, IndexError):  # another thread was quicker
             _spare.remove(memory)
             return memory if size <= len(memory) else None

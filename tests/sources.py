@@ -13,7 +13,7 @@ from tars import npy, piece, tar
 
 from streambatch import ShardWriter, formats
 from streambatch.columns import to_records
-from streambatch.formats.base import SEEKABLE, Decoding
+from streambatch.formats.base import SEEKABLE, Decoding, Pieces
 from streambatch.index import open_index
 
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".zst": zstandard.compress}
@@ -58,7 +58,7 @@ def tables(index, **decoding):
     for (number, chain), run in itertools.groupby(blocks, lambda pair: (pair[0], pair[1].chain)):
         shard = index.shards[number]
         if chain == SEEKABLE:
-            yield reader.decode([piece(shard, block) for _, block in run])
+            yield reader.decode(Pieces.of(*[piece(shard, block) for _, block in run]))
         else:
             with closing(reader.open(shard, chain)) as cursor:
                 yield from (cursor.read(block) for _, block in run)

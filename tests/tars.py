@@ -9,7 +9,7 @@ import zstandard
 
 from streambatch import formats
 from streambatch.columns import KEY, to_records
-from streambatch.formats.base import SEEKABLE, Decoding, Field, Piece, Shard, checksum
+from streambatch.formats.base import SEEKABLE, Decoding, Field, Piece, Pieces, Shard, checksum
 from streambatch.formats.compression import sniff
 from streambatch.storage import Location
 
@@ -66,7 +66,7 @@ def piece(shard, block):
 
 def tables(reader, shard, blocks):
     if all(block.chain == SEEKABLE for block in blocks):
-        return [reader.decode([piece(shard, block) for block in blocks])] if blocks else []
+        return [reader.decode(Pieces.of(*[piece(shard, block) for block in blocks]))] if blocks else []
     cursor = reader.open(shard, 0)
     try:
         return [cursor.read(block) for block in blocks]

@@ -4,7 +4,7 @@ import numpy as np
 
 from streambatch import formats
 from streambatch.columns import KEY, to_records
-from streambatch.formats.base import Decoding, Piece, checksum
+from streambatch.formats.base import Decoding, Piece, Pieces, checksum
 from streambatch.index import store
 from streambatch.storage import Location
 
@@ -22,7 +22,7 @@ def read_back(url, options=None, keys=False):
         block, shard = index.blocks[number], index.shards[index.blocks.shard[number]]
         data = shard.location.read(block.offset, block.offset + block.size)
         assert checksum(data) == block.checksum
-        records += to_records(reader.decode([Piece(shard, block, np.frombuffer(bytearray(data), np.uint8))]))
+        records += to_records(reader.decode(Pieces.of(Piece(shard, block, np.frombuffer(bytearray(data), np.uint8)))))
     return records
 
 

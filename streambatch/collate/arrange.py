@@ -1,21 +1,21 @@
 """Makes the tensors of an array field."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from itertools import accumulate
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
 from streambatch.collate import gather
-from streambatch.collate.batch import Placement
-from streambatch.collate.gather import Loose, Ragged
+from streambatch.collate.batch import Placement, each_span
+from streambatch.collate.gather import Extents
 from streambatch.collate.handover import as_array
 from streambatch.collate.options import Options
-from streambatch.columns import Array, as_tensor
+from streambatch.columns import Array, Ints, Loose, Ragged, as_tensor
+from streambatch.plan.ranges import edges_of
 
 
 @lru_cache(maxsize=256)
@@ -59,10 +59,11 @@ class Arranger:
         held = column.tensor and _working_dtype(column.tensor, None)[1]
         self._cast_from = held if held and options.dtype not in (None, getattr(torch, held)) else None
         self.name, self.column, self.options, self.describe = name, column, options, describe
-        self.dtype, self.exotic = gather.dtype_of(column), None
+        self.dtype, self.exotic = column.dtype, None
         if column.tensor or options.dtype:
             self.dtype, self.exotic = _working_dtype(None if self._cast_from else column.tensor, options.dtype)
         self.spans, self.dimensions = spans, column.shapes.shape[1]
+        self._firsts = np.array([span.start for span in spans])
 
     def varying_axis(self) -> int | None:
         varies = (self.column.shapes != self.column.shapes[0]).any(axis=0)
@@ -79,52 +80,66 @@ class Arranger:
     def scalars(self) -> Made:
         column = self._part(slice(None))
         values = np.array(column.arrays) if isinstance(column, Loose) else column.data[column.starts]
-        return ((self._tensor(values[span].astype(self.dtype)), None) for span in self.spans)
+        return zip(self._tensors(values[span].astype(self.dtype) for span in self.spans), repeat(None))
 
     def stacked(self, axis: int, at_least: int) -> Made:
-        column, side, multiple = self.column, self.options.pad_side, self.options.pad_to_multiple
-        firsts, lengths = [span.start for span in self.spans], column.shapes[:, axis]
-        low, high = np.minimum.reduceat(column.shapes, firsts), np.maximum.reduceat(column.shapes, firsts)
+        shapes, side, multiple = self.column.shapes, self.options.pad_side, self.options.pad_to_multiple
+        low, high = np.minimum.reduceat(shapes, self._firsts), np.maximum.reduceat(shapes, self._firsts)
         padded = high.copy()
         padded[:, axis] = -(-np.maximum(high[:, axis], at_least) // multiple) * multiple
         fill = self._padding() if (padded != low).any() else self.dtype.type(0)
-        # Tuples made one by one: thousands of lists at once would set off the garbage collector.
-        bounds = (zip(*sizes.T.tolist(), strict=True) for sizes in (low, high, padded))
-        for span, least, most, shape in zip(self.spans, *bounds, strict=True):
-            out = gather.stack(self._part(span), least, most, shape, fill, side == "left")
-            placement = Placement(side, len(out), shape[axis], lengths[span].tolist())
-            yield self._tensor(self._batch_axis_placed(out)), placement
+        extents, left = Extents(low, high, padded), side == "left"
+        arrays: Iterator[Array]
+        if self._cast_from:
+            parts = ((self._part(span), Extents(*(e[n : n + 1] for e in extents))) for n, span in enumerate(self.spans))
+            arrays = (next(gather.stacks(part, [slice(None)], mine, fill, left)) for part, mine in parts)
+        else:
+            arrays = gather.stacks(self.column, self.spans, extents, fill, left)
+        placements = self._placements(side, axis, self._counts(), padded[:, axis].tolist())
+        placed = map(self._batch_axis_placed, arrays) if self.options.axis else arrays
+        return zip(self._tensors(placed), placements, strict=True)
 
     def concatenated(self, axis: int) -> Made:
         self._check_joinable(axis)
-        for span in self.spans:
-            part = self._part(span)
-            lengths = part.shapes[:, axis].tolist()
-            joined = gather.concat(part, axis, self.dtype)
-            yield self._tensor(joined), Placement("concat", len(lengths), max(lengths), lengths)
+        arrays = (gather.concat(self._part(span), axis, self.dtype) for span in self.spans)
+        widths = np.maximum.reduceat(self.column.shapes[:, axis], self._firsts).tolist()
+        return zip(self._tensors(arrays), self._placements("concat", axis, self._counts(), widths), strict=True)
 
     def packed(self, axis: int, rows: int, width: int) -> Made:
-        """Rows are filled in the order of the records, which gives the rows that were planned, or fewer."""
         self._check_joinable(axis)
-        fill, left = self._padding(), self.options.pad_side == "left"
-        for span in self.spans:
-            part = self._part(span)
-            lengths = part.shapes[:, axis].tolist()
-            joined, edges = gather.concat(part, axis, self.dtype).swapaxes(0, axis), [0, *accumulate(lengths)]
-            out, first = np.full((rows, width, *joined.shape[1:]), fill), 0
-            starts: list[int] = []
-            for row in range(rows):
-                last = bisect_right(edges, edges[first] + width) - 1
-                used = edges[last] - edges[first]
-                column = width - used if left else 0
-                out[row, column : column + used] = joined[edges[first] : edges[last]]
-                shift = row * width + column - edges[first]
-                starts += [edge + shift for edge in edges[first:last]]
-                first = last
-            if first < len(lengths):
-                raise ValueError(outgrown(f"{self.describe(span.start + first)} finds no room in {rows} row(s)"))
-            out = np.ascontiguousarray(self._batch_axis_placed(out.swapaxes(1, axis + 1)))
-            yield self._tensor(out), Placement("pack", rows, width, lengths, tuple(starts))
+        fill, starts = self._padding(), self._starts_in_rows(self.column.shapes[:, axis], rows, width)
+
+        def pack(span: slice) -> Array:
+            out = gather.scatter(self._part(span), axis, starts[span], rows * width, fill)
+            out = out.reshape(rows, width, *out.shape[1:]).swapaxes(1, axis + 1)
+            return np.ascontiguousarray(self._batch_axis_placed(out))
+
+        placements = self._placements("pack", axis, repeat(rows), repeat(width), each_span(starts, self.spans))
+        return zip(self._tensors(map(pack, self.spans)), placements, strict=True)
+
+    def _starts_in_rows(self, lengths: Ints, rows: int, width: int) -> Ints:
+        """Rows are filled in the order of the records, which gives the rows that were planned, or fewer."""
+        before, stops = edges_of(lengths), np.array([span.stop for span in self.spans])
+        bounds = np.empty((len(stops), rows + 1), np.int64)
+        bounds[:, 0] = self._firsts
+        for row in range(rows):
+            bounds[:, row + 1] = np.minimum(before.searchsorted(before[bounds[:, row]] + width, "right") - 1, stops)
+        for record in bounds[bounds[:, -1] < stops, -1][:1].tolist():
+            raise ValueError(outgrown(f"{self.describe(record)} finds no room in {rows} row(s)"))
+        origins = before[bounds[:, 1:]] - width if self.options.pad_side == "left" else before[bounds[:, :-1]]
+        shifts = np.arange(rows) * width - origins
+        starts: Ints = before[:-1] + shifts.repeat(np.diff(bounds).ravel())
+        return starts
+
+    def _counts(self) -> list[int]:
+        return [span.stop - span.start for span in self.spans]
+
+    def _placements(
+        self, mode: str, axis: int, rows: Iterable[int], widths: Iterable[int], starts: Iterable[bytes] = repeat(b"")
+    ) -> Iterator[Placement]:
+        lengths = self.column.shapes[:, axis]
+        totals = np.add.reduceat(lengths, self._firsts).tolist()
+        return map(Placement._make, zip(repeat(mode), rows, widths, totals, each_span(lengths, self.spans), starts))
 
     def _part(self, span: slice) -> Ragged:
         """Some of the records. A cast must start from values, so those held as bits become floats first."""
@@ -135,7 +150,7 @@ class Arranger:
 
     def _check_joinable(self, axis: int) -> None:
         shapes = self.column.shapes
-        firsts = np.repeat([span.start for span in self.spans], [span.stop - span.start for span in self.spans])
+        firsts = self._firsts.repeat(self._counts())
         differs = np.delete(shapes != shapes[firsts], axis, 1).any(axis=1) if self.dimensions > 1 else np.zeros(0)
         for row in np.flatnonzero(differs)[:1].tolist():
             first = firsts.item(row)
@@ -159,6 +174,7 @@ class Arranger:
             return out
         return np.ascontiguousarray(np.moveaxis(out, 0, self.axis(self.options.axis, out.ndim)))
 
-    def _tensor(self, array: Array) -> torch.Tensor:
-        tensor: torch.Tensor = as_tensor(array, self.exotic) if self.exotic else torch.from_numpy(array)
-        return tensor if self.options.dtype is None else tensor.to(self.options.dtype)
+    def _tensors(self, arrays: Iterator[Array]) -> Iterator[torch.Tensor]:
+        exotic, dtype = self.exotic, self.options.dtype
+        tensors = (as_tensor(array, exotic) for array in arrays) if exotic else map(torch.from_numpy, arrays)
+        return tensors if dtype is None else (tensor.to(dtype) for tensor in tensors)

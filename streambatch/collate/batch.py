@@ -1,10 +1,10 @@
 """`Batch`: a dict of fields that also knows where each record's data lies."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -12,10 +12,18 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from streambatch.arguments import listed
 from streambatch.collate.handover import reduce_for_queue
+from streambatch.columns import Ints
+
+Numbers: TypeAlias = bytes
+"""The bytes of an int64 array. A tensor, and even a list, is slow to make, send and free for every small batch."""
+
+
+def each_span(numbers: Ints, spans: Iterable[slice]) -> Iterator[Numbers]:
+    return map(np.ndarray.tobytes, map(numbers.__getitem__, spans))
 
 
 class Placement(NamedTuple):
-    """How a field's records, of these `lengths`, lie in `rows` x `width` positions.
+    """How a field's records, of these `lengths` that add up to `total`, lie in `rows` x `width` positions.
 
     For packed rows, `starts` gives each record's first position, counted through all the rows.
     """
@@ -23,8 +31,9 @@ class Placement(NamedTuple):
     mode: Literal["right", "left", "concat", "pack"]
     rows: int
     width: int
-    lengths: list[int]
-    starts: tuple[int, ...] = ()
+    total: int = 0
+    lengths: Numbers = b""
+    starts: Numbers = b""
 
 
 class Batch(dict[str, Any]):
@@ -33,16 +42,16 @@ class Batch(dict[str, Any]):
     skipped: int = 0
     """How many records `on_error="skip"` left out of this batch."""
 
-    # What lies beside the fields is kept as lists until it is asked for: a tensor is slow to make, send and free.
+    # What lies beside the fields becomes a tensor only when it is asked for.
     _placements: Mapping[str, Placement] = MappingProxyType({})
     _other_lengths: Mapping[str, list[float]] = MappingProxyType({})
-    _record_ids: list[int] | None = None
-    _sources: list[int] | None = None
+    _record_ids: Numbers | None = None
+    _sources: Numbers | None = None
 
     @cached_property
     def lengths(self) -> dict[str, torch.Tensor]:
         """The records' lengths before padding, for each array field and for the `length` field."""
-        others = {name: _tensor(lengths) for name, lengths in self._other_lengths.items()}
+        others = {name: torch.from_numpy(np.array(lengths)) for name, lengths in self._other_lengths.items()}
         return others | {name: _tensor(placement.lengths) for name, placement in self._placements.items()}
 
     @cached_property
@@ -92,7 +101,7 @@ class Batch(dict[str, Any]):
             return numbers.repeat_interleave(lengths)
         if placement.mode != "pack":
             return self.mask(field) * numbers[:, None]
-        starts = torch.tensor(placement.starts, dtype=torch.int64, device=lengths.device)
+        starts = _tensor(placement.starts).to(lengths.device)
         steps = lengths.new_zeros(placement.rows * placement.width + 1)
         steps.index_add_(0, starts, numbers).index_add_(0, starts + lengths, -numbers)
         return steps[:-1].cumsum(0).view(placement.rows, placement.width)
@@ -135,8 +144,8 @@ def assembled(fields: Mapping[str, Any], beside: Mapping[str, Any], kind: type[B
     return batch
 
 
-def _tensor(numbers: Sequence[float]) -> torch.Tensor:
-    return torch.from_numpy(np.array(numbers, None if numbers else np.int64))
+def _tensor(numbers: Numbers) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(numbers, np.int64).copy())
 
 
 BATCHED_AGAIN = (

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from streambatch.arguments import listed
@@ -84,7 +86,7 @@ class Collate:
         makers = [(name, self._made(name, column, spans, guide)) for name, column in columns.items()]
         for _ in spans:
             batch = Batch()
-            placements = vars(batch)["_placements"] = {}
+            placements = batch.__dict__["_placements"] = {}
             for name, maker in makers:
                 batch[name], placement = next(maker)
                 if placement:
@@ -101,8 +103,8 @@ class Collate:
         if isinstance(column, list):
             return ((column[span], None) for span in spans)
         if isinstance(column, Scalars):
-            numbers = (torch.from_numpy(column.data[span].copy()) for span in spans)
-            return ((tensor.to(options.dtype) if cast else tensor, None) for tensor in numbers)
+            numbers = map(torch.from_numpy, map(np.ndarray.copy, map(column.data.__getitem__, spans)))
+            return zip((tensor.to(options.dtype) for tensor in numbers) if cast else numbers, repeat(None))
         if not column.shapes.shape[1]:
             options = options if cast or options.dtype is None else replace(options, dtype=None)
             return Arranger(name, column, spans, options, guide.describe).scalars()

@@ -1,93 +1,83 @@
 """Copies many arrays into one: padded side by side, or joined end to end."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cache
-from typing import Any, TypeAlias
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from streambatch.columns import Array, Arrays, Ints
+from streambatch import memory
+from streambatch.columns import Array, Arrays, Ints, Ragged
+from streambatch.plan.ranges import edges_of, expand
 
 _COPY_SINGLY = 16_384
 _STEPS = np.arange(_COPY_SINGLY)
+_BYTES_PER_GAP = 128
 
-
-@dataclass(slots=True)
-class Loose:
-    """Arrays that each have their own memory, with the attributes that collating needs from `Arrays`."""
-
-    arrays: list[Array]
-    shapes: Ints
-    dtype: np.dtype[Any]
-    tensor: str | None = None
-
-    @classmethod
-    def of(cls, arrays: list[Array], dtype: np.dtype[Any], tensor: str | None = None) -> "Loose":
-        return cls(arrays, np.array([array.shape for array in arrays], np.int64), dtype, tensor)
-
-    def __len__(self) -> int:
-        return len(self.arrays)
-
-    def take(self, rows: slice) -> "Loose":
-        return Loose(self.arrays[rows], self.shapes[rows], self.dtype, self.tensor)
-
-    def views(self) -> list[Array]:
-        return self.arrays
-
-
-Ragged: TypeAlias = Arrays | Loose
 Shape: TypeAlias = tuple[int, ...]
 
 
-def dtype_of(column: Ragged) -> np.dtype[Any]:
-    return column.data.dtype if isinstance(column, Arrays) else column.dtype
+class Extents(NamedTuple):
+    """`[batches, ndim]` each: the least and the greatest size on each axis in a batch, and the size to pad to."""
+
+    low: Ints
+    high: Ints
+    padded: Ints
 
 
-def stack(column: Ragged, low: Shape, high: Shape, shape: Shape, fill: Any, left: bool) -> Array:
-    """`[len(column), *shape]` in the dtype of `fill`. `low` and `high` are the least and greatest size on each axis."""
-    by_first_axis = low[1:] == shape[1:]
-    if by_first_axis and isinstance(column, Arrays):
-        out = _stack_at_once(column, low[0], high[0], shape, fill, left)
-        if out is not None:
-            return out
-    out = np.empty((len(column), *shape), fill.dtype)
-    if not by_first_axis:
-        out.fill(fill)
-    elif low[0] < shape[0]:  # one fill for all rows, as wide as the shortest needs
-        out[:, slice(shape[0] - low[0]) if left else slice(low[0], None)] = fill
-    for row, array in zip(out, column.views(), strict=True):
-        if by_first_axis:
-            row[slice(shape[0] - len(array), None) if left else slice(len(array))] = array
-        else:
-            row[tuple(slice(n - k, n) if left else slice(k) for k, n in zip(array.shape, shape, strict=True))] = array
-    return out
+def stacks(column: Ragged, spans: list[slice], extents: Extents, fill: Any, left: bool) -> Iterator[Array]:
+    """For each of these consecutive spans, an array `[records, *padded]` in the dtype of `fill`."""
+    gaps = _gaps(column, spans, extents, left) if isinstance(column, Arrays) and len(spans) > 1 else [None] * len(spans)
+    # Tuples made one by one: thousands of lists at once would set off the garbage collector.
+    shapes = (zip(*sizes.T.tolist(), strict=True) for sizes in extents)
+    for span, gap, low, high, shape in zip(spans, gaps, *shapes, strict=True):
+        by_first_axis = low[1:] == shape[1:]
+        out = _overread(column, span, high, left) if by_first_axis and isinstance(column, Arrays) else None
+        if out is None:
+            yield _row_by_row(column.take(span).views(), low, shape, fill, left)
+            continue
+        out, width = out.astype(fill.dtype, copy=False), high[0]
+        if gap is not None:
+            out.put(gap, fill)
+        elif low[0] < width and left:
+            out[:, : width - low[0]][_STEPS[: width - low[0]] < width - column.shapes[span, :1]] = fill
+        elif low[0] < width:
+            out[:, low[0] :][_STEPS[low[0] : width] >= column.shapes[span, :1]] = fill
+        if width < shape[0]:
+            out, narrow = np.full((len(out), *shape), fill), out
+            out[:, slice(shape[0] - width, None) if left else slice(width)] = narrow
+        yield out
 
 
-def _stack_at_once(column: Arrays, low: int, high: int, shape: Shape, fill: Any, left: bool) -> Array | None:
-    """One gather that reads every row at the longest row's width, then overwrites what it read beyond each record."""
-    data, lengths, inner = column.data, column.shapes[:, 0], math.prod(shape[1:])
-    width, item = high * inner, data.itemsize
-    if not 0 < width * item <= _COPY_SINGLY or width > len(data):
+def _overread(column: Arrays, span: slice, high: Shape, left: bool) -> Array | None:
+    """One gather that reads every record at the longest one's size, if that is small and stays inside the memory."""
+    data, starts, size = column.data, column.starts[span], math.prod(high)
+    item = data.itemsize
+    if not 0 < size * item <= _COPY_SINGLY or size > len(data):
         return None
-    starts = column.starts - (high - lengths) * inner if left else column.starts
-    if left and starts.min() < 0:
+    if left and (starts := starts - size + column.take(span).sizes()).min() < 0:
         return None
-    windows = np.ndarray((len(data) - width + 1,), _bytes(width * item), data, 0, (item,))
     try:
-        rows = windows[starts].view(data.dtype).reshape(len(starts), high, *shape[1:])
-    except IndexError:  # a short record at the very end of the memory
+        rows = np.ndarray(len(data) - size + 1, _bytes(size * item), data, 0, (item,))[starts]
+    except IndexError:
         return None
-    rows = rows.astype(fill.dtype, copy=False)
-    if low < high and left:
-        rows[:, : high - low][_STEPS[: high - low] < (high - lengths)[:, None]] = fill
-    elif low < high:
-        rows[:, low:][_STEPS[low:high] >= lengths[:, None]] = fill
-    if high == shape[0]:
-        return rows
-    out = np.full((len(starts), *shape), fill)
-    out[:, slice(shape[0] - high, None) if left else slice(high)] = rows
-    return out
+    return np.ndarray((len(starts), *high), data.dtype, rows)
+
+
+def _gaps(column: Arrays, spans: list[slice], extents: Extents, left: bool) -> Iterator[Ints | None]:
+    """For each batch with little padding, the elements that `_overread` reads beyond its records."""
+    counts, widths = np.array([span.stop - span.start for span in spans]), extents.high.prod(axis=1)
+    edges, width = edges_of(counts), widths.repeat(counts)
+    missing = width - column.sizes()
+    totals = np.add.reduceat(missing, edges[:-1])
+    few = totals * _BYTES_PER_GAP <= counts * widths * column.data.itemsize
+    rows = np.flatnonzero(few.repeat(counts) & (missing > 0))
+    starts = (rows - edges[:-1].repeat(counts)[rows]) * width[rows]
+    elements = expand(starts if left else starts + width[rows] - missing[rows], missing[rows])
+    ranges = zip(pairwise(edges_of(totals * few).tolist()), few.tolist(), strict=True)
+    return (elements[start:stop] if listed else None for (start, stop), listed in ranges)
 
 
 @cache
@@ -95,8 +85,38 @@ def _bytes(count: int) -> np.dtype[Any]:
     return np.dtype(f"V{count}")
 
 
+def _row_by_row(arrays: list[Array], low: Shape, shape: Shape, fill: Any, left: bool) -> Array:
+    out = np.ndarray((len(arrays), *shape), fill.dtype, memory.borrow(len(arrays) * math.prod(shape) * fill.itemsize))
+    if low[1:] != shape[1:]:
+        out.fill(fill)
+        for row, array in zip(out, arrays, strict=True):
+            row[tuple(slice(n - k, n) if left else slice(k) for k, n in zip(array.shape, shape, strict=True))] = array
+        return out
+    out[:, slice(shape[0] - low[0]) if left else slice(low[0], None)] = fill  # once, as wide as the shortest needs
+    for number, array in enumerate(arrays):
+        out[number, slice(shape[0] - len(array), None) if left else slice(len(array))] = array
+    return out
+
+
 def concat(column: Ragged, axis: int, dtype: np.dtype[Any]) -> Array:
     """Join arrays along `axis`, on which alone they differ."""
     if not (isinstance(column, Arrays) and axis == 0):
         return np.concatenate(column.views(), axis, dtype=dtype, casting="unsafe")
     return column.flatten().astype(dtype, copy=False).reshape(column.shapes[:, 0].sum(), *column.shapes[0, 1:])
+
+
+def scatter(column: Ragged, axis: int, starts: Ints, size: int, fill: Any) -> Array:
+    """Lay arrays at `starts` along a first axis of this size, which stands for their `axis`, with `fill` between."""
+    inner = column.shapes[0].tolist()
+    inner[axis] = inner[0]
+    out = np.full((size, *inner[1:]), fill)
+    if not (isinstance(column, Arrays) and axis == 0 and column.dtype == out.dtype and out.size):
+        for start, array in zip(starts.tolist(), column.views(), strict=True):
+            out[start : start + array.shape[axis]] = array.swapaxes(0, axis)
+        return out
+    # Slices of a memoryview take a third of the time of numpy's.
+    source, target, item = column.data.view(np.uint8).data, out.reshape(-1).view(np.uint8).data, out.itemsize
+    columns = column.starts * item, starts * out.strides[0], column.sizes() * item
+    for begin, start, count in zip(*(numbers.tolist() for numbers in columns), strict=True):
+        target[start : start + count] = source[begin : begin + count]
+    return out

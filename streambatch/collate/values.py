@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from streambatch.collate.gather import Loose, Ragged
 from streambatch.collate.handover import as_array
-from streambatch.columns import ABSENT, Array, Scalars
+from streambatch.columns import ABSENT, Array, Loose, Ragged, Scalars
 
 Prepared: TypeAlias = Ragged | Scalars | list[Any]
 

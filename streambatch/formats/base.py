@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -25,12 +27,11 @@ def checksum(data: bytes | bytearray | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
-def checksum_of_parts(parts: Iterable[memoryview]) -> int:
-    """The checksum of the parts joined. Steps of 64 KB keep the GIL, which is quicker than handing it over."""
+def checksum_of_parts(parts: Iterable[bytes | memoryview]) -> int:
+    """The checksum of the parts joined."""
     digest = xxhash.xxh3_64()
     for part in parts:
-        for start in range(0, len(part), 65_536):
-            digest.update(part[start : start + 65_536])
+        digest.update(part)
     return digest.intdigest()
 
 
@@ -77,7 +78,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """All blocks of a dataset in stored order, as one array per attribute of `Block`. None is empty."""
+    """Blocks as one array per attribute of `Block`. None is empty. An index has them in stored order."""
 
     shard: Ints
     offset: Ints
@@ -93,8 +94,11 @@ class Blocks:
     def __getitem__(self, number: int) -> Block:
         return Block(*(getattr(self, name).item(number) for name in Block._fields))
 
-    def at(self, numbers: Ints) -> Iterator[Block]:
-        return map(Block, *(getattr(self, name)[numbers].tolist() for name in Block._fields))
+    def __iter__(self) -> Iterator[Block]:
+        return map(Block, *(getattr(self, name).tolist() for name in Block._fields))
+
+    def take(self, numbers: Ints) -> Self:
+        return type(self)(*(column[numbers] for column in vars(self).values()))
 
     def chain_start(self, number: int) -> int:
         """The first block of the chain that this block is in."""
@@ -129,11 +133,42 @@ class Decoding:
 
 
 class Piece(NamedTuple):
-    """A seekable block with its stored bytes, which are writable and have passed their checksum."""
+    """A block with its bytes, which are writable and have passed their checksum."""
 
     shard: Shard
     block: Block
     data: NDArray[np.uint8]
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Many pieces without an object for each. `data` has their stored bytes end to end, or if `raw`, their raw bytes.
+
+    `shards` is keyed by the numbers in `blocks.shard`.
+    """
+
+    shards: Mapping[int, Shard]
+    blocks: Blocks
+    data: NDArray[np.uint8]
+    raw: bool = False
+
+    @classmethod
+    def of(cls, *pieces: Piece, raw: bool = False) -> Self:
+        shards, blocks, parts = zip(*pieces, strict=True)
+        data = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return cls(dict(enumerate(shards)), Blocks.of([[block] for block in blocks]), data, raw)
+
+    @cached_property
+    def edges(self) -> Ints:
+        """Where each piece starts in `data`, and where the last one stops."""
+        return np.concatenate([[0], (self.blocks.raw_size if self.raw else self.blocks.size).cumsum()])
+
+    def shard(self, piece: int) -> Shard:
+        return self.shards[self.blocks.shard.item(piece)]
+
+    def __iter__(self) -> Iterator[Piece]:
+        parts = (self.data[start:stop] for start, stop in pairwise(self.edges.tolist()))
+        return map(Piece, map(self.shards.__getitem__, self.blocks.shard.tolist()), self.blocks, parts)
 
 
 class Cursor(ABC):
@@ -163,7 +198,7 @@ class Format(ABC):
         """Read a whole shard once, in bounded memory, cutting it into blocks of about `block_size` raw bytes."""
 
     @abstractmethod
-    def decode(self, pieces: Sequence[Piece]) -> Table:
+    def decode(self, pieces: Pieces) -> Table:
         """Turn a few megabytes of seekable blocks, from any shards, into one table of their records in order."""
 
     @abstractmethod

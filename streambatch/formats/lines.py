@@ -14,9 +14,9 @@ import numpy as np
 
 from streambatch.columns import WHOLE, Array, Arrays, Encoded, Ints, Table
 from streambatch.errors import DataError
-from streambatch.formats.base import LARGE_RECORD, Decoding, Field
+from streambatch.formats.base import LARGE_RECORD, Decoding, Field, Pieces
 from streambatch.formats.compression import Bytes
-from streambatch.formats.streams import ByteFormat, Cut, Span, Window, changed
+from streambatch.formats.streams import ByteFormat, Cut, Window, check_counts
 
 MAX_LINE = 256 << 20
 MAX_DEPTH = 100
@@ -60,12 +60,9 @@ class _Lines(ByteFormat):
             number += _count_lines(raw)
             yield from cuts
 
-    def parse(self, raw: Bytes, spans: Sequence[Span]) -> Table:
-        lines = find_lines(raw, [span.start for span in spans])
-        found = np.diff(lines.starts.searchsorted([span.start + span.size for span in spans]), prepend=0)
-        for span, count in zip(spans, found.tolist(), strict=True):
-            if count != span.records:
-                raise changed(span.shard, span.offset)
+    def parse(self, pieces: Pieces) -> Table:
+        lines = find_lines(pieces.data, pieces.edges[:-1].tolist())
+        check_counts(lines.starts, pieces)
         return self._table(lines)
 
     def _cuts(self, lines: Arrays, ends: list[int], size: int) -> Iterator[Cut]:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from streambatch.arguments import listed
 from streambatch.columns import ABSENT, Objects, Table
 from streambatch.errors import DataError, StorageError
-from streambatch.formats.base import Block, Cursor, Decoding, Field, Format, Piece, Shard, checksum
+from streambatch.formats.base import Block, Cursor, Decoding, Field, Format, Piece, Pieces, Shard, checksum
 from streambatch.formats.parquet_columns import join, to_column
 from streambatch.formats.parquet_file import WINDOW, CheckedFile, Footer, Footers, digest
 
@@ -41,7 +41,7 @@ class Parquet(Format):
                     rows.validate(full=True)
                     yield block, self._table(rows)
 
-    def decode(self, pieces: Sequence[Piece]) -> Table:
+    def decode(self, pieces: Pieces) -> Table:
         tables = [self._decode(piece) for piece in pieces]
         return {name: join([table[name] for table in tables]) for name in tables[0]}
 

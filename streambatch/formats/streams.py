@@ -1,34 +1,21 @@
 """The base of formats whose records lie one after another in a stream of bytes, compressed or not."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import accumulate, pairwise
+from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from streambatch import memory
-from streambatch.columns import Table
+from streambatch.columns import Ints, Table
 from streambatch.errors import DataError
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, Format, Piece, Shard, checksum
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, Format, Piece, Pieces, Shard, checksum
 from streambatch.formats.compression import Bytes, RawStream, inflate_into
 
 _STEP = 4 << 20
-
-
-class Span(NamedTuple):
-    """One block's place in a buffer of raw bytes: `records` whole records in `[start, start + size)`.
-
-    `offset` is where it starts in the shard's raw bytes, for messages; in a compressed shard that can seek, where
-    its frame starts in the stored bytes.
-    """
-
-    shard: Shard
-    offset: int
-    start: int
-    size: int
-    records: int
 
 
 class Cut(NamedTuple):
@@ -90,10 +77,10 @@ class ByteFormat(Format):
         """
 
     @abstractmethod
-    def parse(self, raw: Bytes, spans: Sequence[Span]) -> Table:
-        """Turn blocks that `cut` once made, laid end to end in `raw`, into one table, which may view `raw`.
+    def parse(self, pieces: Pieces) -> Table:
+        """Turn the raw bytes of blocks that `cut` once made into one table, which may view them.
 
-        Nothing separates the spans, so a shard's last line may run straight into the next span's first.
+        Nothing separates the pieces, so a shard's last line may run straight into the next piece's first.
         """
 
     def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
@@ -114,22 +101,19 @@ class ByteFormat(Format):
                     block = block._replace(checksum=stream.stored.hash.intdigest(), chain=SEEKABLE)
             yield block, table
 
-    def decode(self, pieces: Sequence[Piece]) -> Table:
-        for shard, block, data in pieces:
-            _check_size(shard, block)
-            if shard.compression is None and len(data) != block.raw_size:
-                raise changed(shard, block.offset)
-        starts = [0, *accumulate(piece.block.raw_size for piece in pieces)]
-        spans = [
-            Span(shard, block.offset, start, block.raw_size, block.records)
-            for (shard, block, _), start in zip(pieces, starts, strict=False)
-        ]
-        if _lie_together(pieces):
-            return self.parse(np.lib.stride_tricks.as_strided(pieces[0].data, (starts[-1],), (1,)), spans)
-        raw = memory.borrow(starts[-1])
-        for piece, span in zip(pieces, spans, strict=True):
-            inflate_into(raw[span.start : span.start + span.size], piece)
-        return self.parse(raw, spans)
+    def decode(self, pieces: Pieces) -> Table:
+        blocks = pieces.blocks
+        for extreme in (int(blocks.raw_size.argmin()), int(blocks.raw_size.argmax())):
+            _check_size(pieces.shard(extreme), blocks[extreme])
+        plain = not any(shard.compression for shard in pieces.shards.values())
+        if pieces.raw or (plain and (blocks.size == blocks.raw_size).all()):
+            return self.parse(replace(pieces, raw=True))
+        raw = replace(pieces, data=memory.borrow(int(blocks.raw_size.sum())), raw=True)
+        for piece, (start, stop) in zip(pieces, pairwise(raw.edges.tolist()), strict=True):
+            if piece.shard.compression is None and len(piece.data) != stop - start:
+                raise changed(piece.shard, piece.block.offset)
+            inflate_into(raw.data[start:stop], piece)
+        return self.parse(raw)
 
     def open(self, shard: Shard, chain: int) -> Cursor:
         return _StreamCursor(self, RawStream(shard))
@@ -166,7 +150,7 @@ class _StreamCursor(Cursor):
         window.skip(len(raw))
         if len(raw) != block.raw_size or checksum(raw.data) != block.checksum:
             raise changed(shard, block.offset)
-        return self._format.parse(raw, [Span(shard, block.offset, 0, len(raw), block.records)])
+        return self._format.parse(Pieces.of(Piece(shard, block, raw), raw=True))
 
     def close(self) -> None:
         self._stream.close()
@@ -180,20 +164,16 @@ def changed(shard: Shard, offset: int) -> DataError:
     )
 
 
+def check_counts(begins: Ints, pieces: Pieces, per_record: int = 1) -> None:
+    """Make sure that every raw piece holds as many of these offsets as its records call for."""
+    wrong = begins.searchsorted(pieces.edges[1:]) != pieces.blocks.records.cumsum() * per_record
+    if wrong.any():
+        raise changed(pieces.shard(piece := int(wrong.argmax())), pieces.blocks.offset.item(piece))
+
+
 def _check_size(shard: Shard, block: Block) -> None:
     if not 0 <= block.raw_size <= MAX_BLOCK:
         raise DataError(
             f"the block at byte {block.offset:,} of {shard.location} has {block.raw_size:,} bytes, above the limit "
             f"of {MAX_BLOCK:,}; store smaller records"
         )
-
-
-def _lie_together(pieces: Sequence[Piece]) -> bool:
-    """Whether the pieces are plain and follow each other in one allocation, which any of them keeps alive."""
-    if not pieces or any(piece.shard.compression for piece in pieces):
-        return False
-    arrays = [piece.data for piece in pieces]
-    return arrays[0].ctypes.data % 16 == 0 and all(
-        left.base is not None and left.base is right.base and left.ctypes.data + len(left) == right.ctypes.data
-        for left, right in pairwise(arrays)
-    )

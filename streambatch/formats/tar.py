@@ -1,16 +1,16 @@
 """What streambatch's own tars and other people's share: cutting a shard into blocks, and listing a block."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
 from streambatch.columns import Array, Ints, Table
 from streambatch.errors import DataError
-from streambatch.formats.base import LARGE_RECORD, MAX_BLOCK, Shard
+from streambatch.formats.base import LARGE_RECORD, MAX_BLOCK, Pieces, Shard
 from streambatch.formats.compression import Bytes, sniff
-from streambatch.formats.streams import ByteFormat, Cut, Span, Window, changed
+from streambatch.formats.streams import ByteFormat, Cut, Window, changed
 from streambatch.formats.tar_headers import SECTOR, BadTarError, Listing, Members, list_members
 from streambatch.formats.tar_records import Grouped, Survey, decode_name, group
 
@@ -29,18 +29,18 @@ class Tar(ByteFormat):
         """Make columns of records that a scan found."""
 
     @abstractmethod
-    def parse_members(self, members: Members, spans: Sequence[Span]) -> Table:
+    def parse_members(self, members: Members, pieces: Pieces) -> Table:
         """Make columns of the members of whole blocks."""
 
-    def parse(self, raw: Bytes, spans: Sequence[Span]) -> Table:
+    def parse(self, pieces: Pieces) -> Table:
         try:
-            listing = list_members(raw, verify=False)
-            if listing.end != len(raw):
-                raise changed(*span_at(spans, listing.end)[:2])
-            return self.parse_members(listing.members, spans)
+            listing = list_members(pieces.data, verify=False)
+            if listing.end != len(pieces.data):
+                raise changed(*_piece_at(pieces, listing.end)[:2])
+            return self.parse_members(listing.members, pieces)
         except BadTarError as error:
-            span = span_at(spans, error.offset or 0)
-            raise _located(error, span.shard, span.offset - span.start) from None
+            shard, offset, start = _piece_at(pieces, error.offset or 0)
+            raise _located(error, shard, offset - start) from None
 
     def cut(self, window: Window, block_size: int) -> Iterator[Cut]:
         survey = Survey()
@@ -87,18 +87,10 @@ class Tar(ByteFormat):
         window.skip(origin + rest - window.offset)
 
 
-def span_at(spans: Sequence[Span], offset: int) -> Span:
-    return next(span for span in reversed(spans) if span.start <= offset)
-
-
-def check_counts(begins: Ints, spans: Sequence[Span], per_record: int = 1) -> None:
-    """Make sure that every span holds as many of these offsets as its records call for."""
-    found = np.searchsorted(begins, [span.start + span.size for span in spans]).tolist()
-    expected = 0
-    for span, count in zip(spans, found, strict=True):
-        expected += span.records * per_record
-        if count != expected:
-            raise changed(span.shard, span.offset)
+def _piece_at(pieces: Pieces, place: int) -> tuple[Shard, int, int]:
+    """The shard of the piece that holds a place in the data, the piece's offset there, and its start in the data."""
+    piece = int(pieces.edges[:-1].searchsorted(place, "right")) - 1
+    return pieces.shard(piece), pieces.blocks.offset.item(piece), pieces.edges.item(piece)
 
 
 def _block_edges(begins: Ints, ends: Ints, apart: Array, block_size: int) -> list[int]:

@@ -18,6 +18,19 @@ def load(raw: Bytes, starts: Ints, dtype: str) -> Array:
         return np.ndarray((len(raw) + 1,), dtype, padded, 0, (1,))[np.minimum(starts, len(raw))]
 
 
+def words_at(raw: Bytes, starts: Ints) -> Ints:
+    """The eight bytes at each start, a multiple of 8, as a little-endian integer. It is far quicker than `load`."""
+    words: Ints = raw.view("<i8").take(starts >> 3, mode="clip")
+    return words
+
+
+def joined_digits(digits: Ints, base: int) -> Ints:
+    """The value of eight digits in a word's bytes, by joining neighbours three times."""
+    digits = digits * (base << 8 | 1) >> 8 & 0x00FF00FF00FF00FF
+    digits = digits * (base**2 << 16 | 1) >> 16 & 0x0000FFFF0000FFFF
+    return digits * (base**4 << 32 | 1) >> 32
+
+
 def as_matrix(texts: Array) -> Bytes:
     """View fixed-width byte strings as one row of bytes each."""
     return texts.view(np.uint8).reshape(len(texts), texts.itemsize)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streambatch.columns import Array, Arrays, Column, Encoded, Ints, Objects
-from streambatch.formats.tar_bytes import leading_decimals, load, texts_at, word
+from streambatch.formats.tar_bytes import joined_digits, leading_decimals, load, texts_at, word, words_at
 from streambatch.formats.tar_headers import Members
 
 _NPY_MAGIC = b"\x93NUMPY\x01\x00"
@@ -43,11 +43,16 @@ def scattered(column: Column, rows: Array, count: int, missing: Any) -> Objects:
 def numbers(members: Members, dtype: np.dtype[Any]) -> Array | None:
     """Parse decimal text as Python's `int` or `float` would, or give None if some of it is no such number."""
     raw, starts, sizes = members.raw, members.starts, members.sizes
-    if sizes.min(initial=1) < 1 or sizes.max(initial=1) > _MAX_NUMBER:
+    longest = int(sizes.max(initial=1))
+    if sizes.min(initial=1) < 1 or longest > _MAX_NUMBER:
         return None
-    if dtype == np.int64 and len(members) > _FEW:
-        values, digits = leading_decimals(raw, starts, min(int(sizes.max(initial=1)), 18))
-        if (digits == sizes).all():
+    if dtype == np.int64 and len(members) > _FEW and longest <= 8:
+        digits = (words_at(raw, starts) ^ word(b"0" * 8)) << (64 - 8 * sizes)
+        if not ((digits | digits + word(b"\6" * 8)) & ~word(b"\x0f" * 8)).any():
+            return joined_digits(digits, 10)
+    elif dtype == np.int64 and len(members) > _FEW:
+        values, counts = leading_decimals(raw, starts, min(longest, 18))
+        if (counts == sizes).all():
             return values
     try:
         return texts_at(raw, starts, sizes).astype(dtype)
@@ -73,10 +78,8 @@ def npy_arrays(members: Members, layout: ArrayLayout) -> tuple[Arrays, Array]:
     """View npy members as arrays, and say which rows do have this layout; the others' entries mean nothing."""
     raw, starts, itemsize = members.raw, members.starts, layout.dtype.itemsize
     opening = _npy_opening(layout.dtype)
-    header_sizes = load(raw, starts + len(_NPY_MAGIC), "<u2").astype(np.int64) + _NPY_TEXT
+    header_sizes, fits = _npy_header_sizes(members, opening)
     data_sizes = members.sizes - header_sizes
-    fits = load(raw, starts, "<u8") == word(_NPY_MAGIC)
-    fits &= load(raw, starts + _NPY_TEXT, f"S{len(opening)}") == opening
     fits &= (data_sizes >= 0) & (header_sizes & (itemsize - 1) == 0)
     if layout.shape is not None and layout.shape.count(None) <= 1 and 0 not in layout.shape:
         shapes = _shapes_from_sizes(data_sizes, layout.shape, itemsize, fits)
@@ -113,6 +116,18 @@ def read_npy(data: bytes) -> Array:
 @lru_cache
 def _npy_opening(dtype: np.dtype[Any]) -> bytes:
     return f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': (".encode()
+
+
+def _npy_header_sizes(members: Members, opening: bytes) -> tuple[Ints, Array]:
+    """Each member's header size, and whether it is version 1.0 of npy and its text starts with `opening`."""
+    lines = members.raw.view("V64").take(members.starts >> 6, mode="clip").view(np.uint8).reshape(-1, 64)
+    expected = (_NPY_MAGIC + bytes(2) + opening).ljust(64, b"\0")
+    sizes = lines.view("<u2")[:, len(_NPY_MAGIC) // 2].astype(np.int64) + _NPY_TEXT
+    lines.view("<u2")[:, len(_NPY_MAGIC) // 2] = 0
+    lines.view("<u8")[:, -1] &= np.uint64(word(b"\xff" * (_NPY_TEXT + len(opening) - 56)))
+    if lines.tobytes() == expected * len(lines):
+        return sizes, np.ones(len(lines), bool)
+    return sizes, lines.view("S64")[:, 0] == expected
 
 
 def _shapes_from_sizes(data_sizes: Ints, shape: tuple[int | None, ...], itemsize: int, fits: Array) -> Ints:

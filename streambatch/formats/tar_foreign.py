@@ -1,6 +1,5 @@
 """Reading WebDataset tars that other programs wrote, with webdataset's field names and decoders."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,9 @@ import numpy as np
 from streambatch.columns import ABSENT, KEY, Arrays, Coded, Column, Objects, Scalars, Table
 from streambatch.errors import DataError
 from streambatch.formats import codecs
-from streambatch.formats.base import Field
-from streambatch.formats.streams import Span
-from streambatch.formats.tar import Tar, check_counts
+from streambatch.formats.base import Field, Pieces
+from streambatch.formats.streams import check_counts
+from streambatch.formats.tar import Tar
 from streambatch.formats.tar_columns import encoded, npy_arrays, npy_layout, numbers, scattered
 from streambatch.formats.tar_headers import Members
 from streambatch.formats.tar_records import Grouped, group, key_column
@@ -23,9 +22,9 @@ class ForeignTar(Tar):
     `Coded`, so that it fails only its own record. So does any field that some record lacks, with `ABSENT`.
     """
 
-    def parse_members(self, members: Members, spans: Sequence[Span]) -> Table:
-        grouped = group(members, [span.start for span in spans])
-        check_counts(grouped.members.begins[grouped.bounds()[:-1]], spans)
+    def parse_members(self, members: Members, pieces: Pieces) -> Table:
+        grouped = group(members, pieces.edges[:-1].tolist())
+        check_counts(grouped.members.begins[grouped.bounds()[:-1]], pieces)
         return self.tabulate(grouped)
 
     def tabulate(self, grouped: Grouped) -> Table:

@@ -13,7 +13,7 @@ import numpy as np
 from streambatch.columns import Array, Ints
 from streambatch.formats.base import MAX_BLOCK
 from streambatch.formats.compression import Bytes
-from streambatch.formats.tar_bytes import cut_at_nul, leading_decimals, load, texts_at, word
+from streambatch.formats.tar_bytes import cut_at_nul, joined_digits, leading_decimals, load, texts_at, word, words_at
 
 SECTOR = 512
 MAX_NAME = 4096
@@ -30,7 +30,6 @@ _WITHOUT_DATA = b"123456"
 _USUAL = np.isin(np.arange(256), list(b"0\x005xL"))
 _EXTENDS = np.isin(np.arange(256), list(_EXTENSIONS))
 _PAX_LENGTH = re.compile(rb"(\d{1,8}) ")
-_ZEROS = word(b"0" * 8)
 
 
 class BadTarError(Exception):
@@ -111,24 +110,18 @@ def _list_at_once(raw: Bytes, verify: bool) -> Listing | None:
     if chain is None:
         return None
     headers, sizes, ends = chain
-    kinds = raw[headers + _KIND]
-    if not _USUAL.take(kinds).all() or (verify and not _checksums_hold(raw, headers)):
-        return None
-    last = int(ends[-1])
+    kinds, last = raw[_KIND:].take(headers), int(ends[-1])
     marked = last < len(raw)
-    if sizes.max() > MAX_BLOCK or sizes[kinds == ord("5")].any() or (marked and raw[last : last + SECTOR].any()):
+    if sizes.max() > MAX_BLOCK or (marked and raw[last : last + SECTOR].any()):
         return None
-    extends = _EXTENDS.take(kinds)
+    if verify and not _checksums_hold(raw, headers):
+        return None
     unnamed = np.zeros(len(headers), np.int64)
-    members = Members(raw, headers, headers + SECTOR, sizes, unnamed, unnamed)
-    if extends.any():
-        if (marked and extends[-1]) or (extends[1:] & extends[:-1]).any() or sizes[extends].max() > MAX_EXTENSION:
-            return None
-        named = _with_long_names(members, extends, kinds)
-        if named is None:
-            return None
-        members = named
-    if last > len(raw) and not extends[-1]:
+    entries = Members(raw, headers, headers + SECTOR, sizes, unnamed, unnamed)
+    members = entries if (kinds == ord("0")).all() else _folded(entries, kinds, marked)
+    if members is None:
+        return None
+    if last > len(raw) and not _EXTENDS[kinds[-1]]:
         members = members.take(slice(-1))
     end = int(members.take(slice(-1, None)).ends().sum())
     return Listing(members, end, marked, last if last > len(raw) else last + SECTOR)
@@ -142,24 +135,17 @@ def _chain(raw: Bytes) -> tuple[Ints, Ints, Ints] | None:
     headers = np.flatnonzero(magics == word(b"usta")) * SECTOR
     if not len(headers) or headers[0]:
         return None
-    # Eleven octal digits and a terminator: the last eight digits as one word, and the first three as another.
-    low = load(raw, headers + (_SIZE + 3), "<i8") ^ _ZEROS
-    high = load(raw, headers + (_SIZE - 5), "<i8") >> 40 ^ word(b"000")
-    odd = low & ~word(b"\7" * 8) | high & ~word(b"\7" * 3) | raw[headers + (_SIZE + 11)] & 0xDF
-    sizes = _octal(low)
+    # Eleven octal digits and a terminator: four digits end one word, and the rest is the next.
+    high = words_at(raw, headers + (_SIZE - 4)) >> 32 ^ word(b"0" * 4)
+    low = words_at(raw, headers + (_SIZE + 4)) ^ word(b"0" * 7)
+    odd = low & ~word(b"\7" * 7 + b" ") | high & ~word(b"\7" * 4)
+    sizes = joined_digits(low << 8, 8)
     if high.any():
-        sizes += _octal(high << 40) << 24
+        sizes += joined_digits(high << 32, 8) << 21
     ends = headers + (sizes + (2 * SECTOR - 1) & -SECTOR)
     breaks = np.flatnonzero(ends[:-1] != headers[1:])
     count = breaks[0] + 1 if len(breaks) else len(headers)
     return None if odd[:count].any() else (headers[:count], sizes[:count], ends[:count])
-
-
-def _octal(digits: Ints) -> Ints:
-    """The value of eight octal digits in a word's bytes, by joining neighbours three times."""
-    digits = digits * (8 << 8 | 1) >> 8 & 0x003F003F003F003F
-    digits = digits * (64 << 16 | 1) >> 16 & 0x00000FFF00000FFF
-    return digits * (4096 << 32 | 1) >> 32
 
 
 def _checksums_hold(raw: Bytes, headers: Ints) -> bool:
@@ -170,8 +156,15 @@ def _checksums_hold(raw: Bytes, headers: Ints) -> bool:
     return bool((stored[:, :6] == expected).all() and not (stored[:, 6:] & 0xDF).any())
 
 
-def _with_long_names(entries: Members, extends: Array, kinds: Bytes) -> Members | None:
+def _folded(entries: Members, kinds: Bytes, marked: bool) -> Members | None:
     """Fold each PAX or GNU header into the member that follows it."""
+    if not _USUAL.take(kinds).all() or entries.sizes[kinds == ord("5")].any():
+        return None
+    extends = _EXTENDS.take(kinds)
+    if not extends.any():
+        return entries
+    if (marked and extends[-1]) or (extends[1:] & extends[:-1]).any() or entries.sizes[extends].max() > MAX_EXTENSION:
+        return None
     rows = np.flatnonzero(~extends)
     members = entries.take(rows)
     owners = np.flatnonzero(extends[rows - 1] & (rows > 0))

@@ -1,15 +1,14 @@
 """Reading the shards that ShardWriter writes, in which every record has one member for each field of the schema."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from streambatch.columns import KEY, Array, Arrays, Column, Scalars, Table
-from streambatch.formats.base import Field
-from streambatch.formats.streams import Span
-from streambatch.formats.tar import Tar, check_counts
+from streambatch.formats.base import Field, Pieces
+from streambatch.formats.streams import check_counts
+from streambatch.formats.tar import Tar
 from streambatch.formats.tar_bytes import load
 from streambatch.formats.tar_columns import ArrayLayout, encoded, npy_arrays, numbers, read_npy, scattered, with_rows
 from streambatch.formats.tar_headers import BadTarError, Members
@@ -24,8 +23,8 @@ class OwnTar(Tar):
             raise BadTarError(None, f"its records do not have the index's {len(self.fields)} fields")
         return self._table(grouped.members)
 
-    def parse_members(self, members: Members, spans: Sequence[Span]) -> Table:
-        check_counts(members.begins, spans, len(self.fields))
+    def parse_members(self, members: Members, pieces: Pieces) -> Table:
+        check_counts(members.begins, pieces, len(self.fields))
         return self._table(members)
 
     def _table(self, members: Members) -> Table:

@@ -22,7 +22,7 @@ from streambatch import formats
 from streambatch.arguments import listed
 from streambatch.columns import Array, Table, to_record
 from streambatch.errors import DataError
-from streambatch.formats.base import SEEKABLE, Block, Decoding, Field, Piece, Shard, checksum
+from streambatch.formats.base import SEEKABLE, Block, Decoding, Field, Piece, Pieces, Shard, checksum
 from streambatch.formats.streams import changed
 from streambatch.index import work
 from streambatch.index.digest import function_digest
@@ -235,7 +235,7 @@ def _tables(task: _Task, advance: work.Advance) -> Generator[Table, None, None]:
     for chain, blocks in itertools.groupby(task.blocks, lambda block: block.chain):
         with nullcontext() if chain == SEEKABLE else closing(reader.open(shard, chain)) as cursor:
             for block in blocks:
-                yield cursor.read(block) if cursor else reader.decode([_piece(shard, block)])
+                yield cursor.read(block) if cursor else reader.decode(Pieces.of(_piece(shard, block)))
                 advance(block.size)
 
 

@@ -3,15 +3,16 @@
 import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from streambatch.collate.batch import Batch, Placement, assembled
+from streambatch.collate.batch import Batch, Placement, assembled, each_span
 from streambatch.collate.collate import Collate
 from streambatch.collate.values import Prepared, by_field, prepare
-from streambatch.columns import Arrays, Ints, Scalars
+from streambatch.columns import Ints, Ragged, Scalars
 from streambatch.formats.base import Field
 from streambatch.pipeline.shaping import Shaper, length_of
 from streambatch.plan import draw
@@ -46,7 +47,7 @@ class Assembler:
         # A subclass that overrides __call__ wants to see the records.
         self._by_column = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
         self._json = [name for name, field in fields.items() if field.kind == "json"]
-        self._counted = [measure.field for measure in rules.measures[:1]]
+        self._measured = [measure.field for measure in rules.measures]
         if isinstance(collate, Collate) and transform is None and self._by_column:
             collate.check_fields(list(fields))
 
@@ -57,15 +58,15 @@ class Assembler:
         return plain and self._by_column and self.transform is None
 
     def batches(self, delivery: Delivery, epoch: int, meter: Meter) -> Iterator[Any]:
-        for part in [delivery] if self._can_go_together(delivery) else delivery.singly():
-            yield from self._batches(part, epoch, meter)
+        parts = [delivery] if self._can_go_together(delivery) else delivery.singly()
+        return chain.from_iterable(self._batches(part, epoch, meter) for part in parts)
 
     def _can_go_together(self, delivery: Delivery) -> bool:
         """Whether the records are columns of numbers, which can be collated just as they lie."""
         if not self.is_vectorised or self.rules.pad_to_bucket or len(delivery.portions) != 1:
             return False
         source, _, ids, table = delivery.portions[0]
-        plain = all(isinstance(table.get(name), Arrays | Scalars) for name in self.fields)
+        plain = all(isinstance(table.get(name), Ragged | Scalars) for name in self.fields)
         whole = len(ids) == len(delivery.places) and not self.rules.splits
         return plain and whole and not self.decoder.widens(source)
 
@@ -96,14 +97,17 @@ class Assembler:
             batches = self.collate.arrange(columns, spans, guide)
         else:
             batches = [self.collate(self.shaper.pieces(records or [], places, describe))]
-        ids, sources = decoded.ids, decoded.source_of_each() if self.mixed else None
-        for span, batch in zip(spans, batches, strict=True):
+        ids, sources = each_span(decoded.ids, spans), decoded.source_of_each() if self.mixed else None
+        for span, batch, record_ids in zip(spans, batches, ids, strict=True):
+            stats = meter.own
             if isinstance(batch, Batch):
-                origins = None if sources is None else sources[span].tolist()
-                vars(batch).update(_record_ids=ids[span].tolist(), _sources=origins, skipped=skipped)
-                self._measure(batch, places[span], meter.own)
-            meter.own.records += span.stop - span.start
-            meter.lap("collate", start)
+                beside = batch.__dict__
+                beside["_record_ids"], beside["skipped"] = record_ids, skipped
+                if sources is not None:
+                    beside["_sources"] = sources[span].tobytes()
+                self._measure(batch, places, span, stats)
+            stats.records += span.stop - span.start
+            stats.collate += time.perf_counter() - start
             yield batch
             start = time.perf_counter()
 
@@ -153,21 +157,21 @@ class Assembler:
             if field.dtype:
                 shape = [0, *(size or 0 for size in field.shape or ())]
                 fields[name] = torch.empty(shape, dtype=getattr(torch, field.tensor or field.dtype))
-                placements |= {name: Placement("right", 0, shape[1], [])} if field.shape else {}
+                placements |= {name: Placement("right", 0, shape[1])} if field.shape else {}
         return assembled(fields, {"_placements": placements}, Batch)
 
-    def _measure(self, batch: Batch, places: Ints, stats: Stats) -> None:
+    def _measure(self, batch: Batch, places: Ints, span: slice, stats: Stats) -> None:
         """Count the padding, and give the batch the lengths of a `length` field that is not an array."""
-        beside, placements = vars(batch), batch._placements
-        for name in self._counted if self._counted and self._counted[0] in placements else placements:
-            mode, rows, width, lengths, _ = placements[name]
-            stats.real += (real := sum(lengths))
-            stats.padded += real if mode == "concat" else rows * width
-        for number, measure in enumerate(self.rules.measures):
-            if measure.field not in placements and self.transform is None and measure.field in batch:
-                lengths = self.catalog.lengths(places & PLACE_MASK)[number].tolist()
-                beside["_other_lengths"] = {**batch._other_lengths, measure.field: lengths}
-                beside.pop("lengths", None)
+        placements, measured = batch._placements, self._measured
+        for name in measured[:1] if measured and measured[0] in placements else placements:
+            mode, rows, width, total, _, _ = placements[name]
+            stats.real += total
+            stats.padded += total if mode == "concat" else rows * width
+        for name in measured:
+            if name not in placements and self.transform is None and name in batch:
+                lengths = self.catalog.lengths(places[span] & PLACE_MASK)[measured.index(name)]
+                vars(batch)["_other_lengths"] = {**batch._other_lengths, name: lengths.tolist()}
+                vars(batch).pop("lengths", None)
 
 
 def _is_still_json(name: str, stored: list[Any], records: list[Record]) -> bool:

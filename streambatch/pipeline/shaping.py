@@ -9,9 +9,8 @@ import numpy as np
 
 from streambatch.collate.arrange import outgrown
 from streambatch.collate.collate import Guide
-from streambatch.collate.gather import Loose, Ragged, dtype_of
 from streambatch.collate.values import Prepared
-from streambatch.columns import Array, Arrays, Ints
+from streambatch.columns import Array, Ints, Loose, Ragged
 from streambatch.formats.base import Field
 from streambatch.pipeline.prepare import lengths_of
 from streambatch.plan.catalog import Catalog
@@ -87,7 +86,7 @@ class Shaper:
         guide = Guide(describe, self._guide.axes, self._guide.usual_axes)
         if not (self.pack or self.rules.pad_to_bucket):
             return columns, guide
-        arrays = {n: c for n, c in columns.items() if isinstance(c, Arrays | Loose) and c.shapes.shape[1]}
+        arrays = {n: c for n, c in columns.items() if isinstance(c, Ragged) and c.shapes.shape[1]}
         for measure in self.rules.measures:
             if measure.field not in arrays:
                 raise _not_an_array(measure)
@@ -165,4 +164,4 @@ def _piece(value: Any, axis: int, span: slice) -> Any:
 def _cut(column: Ragged, axis: int, starts: Ints, sizes: Ints) -> Loose:
     spans = zip(column.views(), starts.tolist(), sizes.tolist(), strict=True)
     arrays = [_piece(array, axis, slice(start, start + size)) for array, start, size in spans]
-    return Loose.of(arrays, dtype_of(column), column.tensor)
+    return Loose.of(arrays, column.dtype, column.tensor)

@@ -1,20 +1,18 @@
 """Fetches blocks, checks them, and has their format turn them into columns."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streambatch import formats, memory
 from streambatch.columns import Ints, Table
 from streambatch.errors import DataError
 from streambatch.formats import raw_frames
-from streambatch.formats.base import SEEKABLE, Block, Cursor, Decoding, Piece, Shard, checksum
+from streambatch.formats.base import SEEKABLE, Block, Cursor, Decoding, Pieces, checksum
 from streambatch.index.model import Index
+from streambatch.plan.ranges import changes
 from streambatch.stats import Meter
 from streambatch.storage import BlockCache, Location
 
@@ -23,43 +21,34 @@ _OPEN_FILES = 32
 _SHARDS_REMEMBERED = 1024
 
 
-class _Span(NamedTuple):
-    """Neighbouring blocks of one shard, which one request fetches."""
-
-    shard: Shard
-    blocks: list[Block]
-
-    @property
-    def start(self) -> int:
-        return self.blocks[0].offset
-
-    @property
-    def stop(self) -> int:
-        return self.blocks[-1].offset + self.blocks[-1].size
-
-
 class Request:
-    """Seekable blocks on their way. Remote ones are asked for at once; local ones are read by `table`."""
+    """Seekable blocks on their way. Remote ones are asked for at once; local ones are read by `table`.
+
+    Neighbours in a shard make a span, which one read fetches.
+    """
 
     def __init__(self, reader: "BlockReader", numbers: Ints) -> None:
-        self._reader = reader
-        self._spans: list[_Span] = []
+        self._reader, self._blocks = reader, reader.index.blocks.take(numbers)
+        self._shards = {number: reader.shard(number) for number in set(self._blocks.shard.tolist())}
         self._sources: dict[int, bytes | Future[bytes]] = {}
-        index, cache = reader.index, reader.cache
-        for shard, block in zip(
-            map(reader.shard, index.blocks.shard[numbers].tolist()), index.blocks.at(numbers), strict=True
-        ):
-            last = self._spans[-1] if self._spans and len(self._spans) - 1 not in self._sources else None
-            if cache and (cached := cache.get(block.checksum, block.size)) is not None:
-                self._sources[len(self._spans)] = cached
-                self._spans.append(_Span(shard, [block]))
-            elif last and last.stop == block.offset and last.shard is shard:
-                last.blocks.append(block)
-            else:
-                self._spans.append(_Span(shard, [block]))
-        for number, span in enumerate(self._spans):
-            if number not in self._sources and not span.shard.location.is_local:
-                self._sources[number] = span.shard.location.fetch(span.start, span.stop)
+        if reader.cache:
+            found = (reader.cache.get(block.checksum, block.size) for block in self._blocks)
+            self._sources = {first: data for first, data in enumerate(found) if data is not None}
+        self._cached = list(self._sources)
+        if not all(shard.location.is_local for shard in self._shards.values()):
+            for first, _, shard, start, stop in self._spans():
+                if first not in self._sources and not (location := self._shards[shard].location).is_local:
+                    self._sources[first] = location.fetch(start, stop)
+
+    def _spans(self) -> Iterator[tuple[int, ...]]:
+        """Each span's first block and the one after its last, then its shard and its range of bytes there."""
+        blocks, alone = self._blocks, np.full(len(self._blocks), -1)
+        alone[self._cached] = self._cached
+        stops = blocks.offset + blocks.size
+        edges = changes(blocks.shard, stops - blocks.size.cumsum(), alone)
+        firsts, ends = edges[:-1], edges[1:]
+        columns = firsts, ends, blocks.shard[firsts], blocks.offset[firsts], stops[ends - 1]
+        return zip(*(column.tolist() for column in columns), strict=True)
 
     def table(self) -> Table:
         try:
@@ -71,65 +60,61 @@ class Request:
         with self._reader.meter.timing("decode"):
             return self._reader.format.decode(pieces)
 
-    def _stored(self) -> list[Piece]:
-        free, pieces = memory.borrow(sum(span.stop - span.start for span in self._spans)), []
-        for number, span in enumerate(self._spans):
-            out, free = free[: span.stop - span.start], free[span.stop - span.start :]
-            pieces += self._receive(span, self._sources.get(number), out)
-        return pieces
-
-    def _unframed(self) -> list[Piece] | None:
-        """The blocks as plain pieces, if all are local frames of raw content. `_stored` reports any damage."""
-        blocks = [block for span in self._spans for block in span.blocks]
-        if self._sources or self._reader.cache or not all(map(raw_frames.may_be_one, blocks)):
-            return None
-        free, pieces = memory.borrow(sum(block.raw_size for block in blocks)), []
-        try:
-            for shard, spans in groupby(self._spans, lambda span: span.shard):
-                file, plain = self._reader.file(shard.location), replace(shard, compression=None)
-                for block in (block for span in spans for block in span.blocks):
-                    out, free = free[: block.raw_size], free[block.raw_size :]
-                    if shard.compression != "zstd" or not raw_frames.read_content(block, out.data, file.scatter):
-                        return None
-                    pieces.append(Piece(plain, block, out))
-        except FileNotFoundError:
-            return None
-        self._reader.meter.add("bytes_read", sum(block.size for block in blocks))
-        return pieces
-
     def cancel(self) -> None:
         """Drop the requests. Another thread may be inside `table`, which then raises."""
         for source in self._sources.values():
             if isinstance(source, Future):
                 source.cancel()
 
-    def _receive(self, span: _Span, source: bytes | Future[bytes] | None, out: NDArray[np.uint8]) -> list[Piece]:
-        location = span.shard.location
+    def _unframed(self) -> Pieces | None:
+        """The raw bytes, if all blocks are local frames of raw content. `_stored` reports any damage."""
+        blocks, zstd = self._blocks, all(shard.compression == "zstd" for shard in self._shards.values())
+        if self._sources or self._reader.cache or not zstd or not raw_frames.may_all_be(blocks):
+            return None
+        pieces = Pieces(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
+        file = self._reader.file
         try:
-            if source is None:
-                self._reader.file(location).read_into(out.data, span.start)
-            else:
-                out[:] = np.frombuffer(source if isinstance(source, bytes) else source.result(), np.uint8)
-        except FileNotFoundError as error:
-            raise DataError(f"shard {location} is missing; restore it, or write or index the dataset again") from error
-        pieces = [Piece(span.shard, block, out[block.offset - span.start :][: block.size]) for block in span.blocks]
-        if isinstance(source, bytes):  # the cache has checked it
-            return pieces
-        self._reader.meter.add("bytes_read", len(out))
-        for piece in pieces:
-            _check(piece)
-            if self._reader.cache:
-                self._reader.cache.put(piece.block.checksum, piece.data.data)
+            if not raw_frames.read_contents(pieces, lambda shard, parts, start: file(shard).scatter(parts, start)):
+                return None
+        except FileNotFoundError:
+            return None
+        self._reader.meter.add("bytes_read", int(blocks.size.sum()))
         return pieces
 
+    def _stored(self) -> Pieces:
+        reader, blocks = self._reader, self._blocks
+        pieces = Pieces(self._shards, blocks, memory.borrow(int(blocks.size.sum())))
+        data, edges, checksums = pieces.data.data, pieces.edges.tolist(), blocks.checksum.tolist()
+        for first, end, shard, start, _ in self._spans():
+            source = self._sources.get(first)
+            self._receive(data[edges[first] : edges[end]], source, shard, start)
+            if isinstance(source, bytes):  # the cache has checked it
+                continue
+            reader.meter.add("bytes_read", edges[end] - edges[first])
+            for piece in range(first, end):
+                part = data[edges[piece] : edges[piece + 1]]
+                if checksum(part) != checksums[piece]:
+                    _read_again(self._shards[shard].location, blocks[piece], part)
+                if reader.cache:
+                    reader.cache.put(checksums[piece], part)
+        return pieces
 
-def _check(piece: Piece) -> None:
-    location, block, data = piece.shard.location, piece.block, piece.data
-    if checksum(data.data) == block.checksum:
-        return
-    if not location.is_local:  # it may have been damaged only on the way
-        location.read_into(data.data, block.offset)
-        if checksum(data.data) == block.checksum:
+    def _receive(self, out: memoryview, source: bytes | Future[bytes] | None, shard: int, start: int) -> None:
+        try:
+            if source is None:
+                self._reader.file(shard).read_into(out, start)
+            else:
+                out[:] = source if isinstance(source, bytes) else source.result()
+        except FileNotFoundError as error:
+            location = self._shards[shard].location
+            raise DataError(f"shard {location} is missing; restore it, or write or index the dataset again") from error
+
+
+def _read_again(location: Location, block: Block, out: memoryview) -> None:
+    """Mend a block that fails its checksum, if it was damaged only on the way."""
+    if not location.is_local:
+        location.read_into(out, block.offset)
+        if checksum(out) == block.checksum:
             return
     raise DataError(
         f"shard {location} is damaged or has changed: bytes {block.offset:,} to {block.offset + block.size:,} do not "
@@ -154,8 +139,8 @@ class BlockReader:
     ) -> None:
         self.index, self.cache, self.meter = index, cache, meter or Meter()
         self.format = formats.get(index.format, index.fields, decoding)
-        self.shard = lru_cache(_SHARDS_REMEMBERED)(index.shards.__getitem__)
-        self.file = lru_cache(_OPEN_FILES)(Location.local_file)
+        self.shard = shard = lru_cache(_SHARDS_REMEMBERED)(index.shards.__getitem__)
+        self.file = lru_cache(_OPEN_FILES)(lambda number: shard(number).location.local_file())
         self._idle: dict[tuple[int, int], _Chain] = {}
         self._failures: dict[tuple[int, int], tuple[int, int, Exception]] = {}
 

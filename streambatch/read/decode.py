@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.columns import ABSENT, WHOLE, Arrays, Encoded, Ints, Scalars, owned, to_record
+from streambatch.columns import ABSENT, WHOLE, Arrays, Encoded, Ints, Loose, Ragged, Scalars, owned, to_record
 from streambatch.errors import DataError
 from streambatch.formats.base import Field
 from streambatch.plan.draw import stable_order
@@ -18,7 +18,7 @@ from streambatch.read.subset import Subsets
 
 logger = logging.getLogger("streambatch")
 
-Values = Arrays | Scalars | list[Any]
+Values = Ragged | Scalars | list[Any]
 
 
 @dataclass(slots=True)
@@ -74,7 +74,7 @@ class Decoder:
 
     def _decode(self, portion: Portion) -> Decoded:
         source, where, ids, table = portion
-        columns: dict[str, Values] = {n: c for n, c in table.items() if isinstance(c, (Arrays, Scalars))}
+        columns: dict[str, Values] = {n: c for n, c in table.items() if isinstance(c, Ragged | Scalars)}
         encoded = {name: column for name, column in table.items() if isinstance(column, Encoded)}
         if encoded and len(columns) + len(encoded) == len(self.fields) and WHOLE not in table:
             with suppress(Exception):  # then go record by record, to find the one at fault
@@ -118,6 +118,8 @@ def _cast(column: Values, dtype: Any) -> Values:
         return Scalars(column.data.astype(dtype))
     if isinstance(column, Arrays):
         return Arrays(column.flatten().astype(dtype), edges_of(column.sizes())[:-1], column.shapes)
+    if isinstance(column, Loose):
+        return Loose([array.astype(dtype) for array in column.arrays], column.shapes, np.dtype(dtype))
     return [np.asarray(value).astype(dtype) if hasattr(value, "shape") else value for value in column]
 
 

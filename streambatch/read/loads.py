@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import chain, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streambatch.columns import Ints
 from streambatch.formats.base import SEEKABLE
@@ -14,7 +13,7 @@ from streambatch.plan.cut import Batches
 from streambatch.plan.draw import stable_order
 from streambatch.plan.lanes import Feed, Segment
 from streambatch.plan.packing import PLACE_MASK
-from streambatch.plan.ranges import NOTHING, changes, edges_of, runs_of
+from streambatch.plan.ranges import NOTHING, changes, edges_of, expand, runs_of
 from streambatch.read.subset import Subset, Subsets
 
 _LOADS_PER_BUFFER = 8
@@ -24,13 +23,16 @@ _LOADS_PER_BUFFER = 8
 class Stock:
     """One source's records in a load: their `ids` in increasing order, and about how many bytes they take.
 
-    The rows `fetched` come from the blocks `blocks`, one for each; the other rows are in the previous load.
+    The rows `fetched` come from the blocks `blocks`, one for each; the rows `inherited` are in the previous load.
+    `kept` has the ids that the next load takes over.
     """
 
     ids: Ints
     size: int
     fetched: Ints
     blocks: Ints
+    inherited: Ints
+    kept: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,27 +101,38 @@ class LoadPlanner:
         upcoming = {source: ids for source, _, ids in self.subsets.locate(np.sort(later & PLACE_MASK))}
         for source in sorted(due.keys() | upcoming.keys()):
             where, ids = due.get(source, (NOTHING, NOTHING))
-            order, held = stable_order(ids), previous[source].ids if source in previous else NOTHING
-            stock = _stock(self.subsets.parts[source], ids[order], upcoming.get(source, NOTHING), held)
+            order, held = stable_order(ids), previous[source].kept if source in previous else NOTHING
+            needed = ids[order]
+            stock = _stock(self.subsets.parts[source], needed, upcoming.get(source, NOTHING), held)
             load.stocks[source], load.sources[where] = stock, source
-            load.rows[where[order]] = runs_of(stock.ids, ids[order])
+            load.rows[where[order]] = np.arange(len(needed)) if stock.ids is needed else runs_of(stock.ids, needed)
         return load
 
 
 def _stock(part: Subset, needed: Ints, upcoming: Ints, held: Ints) -> Stock:
-    coming = runs_of(part.block_edges, needed[~among(needed, held)])
-    kept = upcoming[among(upcoming, held) | among(runs_of(part.block_edges, upcoming), coming[changes(coming)[:-1]])]
-    ids = np.sort(np.concatenate([needed, kept])) if len(kept) else needed
-    ids = ids[changes(ids)[:-1]]
-    numbers, fetched = runs_of(part.block_edges, ids), np.flatnonzero(~among(ids, held))
-    edges, blocks = changes(numbers), part.index.blocks
+    """All arguments are ids in increasing order, and only `held` is free of repeats."""
+    blocks, block_edges = part.index.blocks, part.block_edges
+    coming = runs_of(block_edges, np.delete(needed, _occurrences(held, needed)))
+    coming = coming[changes(coming)[:-1]]
+    free = _between(block_edges[coming], block_edges[coming + 1], upcoming)
+    kept = _distinct(upcoming[np.sort(np.concatenate([free, _occurrences(held, upcoming)]))])
+    ids = _distinct(np.sort(np.concatenate([needed, kept])) if len(kept) else needed)
+    numbers, inherited = runs_of(block_edges, ids), _occurrences(held, ids)
+    edges = changes(numbers)
     size = (np.diff(edges) * blocks.raw_size[numbers[edges[:-1]]] // blocks.records[numbers[edges[:-1]]]).sum()
-    return Stock(ids, int(size), fetched, numbers[fetched])
+    fetched = np.delete(np.arange(len(ids)), inherited)
+    return Stock(ids, int(size), fetched, numbers[fetched], inherited, kept)
 
 
-def among(values: Ints, others: Ints) -> NDArray[np.bool_]:
-    """Which values are among the others. Both are in increasing order."""
-    if not len(others):
-        return np.zeros(len(values), bool)
-    found: NDArray[np.bool_] = others[runs_of(others, values)] == values
-    return found
+def _between(starts: Ints, stops: Ints, ascending: Ints) -> Ints:
+    """The positions of the values that lie in any of these ranges."""
+    firsts = ascending.searchsorted(starts)
+    return expand(firsts, ascending.searchsorted(stops) - firsts)
+
+
+def _occurrences(wanted: Ints, ascending: Ints) -> Ints:
+    return _between(wanted, wanted + 1, ascending) if len(wanted) else NOTHING
+
+
+def _distinct(ascending: Ints) -> Ints:
+    return ascending[changes(ascending)[:-1]] if (ascending[1:] == ascending[:-1]).any() else ascending

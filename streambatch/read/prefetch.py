@@ -13,7 +13,7 @@ from streambatch.plan.lanes import Feed
 from streambatch.plan.ranges import changes, edges_of
 from streambatch.read.blocks import BlockReader
 from streambatch.read.jobs import Crew, Job
-from streambatch.read.loads import Load, LoadPlanner, Stock, among
+from streambatch.read.loads import Load, LoadPlanner, Stock
 from streambatch.read.shelf import Shelf
 from streambatch.stats import Meter
 
@@ -56,10 +56,9 @@ class _Resident:
 
     def take_over(self, previous: "_Resident") -> None:
         for source in self.shelves.keys() & previous.shelves.keys():
-            ids, old_ids = self.load.stocks[source].ids, previous.load.stocks[source].ids
-            shelf, old = self.shelves[source], previous.shelves[source]
-            rows = np.flatnonzero(among(ids, old_ids))
-            old_rows = np.searchsorted(old_ids, ids[rows])
+            stock, shelf, old = self.load.stocks[source], self.shelves[source], previous.shelves[source]
+            rows = stock.inherited
+            old_rows = np.searchsorted(previous.load.stocks[source].ids, stock.ids[rows])
             lost = old.lost[old_rows]
             shelf.lost[rows[lost]] = True
             if not lost.all():

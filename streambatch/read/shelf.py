@@ -5,7 +5,20 @@ import threading
 import numpy as np
 
 from streambatch import memory
-from streambatch.columns import ABSENT, Array, Arrays, Column, Encoded, Ints, Objects, Scalars, Table, owned
+from streambatch.columns import (
+    ABSENT,
+    Array,
+    Arrays,
+    Column,
+    Encoded,
+    Ints,
+    Loose,
+    Objects,
+    Ragged,
+    Scalars,
+    Table,
+    owned,
+)
 from streambatch.plan.ranges import edges_of, expand
 
 _COPY_SINGLY = 8192
@@ -33,7 +46,7 @@ class Shelf:
             for name, column in table.items():
                 if name not in self.table:
                     self.table[name] = self._blank(name, column)
-                if not self._add_vectorised(name, rows, column):
+                if not self._add_vectorised(name, rows, column, borrow):
                     values = column.values()
                     values = values if borrow else [owned(value) for value in values]
                     self._as_objects(name).items[rows] = Objects.of(values).items
@@ -47,32 +60,38 @@ class Shelf:
         if not self._filled.any():
             if isinstance(like, Scalars):
                 return Scalars(np.zeros(self.count, like.data.dtype))
+            if isinstance(like, Ragged) and self.loose:
+                return Loose([np.empty(0, like.dtype)] * self.count, self._no_shapes(like), like.dtype, like.tensor)
             if isinstance(arrays, Arrays) and not self.loose:
                 likely = (int(arrays.sizes().sum()) * arrays.data.itemsize // len(arrays) + 128) * self.count
                 arena = self._arenas[name] = _Arena(max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16)))
-                shapes = np.zeros((self.count, arrays.shapes.shape[1]), np.int64)
-                blank = Arrays(arena.view(arrays.data.dtype), np.zeros(self.count, np.int64), shapes, arrays.tensor)
+                starts = np.zeros(self.count, np.int64)
+                blank = Arrays(arena.view(arrays.dtype), starts, self._no_shapes(arrays), arrays.tensor)
                 return Encoded(blank, like.decode) if isinstance(like, Encoded) else blank
         return Objects(np.full(self.count, ABSENT, object))
 
-    def _add_vectorised(self, name: str, rows: Ints, column: Column) -> bool:
+    def _no_shapes(self, like: Ragged) -> Ints:
+        return np.zeros((self.count, like.shapes.shape[1]), np.int64)
+
+    def _add_vectorised(self, name: str, rows: Ints, column: Column, borrow: bool) -> bool:
         held = self.table[name]
         if isinstance(held, Scalars) and isinstance(column, Scalars) and held.data.dtype == column.data.dtype:
             held.data[rows] = column.data
             return True
         if isinstance(held, Encoded) and isinstance(column, Encoded) and held.decode == column.decode:
             held, column = held.raw, column.raw
-        if not (isinstance(held, Arrays) and isinstance(column, Arrays)):
+        if not (isinstance(held, Ragged) and isinstance(column, Ragged)):
             return False
-        if (held.data.dtype, held.shapes.shape[1], held.tensor) != (
-            column.data.dtype,
-            column.shapes.shape[1],
-            column.tensor,
-        ):
+        if (held.dtype, held.shapes.shape[1], held.tensor) != (column.dtype, column.shapes.shape[1], column.tensor):
             return False
-        arena = self._arenas[name]
-        held.starts[rows], held.shapes[rows] = arena.append(column), column.shapes
-        held.data = arena.view(held.data.dtype)
+        if isinstance(held, Loose):
+            for row, view in zip(rows.tolist(), column.views(), strict=True):
+                held.arrays[row] = view if borrow else view.copy()
+        else:
+            assert isinstance(column, Arrays)  # only a loose shelf gives loose arrays, and only to another
+            held.starts[rows] = self._arenas[name].append(column)
+            held.data = self._arenas[name].view(held.dtype)
+        held.shapes[rows] = column.shapes
         return True
 
     def _as_objects(self, name: str) -> Objects:

@@ -10,7 +10,7 @@ from tars import COMPRESSORS, tar
 
 from streambatch import DataError, formats
 from streambatch.columns import KEY, to_records
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Decoding, Field, Shard
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Decoding, Field, Pieces, Shard
 from streambatch.formats.compression import RawStream, sniff
 from streambatch.storage import Location
 
@@ -109,7 +109,7 @@ def test_a_wrong_raw_size_is_refused(tmp_path, compression, raw_size):
     shard = tars.shard_at(tmp_path / "a", COMPRESSORS[compression](RAW))
     block = tars.scan(shard)[0][0]._replace(raw_size=raw_size)
     with pytest.raises(DataError):
-        READER.decode([tars.piece(shard, block)])
+        READER.decode(Pieces.of(tars.piece(shard, block)))
 
 
 @pytest.mark.parametrize("compression", ["gzip", "zstd"])

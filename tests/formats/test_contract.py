@@ -16,7 +16,7 @@ from tars import piece
 import streambatch as sb
 from streambatch import formats
 from streambatch.columns import to_records
-from streambatch.formats.base import SEEKABLE, Decoding
+from streambatch.formats.base import SEEKABLE, Decoding, Pieces
 from streambatch.index import open_index
 
 COUNT, SHARDS, BLOCK, TAR_BLOCK = 320, 4, 2000, 50_000
@@ -76,7 +76,7 @@ def test_any_blocks_can_be_read_without_the_others(dataset):
     numbers = list(range(len(index.blocks)))[::-3]
     pairs = [(index.shards[index.blocks.shard[number]], index.blocks[number]) for number in numbers]
     if all(block.chain == SEEKABLE for _, block in pairs):
-        found = to_records(reader.decode([piece(*pair) for pair in pairs]))
+        found = to_records(reader.decode(Pieces.of(*[piece(*pair) for pair in pairs])))
     else:
         found = []
         for shard, block in pairs:

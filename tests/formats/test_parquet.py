@@ -17,7 +17,7 @@ from tars import piece, shard_at
 from streambatch import DataError, formats
 from streambatch.columns import Arrays, Encoded, Objects, Scalars, to_records
 from streambatch.formats import parquet_file
-from streambatch.formats.base import SEEKABLE, Decoding
+from streambatch.formats.base import SEEKABLE, Decoding, Pieces
 from streambatch.formats.parquet_columns import to_column
 from streambatch.index import open_index, scan
 
@@ -93,7 +93,7 @@ def test_shards_with_different_schemas_read_as_one(tmp_path):
     put(tmp_path / "2.parquet", parquet({"y": pa.array([], I32)}))
     index = open_index(tmp_path)
     pieces = [piece(index.shards[number], index.blocks[number]) for number in range(2)]
-    records = to_records(formats.get("parquet", index.fields, Decoding()).decode(pieces))
+    records = to_records(formats.get("parquet", index.fields, Decoding()).decode(Pieces.of(*pieces)))
     assert plain(records) == [{"x": [1], "y": 1, "old": "a"}, {"x": [2**40], "y": 2**40}]
     assert records[0]["x"].dtype == np.int64
     assert read(tmp_path, fields=("old",)) == [{"old": "a"}, {}]

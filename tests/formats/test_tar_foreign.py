@@ -16,7 +16,7 @@ from streambatch import DataError, formats
 from streambatch.columns import ABSENT, KEY, Arrays, Encoded, Objects, Scalars, to_records
 from streambatch.formats import tar as tar_module
 from streambatch.formats import tar_headers
-from streambatch.formats.base import LARGE_RECORD, SEEKABLE, Decoding, Field
+from streambatch.formats.base import LARGE_RECORD, SEEKABLE, Decoding, Field, Pieces
 
 CLEAN = {"d/a.bin": b"A", "d/a.txt": b"one", "d/b.bin": b"B", "d/b.txt": b"two"}
 RECORDS = [{KEY: "d/a", "bin": b"A", "txt": "one"}, {KEY: "d/b", "bin": b"B", "txt": "two"}]
@@ -115,7 +115,7 @@ def test_one_key_in_two_shards_is_two_records(shard, names):
     shards = [shard(tar({name: b"%d" % number}), f"{number}.tar") for number, name in enumerate(names)]
     pieces = [tars.piece(one, tars.scan(one)[0][0]) for one in shards]
     reader = formats.get("webdataset", {"bin": Field("bytes"), "txt": Field("text")}, Decoding(decode=False))
-    assert to_records(reader.decode(pieces)) == [{names[0][2:]: b"0"}, {names[1][2:]: b"1"}]
+    assert to_records(reader.decode(Pieces.of(*pieces))) == [{names[0][2:]: b"0"}, {names[1][2:]: b"1"}]
 
 
 @pytest.mark.parametrize(
@@ -376,7 +376,7 @@ def test_a_block_with_other_records_than_the_index_counts_is_refused(shard):
     one = shard(GOOD)
     block = tars.scan(one)[0][0]._replace(records=3)
     with pytest.raises(DataError, match=r"shard\.tar does not match the index"):
-        formats.get("webdataset", {"bin": Field("bytes")}, Decoding()).decode([tars.piece(one, block)])
+        formats.get("webdataset", {"bin": Field("bytes")}, Decoding()).decode(Pieces.of(tars.piece(one, block)))
 
 
 def test_public_tars_match_webdataset(public_data):

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 from streambatch import DataError, ShardWriter, formats
 from streambatch.columns import KEY, Arrays, Encoded, Scalars, to_records
 from streambatch.formats import tar_headers
-from streambatch.formats.base import Decoding, Field
+from streambatch.formats.base import Decoding, Field, Pieces
 from streambatch.index import open_index
 
 
@@ -29,7 +29,7 @@ def written(tmp_path_factory):
 
 
 def decoded(index, pieces, **decoding):
-    return formats.get("streambatch", index.fields, Decoding(**decoding)).decode(pieces)
+    return formats.get("streambatch", index.fields, Decoding(**decoding)).decode(Pieces.of(*pieces))
 
 
 def values(written, column):
@@ -52,15 +52,12 @@ def test_blocks_of_several_shards_in_any_order_make_one_vectorised_table(written
     np.testing.assert_equal(sorted(to_records(table), key=lambda record: record["id"]), records)
 
 
-def test_plain_pieces_that_lie_together_are_not_copied(written):
+def test_plain_pieces_are_not_copied(written):
     index, pieces = written(sample(9), compression=None, block_size=1)
-    whole = np.concatenate([piece.data for piece in pieces])
-    parts = np.split(whole, np.cumsum([len(piece.data) for piece in pieces])[:-1])
-    pieces = [piece._replace(data=part) for piece, part in zip(pieces, parts, strict=True)]
-    for chosen, shared in [(slice(2, 7), True), (slice(0, 9, 2), False)]:
-        table = decoded(index, pieces[chosen])
-        assert np.shares_memory(table["x"].data, whole) == shared
-        np.testing.assert_equal(to_records(table), sample(9)[chosen])
+    joined = Pieces.of(*pieces[::2])
+    table = formats.get("streambatch", index.fields, Decoding()).decode(joined)
+    assert np.shares_memory(table["x"].data, joined.data)
+    np.testing.assert_equal(to_records(table), sample(9)[::2])
 
 
 def test_threads_decode_side_by_side(written):
@@ -137,7 +134,7 @@ def test_tensors_come_back(written):
 def test_a_schema_that_does_not_fit_the_block_is_refused(written, fields):
     index, pieces = written(sample(3))
     with pytest.raises(DataError, match=index.shards[0].location.name):
-        formats.get("streambatch", fields, Decoding()).decode(pieces)
+        formats.get("streambatch", fields, Decoding()).decode(Pieces.of(*pieces))
 
 
 def test_an_array_header_that_numpy_cannot_parse_is_refused(written):
