@@ -35,6 +35,9 @@ class Placement(NamedTuple):
     lengths: Numbers = b""
     starts: Numbers = b""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Placement, tuple(self)
+
 
 class Batch(dict[str, Any]):
     """A dict of just the records' fields, so that `model(**batch)` works. `batch.tokens` is `batch["tokens"]`."""

@@ -4,6 +4,7 @@ Torch gives every tensor a shared-memory file of its own, which costs more than 
 many batches travel in one piece of anonymous shared memory, which is used again once they have been dropped.
 """
 
+import copyreg
 import io
 import mmap
 import multiprocessing
@@ -22,7 +23,10 @@ from torch.utils.data import get_worker_info
 from streambatch.columns import Array, as_tensor
 
 _SMALL = 512 * 1024
-"""Up to this size, copying a tensor's bytes is quicker than sharing them."""
+"""Up to this size, copying a parcel's bytes is quicker than sharing them."""
+
+_TINY = 8192
+"""Up to this size a tensor is always copied. Ids and labels are often kept, and must not hold on to a whole slot."""
 
 _HEADER = 64
 _MOST_LENT = 4
@@ -45,22 +49,25 @@ def _tensor(data: Any, dtype: str, shape: tuple[int, ...], exotic: str | None) -
     return as_tensor(array, exotic) if exotic else torch.from_numpy(array)
 
 
-class _Pickler(pickle.Pickler):
-    """Pickles plain CPU tensors as bare buffers."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
-            return NotImplemented
-        if value.requires_grad or value.is_quantized or value.is_nested:
-            return NotImplemented
-        array, exotic = as_array(value if value.is_contiguous() else value.contiguous())
-        data = pickle.PickleBuffer(cast(Any, array)) if array.size else None
-        return _tensor, (data, array.dtype.str, array.shape, exotic)
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Pickle a plain CPU tensor as a bare buffer."""
+    try:
+        array, exotic = tensor.numpy(), None
+    except (TypeError, RuntimeError):
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            return tensor.__reduce_ex__(5)
+        if tensor.requires_grad or tensor.is_quantized or tensor.is_nested:
+            return tensor.__reduce_ex__(5)
+        array, exotic = as_array(tensor)
+    data = pickle.PickleBuffer(cast(Any, np.ascontiguousarray(array))) if array.size else None
+    return _tensor, (data, array.dtype.char, array.shape, exotic)
 
 
 def _dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, 5, buffer_callback=None if buffers is None else buffers.append).dump(value)
+    pickler = pickle.Pickler(file, 5, buffer_callback=None if buffers is None else buffers.append)
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+    pickler.dump(value)
     return file.getvalue()
 
 
@@ -141,17 +148,17 @@ class Inbox:
         self._lent: set[int] = set()
 
     def unpack(self, parcel: Parcel) -> Any:
-        """Small buffers are copied out. Large ones stay in the slot, unless the user is keeping many batches."""
+        """A small parcel is copied out. A large one stays in its slot, unless the user is keeping many batches."""
         if parcel.slot:
             self._slots[parcel.number] = parcel.slot
         if parcel.number not in self._slots:
             return pickle.loads(parcel.pickled)
         memory = self._slots[parcel.number].memory
-        if len(self._lent) < _MOST_LENT and any(b - a > _SMALL for a, b in parcel.spans):
+        if len(self._lent) < _MOST_LENT and sum(b - a for a, b in parcel.spans if b - a > _TINY) > _SMALL:
             whole = np.frombuffer(memory, np.uint8)
             self._lent.add(parcel.number)
             weakref.finalize(whole, _give_back, memory, self._lent, parcel.number, os.getpid())
-            buffers: list[Any] = [whole[a:b] if b - a > _SMALL else whole[a:b].copy() for a, b in parcel.spans]
+            buffers: list[Any] = [whole[a:b] if b - a > _TINY else whole[a:b].copy() for a, b in parcel.spans]
         else:
             view = memoryview(memory)
             buffers, memory[0] = [bytearray(view[a:b]) for a, b in parcel.spans], 0

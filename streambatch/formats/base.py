@@ -27,7 +27,7 @@ def checksum(data: bytes | bytearray | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
-def checksum_of_parts(parts: Iterable[bytes | memoryview]) -> int:
+def checksum_of_parts(parts: Iterable[memoryview]) -> int:
     """The checksum of the parts joined."""
     digest = xxhash.xxh3_64()
     for part in parts:

@@ -11,6 +11,7 @@ from streambatch.columns import Ints, Table
 from streambatch.errors import DataError
 from streambatch.formats import raw_frames
 from streambatch.formats.base import SEEKABLE, Block, Cursor, Decoding, Pieces, checksum
+from streambatch.index.manifest import OWN_FORMAT
 from streambatch.index.model import Index
 from streambatch.plan.ranges import changes
 from streambatch.stats import Meter
@@ -68,17 +69,16 @@ class Request:
 
     def _unframed(self) -> Pieces | None:
         """The raw bytes, if all blocks are local frames of raw content. `_stored` reports any damage."""
-        blocks, zstd = self._blocks, all(shard.compression == "zstd" for shard in self._shards.values())
-        if self._sources or self._reader.cache or not zstd or not raw_frames.may_all_be(blocks):
+        reader, blocks = self._reader, self._blocks
+        if self._sources or reader.cache or reader.index.format != OWN_FORMAT or not raw_frames.are_all(blocks):
             return None
         pieces = Pieces(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
-        file = self._reader.file
         try:
-            if not raw_frames.read_contents(pieces, lambda shard, parts, start: file(shard).scatter(parts, start)):
+            if not raw_frames.read_contents(pieces, reader.file):
                 return None
         except FileNotFoundError:
             return None
-        self._reader.meter.add("bytes_read", int(blocks.size.sum()))
+        reader.meter.add("bytes_read", int(blocks.size.sum()))
         return pieces
 
     def _stored(self) -> Pieces:

@@ -62,10 +62,12 @@ class Crew:
     """Runs jobs in order on a few threads, with the requests for the next ones already under way.
 
     Jobs are large, because every step in one hands the GIL over, yet all under way take a fraction of a buffer.
+    Those whose memory the shelf keeps, instead of copying from it, can be larger still: `kept_job_size`.
     """
 
     def __init__(self, threads: int, buffer_size: int, skip: bool) -> None:
-        self.job_size = min(max(buffer_size // (8 * (threads + 1)), 250_000), 16_000_000)
+        self.job_size = min(max(buffer_size // (8 * (threads + 1)), 250_000), 12_000_000)
+        self.kept_job_size = min(max(buffer_size // (5 * threads), 250_000), 50_000_000)
         self._ahead, self._skip = max(buffer_size // 4, min(buffer_size, 32_000_000)), skip
         self._pool = ThreadPoolExecutor(threads, "streambatch_reader")
         # The collector may close a forgotten iterator on any thread: one that holds this lock, or that jobs wait for.

@@ -80,6 +80,8 @@ class Prefetcher:
 
     def __init__(self, planner: LoadPlanner, crew: Crew, meter: Meter) -> None:
         self.planner, self.crew = planner, crew
+        self._brief = planner.on_demand and planner.is_local
+        self._job_size = crew.kept_job_size if self._brief else crew.job_size
         self.readers = [BlockReader(part.index, part.decoding, part.cache, meter) for part in planner.subsets.parts]
 
     def close(self) -> None:
@@ -95,8 +97,7 @@ class Prefetcher:
             if not queue:
                 return
             # Work on a later load could hold up this one, so it is taken on only where it is brief.
-            brief = self.planner.on_demand and self.planner.is_local
-            later = [job for one in queue for job in one.jobs if brief and job.seekable]
+            later = [job for one in queue for job in one.jobs if self._brief and job.seekable]
             self.crew.finish(queue[0].jobs, later)
             del later
             yield queue[0].delivery()
@@ -120,7 +121,7 @@ class Prefetcher:
         within = stock.ids[stock.fetched] - part.block_edges[stock.blocks]
         position, chains = np.repeat(np.arange(len(numbers)), np.diff(edges)), blocks.chain[numbers]
         before = edges_of(blocks.raw_size[numbers])
-        by_size = before[:-1] * -(-before.item(-1) // self.crew.job_size) // max(1, before.item(-1))
+        by_size = before[:-1] * -(-before.item(-1) // self._job_size) // max(1, before.item(-1))
         for first, last in pairwise(changes(chains, np.where(chains == SEEKABLE, by_size, blocks.shard[numbers]))):
             mine = slice(edges[first], edges[last])
             yield Job(reader, shelf, numbers[first:last], position[mine] - first, within[mine], stock.fetched[mine])

@@ -39,7 +39,10 @@ class Shelf:
         self._lock = threading.Lock()
 
     def add(self, rows: Ints, table: Table, borrow: bool = False) -> None:
-        """Put a table's records into `rows`. With `borrow`, objects may go on referring to the table's memory."""
+        """Put a table's records into increasing `rows`. With `borrow`, they may go on using the table's memory."""
+        if borrow and len(rows) == self.count:
+            self.table = table
+            return
         with self._lock:
             for name in self.table.keys() - table.keys():
                 self._as_objects(name)
