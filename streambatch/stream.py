@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any, Literal
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -27,6 +28,7 @@ from streambatch.records import Records
 from streambatch.stats import Meter
 
 _EPOCH, _LOADED, _IN_WORKERS = range(3)
+_BURST = 16
 
 
 class BatchStream(IterableDataset[Any]):
@@ -150,7 +152,10 @@ class BatchStream(IterableDataset[Any]):
 
     def _deliver(self, current: Pass, rank: int, worker: int, workers: int) -> Iterator[Any]:
         left = self._pipeline.steps_left(current.start, rank)
-        for batch in self._pipeline.batches(current.start, rank, worker, Meter()):
+        batches = self._pipeline.batches(current.start, rank, worker, Meter())
+        # Several batches in a row are made in less time than with torch's messages between them.
+        burst = min(self._pipeline.bundle_size(current.start), _BURST) if get_worker_info() else 1
+        for batch in chain.from_iterable(iter(lambda: list(islice(batches, burst)), [])):
             current.taken += workers
             if workers == 1 and current.taken == left:
                 self._finish(current)
