@@ -87,7 +87,8 @@ class Arrays(Column):
         return sizes
 
     def take(self, rows: Ints | slice) -> Self:
-        return type(self)(self.data, self.starts[rows], self.shapes[rows], self.tensor)
+        shapes = self.shapes[rows] if isinstance(rows, slice) else self.shapes.take(rows, 0)  # many times quicker
+        return type(self)(self.data, self.starts[rows], shapes, self.tensor)
 
     def flatten(self) -> Array:
         """All elements, one array after another, in new memory."""

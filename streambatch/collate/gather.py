@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -52,7 +51,10 @@ def stacks(column: Ragged, spans: list[slice], extents: Extents, fill: Any, left
 
 
 def _overread(column: Arrays, span: slice, high: Shape, left: bool) -> Array | None:
-    """One gather that reads every record at the longest one's size, if that is small and stays inside the memory."""
+    """One gather that reads every record at the longest one's size, if that is small and stays inside the memory.
+
+    Numpy lets go of the GIL for a gather of rows, which is when the reading threads get their turn.
+    """
     data, starts, size = column.data, column.starts[span], math.prod(high)
     item = data.itemsize
     if not 0 < size * item <= _COPY_SINGLY or size > len(data):
@@ -60,10 +62,10 @@ def _overread(column: Arrays, span: slice, high: Shape, left: bool) -> Array | N
     if left and (starts := starts - size + column.take(span).sizes()).min() < 0:
         return None
     try:
-        rows = np.ndarray(len(data) - size + 1, _bytes(size * item), data, 0, (item,))[starts]
+        rows = np.ndarray((len(data) - size + 1, size), data.dtype, data, 0, (item, item))[starts]
     except IndexError:
         return None
-    return np.ndarray((len(starts), *high), data.dtype, rows)
+    return rows if len(high) == 1 else rows.reshape(len(starts), *high)
 
 
 def _gaps(column: Arrays, spans: list[slice], extents: Extents, left: bool) -> Iterator[Ints | None]:
@@ -78,11 +80,6 @@ def _gaps(column: Arrays, spans: list[slice], extents: Extents, left: bool) -> I
     elements = expand(starts if left else starts + width[rows] - missing[rows], missing[rows])
     ranges = zip(pairwise(edges_of(totals * few).tolist()), few.tolist(), strict=True)
     return (elements[start:stop] if listed else None for (start, stop), listed in ranges)
-
-
-@cache
-def _bytes(count: int) -> np.dtype[Any]:
-    return np.dtype(f"V{count}")
 
 
 def _row_by_row(arrays: list[Array], low: Shape, shape: Shape, fill: Any, left: bool) -> Array:

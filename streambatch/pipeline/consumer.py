@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import Any
 
-from streambatch import memory
+from streambatch import formats, memory
 from streambatch.pipeline.assemble import Assembler
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
@@ -28,6 +28,10 @@ class Pipeline:
     planner: Planner
     assembler: Assembler
     skip: bool
+
+    def __post_init__(self) -> None:
+        for part in self.subsets.parts:  # or every forked worker would import its reader anew in every epoch
+            formats.get(part.index.format, part.index.fields, part.decoding)
 
     @cached_property
     def loads(self) -> LoadPlanner:

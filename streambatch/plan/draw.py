@@ -20,7 +20,9 @@ def derive(seed: Seed) -> int:
 
 def bits(count: int, seed: Seed, first: int = 0) -> NDArray[np.uint64]:
     """Words `first` to `first + count` of a SplitMix64 sequence."""
-    words = np.arange(first, first + count, dtype=np.uint64) * _GOLDEN + np.uint64(derive(seed))
+    words = np.arange(first, first + count, dtype=np.uint64)
+    words *= _GOLDEN
+    words += np.uint64(derive(seed))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         words ^= words >> np.uint64(shift)
         words *= np.uint64(factor)
@@ -34,11 +36,13 @@ def below(limit: int | Ints, count: int, seed: Seed) -> Ints:
 
 
 def _order_of_high_bits(words: NDArray[np.uint64]) -> Ints:
-    """Argsort through a plain sort of unique keys, which is fast and leaves no tie for the processor to break."""
+    """Argsort, in place, by a plain sort of unique keys, which is fast and leaves no tie for the processor to break."""
     low = np.uint64((1 << len(words).bit_length()) - 1)
-    words = words & ~low | np.arange(len(words), dtype=np.uint64)
+    words &= ~low
+    words |= np.arange(len(words), dtype=np.uint64)
     words.sort()
-    return (words & low).view(np.int64)
+    words &= low
+    return words.view(np.int64)
 
 
 def permutation(count: int, seed: Seed) -> Ints:
@@ -58,7 +62,13 @@ def stable_order(keys: Array) -> Ints:
 
 
 def random_order(keys: Array, seed: Seed) -> Ints:
-    """An argsort that breaks ties at random."""
+    """An argsort of keys that are not negative, which breaks ties at random."""
+    width = max(1, int(keys.max(initial=0)).bit_length()) if keys.dtype.kind in "iu" else 64
+    if width + len(keys).bit_length() <= 36:  # one sort will do, with 28 bits left for the draw
+        words = bits(len(keys), seed)
+        words >>= np.uint64(width)
+        words |= keys.astype(np.uint64) << np.uint64(64 - width)
+        return _order_of_high_bits(words)
     mixed = permutation(len(keys), seed)
     return mixed[stable_order(keys[mixed])]
 

@@ -66,7 +66,7 @@ class Crew:
     """
 
     def __init__(self, threads: int, buffer_size: int, skip: bool) -> None:
-        self.job_size = min(max(buffer_size // (8 * (threads + 1)), 250_000), 12_000_000)
+        self.job_size = min(max(buffer_size // (8 * (threads + 1)), 250_000), 16_000_000)
         self.kept_job_size = min(max(buffer_size // (5 * threads), 250_000), 50_000_000)
         self._ahead, self._skip = max(buffer_size // 4, min(buffer_size, 32_000_000)), skip
         self._pool = ThreadPoolExecutor(threads, "streambatch_reader")

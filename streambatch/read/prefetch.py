@@ -49,9 +49,9 @@ class Delivery(NamedTuple):
 class _Resident:
     """A load with a shelf for each of its stocks, and the jobs that fill them."""
 
-    def __init__(self, load: Load, loose: bool) -> None:
+    def __init__(self, load: Load, loose: bool, retired: dict[int, Shelf]) -> None:
         self.load = load
-        self.shelves = {source: Shelf(len(stock.ids), stock.size, loose) for source, stock in load.stocks.items()}
+        self.shelves = {n: Shelf(len(stock.ids), stock.size, loose, retired.get(n)) for n, stock in load.stocks.items()}
         self.jobs: list[Job] = []
 
     def take_over(self, previous: "_Resident") -> None:
@@ -68,8 +68,8 @@ class _Resident:
         load, portions = self.load, []
         for source, shelf in self.shelves.items():
             where = np.flatnonzero(load.sources == source)
-            where = where[~shelf.lost[load.rows[where]]]
-            if len(rows := load.rows[where]):
+            where = where[~shelf.lost[load.rows[where]]] if shelf.lost.any() else where
+            if len(rows := load.rows if len(where) == len(load.rows) else load.rows[where]):
                 portions.append(Portion(source, where, load.stocks[source].ids[rows], shelf.take(rows)))
         spans = [slice(*span) for span in pairwise(accumulate(map(len, load.batches), initial=0))]
         return Delivery(load.places, spans, portions)
@@ -91,9 +91,12 @@ class Prefetcher:
     def read(self, feed: Feed) -> Iterator[Delivery]:
         loads = self.planner.loads(feed)
         queue: deque[_Resident] = deque()
+        retired: dict[int, Shelf] = {}
         while True:
             while self.planner.has_room([one.load.size for one in queue]) and (load := next(loads, None)):
-                queue.append(self._start(load))
+                queue.append(self._start(load, retired))
+                retired = {}
+            retired = {}
             if not queue:
                 return
             # Work on a later load could hold up this one, so it is taken on only where it is brief.
@@ -103,10 +106,10 @@ class Prefetcher:
             yield queue[0].delivery()
             if len(queue) > 1:
                 queue[1].take_over(queue[0])
-            queue.popleft()
+            retired = queue.popleft().shelves
 
-    def _start(self, load: Load) -> _Resident:
-        resident = _Resident(load, self.planner.on_demand)
+    def _start(self, load: Load, retired: dict[int, Shelf]) -> _Resident:
+        resident = _Resident(load, self.planner.on_demand, retired)
         for source, stock in load.stocks.items():
             resident.jobs += self._jobs(source, stock, resident.shelves[source])
         for job in resident.jobs:

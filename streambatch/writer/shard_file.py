@@ -17,6 +17,11 @@ from streambatch.index.store import ShardIndex
 from streambatch.storage import Location
 from streambatch.writer.members import Drafted
 
+_PARAMETERS = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_DFAST, window_log=19, hash_log=14, chain_log=6, search_log=1, min_match=7
+)
+"""About level 1's speed, but with hardly a table for short matches. In arrays those slow reading and save nothing."""
+
 _WORTH_COMPRESSING = 0.85
 _BACKLOG = 4 << 20
 _END_OF_TAR = bytes(1024)
@@ -26,7 +31,7 @@ class ShardFile:
     def __init__(self, location: Location, block_size: int, compress: bool) -> None:
         self.raw_size = 0
         self._location, self._block_size = location, block_size
-        self._compressor = zstandard.ZstdCompressor(level=1) if compress else None
+        self._compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS) if compress else None
         self._measurer = Measurer()
         self._records: list[bytes] = []
         self._held = 0
