@@ -49,9 +49,9 @@ class Delivery(NamedTuple):
 class _Resident:
     """A load with a shelf for each of its stocks, and the jobs that fill them."""
 
-    def __init__(self, load: Load, loose: bool, retired: dict[int, Shelf]) -> None:
+    def __init__(self, load: Load, loose: bool) -> None:
         self.load = load
-        self.shelves = {n: Shelf(len(stock.ids), stock.size, loose, retired.get(n)) for n, stock in load.stocks.items()}
+        self.shelves = {source: Shelf(len(stock.ids), stock.size, loose) for source, stock in load.stocks.items()}
         self.jobs: list[Job] = []
 
     def take_over(self, previous: "_Resident") -> None:
@@ -91,12 +91,9 @@ class Prefetcher:
     def read(self, feed: Feed) -> Iterator[Delivery]:
         loads = self.planner.loads(feed)
         queue: deque[_Resident] = deque()
-        retired: dict[int, Shelf] = {}
         while True:
             while self.planner.has_room([one.load.size for one in queue]) and (load := next(loads, None)):
-                queue.append(self._start(load, retired))
-                retired = {}
-            retired = {}
+                queue.append(self._start(load))
             if not queue:
                 return
             # Work on a later load could hold up this one, so it is taken on only where it is brief.
@@ -106,10 +103,10 @@ class Prefetcher:
             yield queue[0].delivery()
             if len(queue) > 1:
                 queue[1].take_over(queue[0])
-            retired = queue.popleft().shelves
+            queue.popleft()
 
-    def _start(self, load: Load, retired: dict[int, Shelf]) -> _Resident:
-        resident = _Resident(load, self.planner.on_demand, retired)
+    def _start(self, load: Load) -> _Resident:
+        resident = _Resident(load, self.planner.on_demand)
         for source, stock in load.stocks.items():
             resident.jobs += self._jobs(source, stock, resident.shelves[source])
         for job in resident.jobs:

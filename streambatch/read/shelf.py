@@ -1,7 +1,6 @@
 """Holds the records of one load, copied out of their blocks so that headers and others' records take no memory."""
 
 import threading
-from typing import Self
 
 import numpy as np
 
@@ -28,15 +27,14 @@ _COPY_SINGLY = 8192
 class Shelf:
     """A table of `count` rows that threads fill in any order. `expected` is about how many bytes will arrive.
 
-    A `loose` shelf keeps every value as an object of its own, which suits few and large records. The memory of a
-    `retired` shelf, which nothing may read any more, is used again: fresh pages cost as much as a copy.
+    A `loose` shelf keeps every value as an object of its own, which suits few and large records.
     """
 
-    def __init__(self, count: int, expected: int, loose: bool, retired: "Shelf | None" = None) -> None:
+    def __init__(self, count: int, expected: int, loose: bool) -> None:
         self.count, self.expected, self.loose = count, expected, loose
         self.table: Table = {}
         self.lost = np.zeros(count, bool)
-        self._arenas: dict[str, _Arena] = {n: a.emptied() for n, a in retired._arenas.items()} if retired else {}
+        self._arenas: dict[str, _Arena] = {}
         self._filled = np.zeros(count, bool)
         self._lock = threading.Lock()
 
@@ -69,9 +67,8 @@ class Shelf:
                 return Loose([np.empty(0, like.dtype)] * self.count, self._no_shapes(like), like.dtype, like.tensor)
             if isinstance(arrays, Arrays) and not self.loose:
                 likely = (int(arrays.sizes().sum()) * arrays.data.itemsize // len(arrays) + 128) * self.count
-                if name not in self._arenas:
-                    self._arenas[name] = _Arena(max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16)))
-                arena, starts = self._arenas[name], np.zeros(self.count, np.int64)
+                arena = self._arenas[name] = _Arena(max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16)))
+                starts = np.zeros(self.count, np.int64)
                 blank = Arrays(arena.view(arrays.dtype), starts, self._no_shapes(arrays), arrays.tensor)
                 return Encoded(blank, like.decode) if isinstance(like, Encoded) else blank
         return Objects(np.full(self.count, ABSENT, object))
@@ -114,10 +111,6 @@ class _Arena:
 
     def __init__(self, size: int) -> None:
         self._bytes, self._used = _reserve(size), 0
-
-    def emptied(self) -> Self:
-        self._used = 0
-        return self
 
     def view(self, dtype: np.dtype[np.generic]) -> Array:
         return self._bytes.view(dtype)
