@@ -22,7 +22,7 @@ def main(context: click.Context, data: Path) -> None:
 
 @main.command(help="Records per second. Give ROWS to run only some.")
 @click.argument("rows", nargs=-1)
-@click.option("--runs", default=3, show_default=True, type=click.IntRange(1))
+@click.option("--runs", default=5, show_default=True, type=click.IntRange(1))
 @click.option("--chart", type=click.Path(dir_okay=False), help="Draw the ratios into this file.")
 @click.pass_obj
 def speed(data: Path, rows: tuple[str, ...], runs: int, chart: str | None) -> None:

@@ -24,6 +24,8 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))  # for the l
 
 Rates = dict[str, float]
 
+assert sb.BatchStream and sb.DataLoader  # imported on first use, which must not be timed: the peers' imports are not
+
 
 def ours(workload: Workload, workers: int, source: Any = None, **options: Any) -> Epoch:
     source = source or workload.files("streambatch")

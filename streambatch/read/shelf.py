@@ -4,24 +4,8 @@ import threading
 
 import numpy as np
 
-from streambatch import memory
-from streambatch.columns import (
-    ABSENT,
-    Array,
-    Arrays,
-    Column,
-    Encoded,
-    Ints,
-    Loose,
-    Objects,
-    Ragged,
-    Scalars,
-    Table,
-    owned,
-)
-from streambatch.plan.ranges import edges_of, expand
-
-_COPY_SINGLY = 8192
+from streambatch.columns import ABSENT, Arrays, Column, Encoded, Ints, Loose, Objects, Ragged, Scalars, Table, owned
+from streambatch.read.arena import Arena
 
 
 class Shelf:
@@ -34,7 +18,7 @@ class Shelf:
         self.count, self.expected, self.loose = count, expected, loose
         self.table: Table = {}
         self.lost = np.zeros(count, bool)
-        self._arenas: dict[str, _Arena] = {}
+        self._arenas: dict[str, Arena] = {}
         self._filled = np.zeros(count, bool)
         self._lock = threading.Lock()
 
@@ -54,6 +38,9 @@ class Shelf:
                     values = values if borrow else [owned(value) for value in values]
                     self._as_objects(name).items[rows] = Objects.of(values).items
             self._filled[rows] = True
+            copies = [arena.latest for arena in self._arenas.values()]
+        for copy in copies:  # outside the lock, so that threads copy side by side
+            copy.finish()
 
     def take(self, rows: Ints) -> Table:
         return {name: column.take(rows) for name, column in self.table.items()}
@@ -67,7 +54,7 @@ class Shelf:
                 return Loose([np.empty(0, like.dtype)] * self.count, self._no_shapes(like), like.dtype, like.tensor)
             if isinstance(arrays, Arrays) and not self.loose:
                 likely = (int(arrays.sizes().sum()) * arrays.data.itemsize // len(arrays) + 128) * self.count
-                arena = self._arenas[name] = _Arena(max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16)))
+                arena = self._arenas[name] = Arena(max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16)))
                 starts = np.zeros(self.count, np.int64)
                 blank = Arrays(arena.view(arrays.dtype), starts, self._no_shapes(arrays), arrays.tensor)
                 return Encoded(blank, like.decode) if isinstance(like, Encoded) else blank
@@ -100,53 +87,9 @@ class Shelf:
     def _as_objects(self, name: str) -> Objects:
         held = self.table[name]
         if not isinstance(held, Objects):
+            if name in self._arenas:
+                self._arenas.pop(name).settle()
             rows, items = np.flatnonzero(self._filled), np.full(self.count, ABSENT, object)
             items[rows] = Objects.of(held.take(rows).values()).items
             held = self.table[name] = Objects(items)
         return held
-
-
-class _Arena:
-    """Arrays laid one after another. `size` can be generous, since only the pages in use take memory."""
-
-    def __init__(self, size: int) -> None:
-        self._bytes, self._used = _reserve(size), 0
-
-    def view(self, dtype: np.dtype[np.generic]) -> Array:
-        return self._bytes.view(dtype)
-
-    def _claim(self, size: int, spare: int) -> tuple[int, Array]:
-        """The next `size` bytes. The spare bytes after them let a batch read every row at its longest row's width."""
-        start, self._used = self._used, -(-(self._used + size) // 64) * 64
-        if self._used + spare > len(self._bytes):
-            old, self._bytes = self._bytes, _reserve(2 * (self._used + spare))
-            self._bytes[:start] = old[:start]
-        return start, self._bytes[start : start + size]
-
-    def append(self, column: Arrays) -> Ints:
-        """Copy the arrays in, and return the element at which each now starts."""
-        item, source = column.data.itemsize, column.data.view(np.uint8)
-        starts, sizes = column.starts * item, column.sizes() * item
-        low, high, total, longest = int(starts.min()), int((starts + sizes).max()), int(sizes.sum()), int(sizes.max())
-        if high - low <= total + total // 8:
-            start, out = self._claim(high - low, longest)
-            out[:] = source[low:high]
-            return (starts + (start - low)) // item
-        if total >= _COPY_SINGLY * len(sizes):
-            start, out = self._claim(total, longest)
-            np.concatenate([source[a : a + n] for a, n in zip(starts.tolist(), sizes.tolist(), strict=True)], out=out)
-            return (start + edges_of(sizes)[:-1]) // item
-        # One gather of the aligned units that cover the arrays: whole cache lines where the arrays are long enough.
-        unit = 64 if total >= 256 * len(sizes) else max(8, item)
-        if -(-high // unit) * unit > len(source):
-            source, starts = np.concatenate([source[low:high], np.zeros(unit, np.uint8)]), starts - low
-        first = starts // unit
-        counts = -(-(starts + sizes) // unit) - first
-        start, out = self._claim(int(counts.sum()) * unit, longest)
-        units = source[: len(source) // unit * unit].view(f"V{unit}")
-        units.take(expand(first, counts), out=out.view(units.dtype), mode="clip")
-        return (start + edges_of(counts)[:-1] * unit + starts % unit) // item
-
-
-def _reserve(size: int) -> Array:
-    return memory.reserve(-(-size // 64) * 64 + 64)
