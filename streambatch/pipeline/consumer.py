@@ -57,7 +57,7 @@ class Pipeline:
         count = len(range(worker, self.steps_left(position, rank), workers))
         if not count:
             return
-        crew = Crew(_threads(workers, self.loads.is_local), self.planner.rules.buffer_size, self.skip)
+        crew = self._crew(workers)
         assemble = partial(self.assembler.batches, epoch=position.epoch, meter=meter)
         with ExitStack() as stack:
             atexit.register(stack.close)  # a pass still open at the end would be closed when its modules are gone
@@ -72,8 +72,9 @@ class Pipeline:
             for batches in islice(cycle(feeds), count):
                 yield next(batches)
 
-
-def _threads(workers: int, local: bool) -> int:
-    """The consumer's own thread reads too when it would otherwise wait. Remote reads also wait for the network."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores // workers - 1, 1 if local else 2), 4)
+    def _crew(self, workers: int) -> Crew:
+        """The consumer's own thread reads too, if it has a core for that. Remote reads also wait for the network."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = min(max(cores // workers - 1, 1 if self.loads.is_local else 2), 4)
+        helps = cores // workers > 1 or self.loads.on_demand
+        return Crew(threads, self.planner.rules.buffer_size, self.skip, helps)

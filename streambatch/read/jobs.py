@@ -65,10 +65,11 @@ class Crew:
     Those whose memory the shelf keeps, instead of copying from it, can be larger still: `kept_job_size`.
     """
 
-    def __init__(self, threads: int, buffer_size: int, skip: bool) -> None:
+    def __init__(self, threads: int, buffer_size: int, skip: bool, helps: bool = True) -> None:
         self.job_size = min(max(buffer_size // (8 * (threads + 1)), 250_000), 16_000_000)
         self.kept_job_size = min(max(buffer_size // (5 * threads), 250_000), 50_000_000)
         self._ahead, self._skip = max(buffer_size // 4, min(buffer_size, 32_000_000)), skip
+        self._helps = helps
         self._pool = ThreadPoolExecutor(threads, "streambatch_reader")
         # The collector may close a forgotten iterator on any thread: one that holds this lock, or that jobs wait for.
         self._lock, self._owner = threading.RLock(), threading.current_thread()
@@ -90,8 +91,8 @@ class Crew:
         self._pool.submit(self._run, job)
 
     def finish(self, jobs: list[Job], later: list[Job]) -> None:
-        """Wait for jobs, doing any that no thread has begun: an extra thread would only fight over the GIL."""
-        for job in jobs:
+        """Wait for jobs. If it `helps`, this thread does any not yet begun: one more would only fight over the GIL."""
+        for job in jobs if self._helps else ():
             self._run(job)
             if job.done.done():
                 job.done.result()

@@ -22,6 +22,19 @@ _PARTS_AT_ONCE = 4
 _MOST_PARTS = 10_000
 
 
+_loaders: dict[str | None, Any] = {}
+
+
+def _session(options: Mapping[str, Any]) -> Any:
+    """A new session with the descriptions of services that are already parsed. A forked worker inherits those."""
+    from aiobotocore.session import AioSession  # Needs an extra.
+
+    session = AioSession(**options)
+    loader = _loaders.setdefault(session.get_config_variable("data_path"), session.get_component("data_loader"))
+    session.register_component("data_loader", loader)
+    return session
+
+
 class S3Store(RemoteStore):
     def __init__(self, driver: Any, options: Mapping[str, Any], timeout: float) -> None:
         super().__init__(driver, options, timeout)
@@ -34,6 +47,8 @@ class S3Store(RemoteStore):
         }
         self._filesystem = driver(**{**options, "config_kwargs": config, "skip_instance_cache": True})
         self._filesystem.retries = 1
+        if self._filesystem.session is None:
+            self._filesystem.session = _session(self._filesystem.kwargs)
 
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
         try:
