@@ -265,6 +265,17 @@ def test_batches_own_their_memory(data, large, workers):
         assert len(checked_ids(kept)) > 90
 
 
+def test_small_batches_that_travel_together_own_their_memory(tmp_path):
+    source = write_tokens(tmp_path, np.random.default_rng(0).integers(900, 1000, 3000), block_size="1MB")
+    kept = []
+    for step, batch in enumerate(sb.DataLoader(sb.BatchStream(source, 3, length="tokens"), num_workers=1)):
+        if step % 100:
+            batch.tokens.fill_(-1)
+        else:
+            kept.append(batch)
+    assert len(checked_ids(kept)) == 30
+
+
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts open files through /proc")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_leaving_a_loop_early_leaves_nothing_behind(data, workers):
