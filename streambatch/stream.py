@@ -17,7 +17,13 @@ from streambatch.pipeline.assemble import Assembler
 from streambatch.pipeline.consumer import Pipeline
 from streambatch.pipeline.prepare import catalog_of, check_lengths, named_lengths, usable_lengths
 from streambatch.pipeline.progress import Pass, Progress
-from streambatch.pipeline.topology import Noticeboard, Ranks, is_batched_again, refuse_second_sharding
+from streambatch.pipeline.topology import (
+    Noticeboard,
+    Ranks,
+    is_batched_again,
+    leave_inherited_objects_alone,
+    refuse_second_sharding,
+)
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
@@ -140,6 +146,7 @@ class BatchStream(IterableDataset[Any]):
             self._board.numbers[_IN_WORKERS] = False
             self._announce()
             return self._deliver(current, rank, 0, 1)
+        leave_inherited_objects_alone()
         notices = self._board.numbers
         notices[_IN_WORKERS] = True
         if self._passes_in_worker:  # a persistent worker's copy of the stream is out of date

@@ -1,9 +1,11 @@
 """Which rank this is, and what a worker of torch's own loader needs to hear from its rank."""
 
+import gc
 import os
 import sys
 import traceback
 import weakref
+from functools import cache
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -69,6 +71,16 @@ def is_batched_again() -> bool:
     if caller is None or caller.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
         return False
     return caller.f_locals.get("collate_fn") is default_collate and bool(caller.f_locals.get("auto_collation"))
+
+
+@cache
+def _freeze(process: int) -> None:
+    gc.freeze()
+
+
+def leave_inherited_objects_alone() -> None:
+    """In a forked worker, a full collection would write to every object of the parent, and so copy all their pages."""
+    _freeze(os.getpid())
 
 
 class Noticeboard:

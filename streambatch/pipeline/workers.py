@@ -12,7 +12,7 @@ from torch.utils import data
 
 from streambatch.collate.handover import Inbox, Outbox, Parcel
 from streambatch.pipeline.consumer import Pipeline
-from streambatch.pipeline.topology import Noticeboard
+from streambatch.pipeline.topology import Noticeboard, leave_inherited_objects_alone
 from streambatch.plan.position import Leg, Position
 from streambatch.stats import Meter, Stats
 
@@ -37,6 +37,7 @@ class _Parcels(data.IterableDataset[Parcel]):
         legs = tuple(Leg(*leg) for leg in np.reshape(self.board.numbers[4 : 4 + 3 * count], (-1, 3)).tolist())
         worker, meter, outbox = data.get_worker_info(), Meter(), Outbox()
         assert worker is not None
+        leave_inherited_objects_alone()
         with closing(self.pipeline.batches(Position(epoch, legs), rank, worker.id, meter)) as batches:
             while some := list(islice(batches, bundle)):
                 parcel = outbox.pack((some, meter.take()))
