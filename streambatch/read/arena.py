@@ -57,7 +57,7 @@ class Arena:
             parts = [source[a : a + n] for a, n in zip(starts.tolist(), sizes.tolist(), strict=True)]
             return (self._claim(total, longest, partial(np.concatenate, parts)) + edges_of(sizes)[:-1]) // item
         # One gather of the aligned units that cover the arrays: whole cache lines where the arrays are long enough.
-        unit = 64 if total >= 256 * len(sizes) else max(8, item)
+        unit = next((unit for unit in (128, 64) if total >= 4 * unit * len(sizes)), max(8, item))
         if -(-high // unit) * unit > len(source):
             source, starts = np.concatenate([source[low:high], np.zeros(unit, np.uint8)]), starts - low
         first = starts // unit
