@@ -48,7 +48,8 @@ class S3Store(RemoteStore):
         self._filesystem = driver(**{**options, "config_kwargs": config, "skip_instance_cache": True})
         self._filesystem.retries = 1
         if self._filesystem.session is None:
-            self._filesystem.session = _session(self._filesystem.kwargs)
+            with suppress(Exception):  # then s3fs tries, and the first request reports the bad option
+                self._filesystem.session = _session(self._filesystem.kwargs)
 
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
         try:

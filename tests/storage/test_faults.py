@@ -193,6 +193,12 @@ def test_an_upload_that_is_refused_halfway_leaves_no_object_and_no_parts(moto, m
     assert not fsspec.filesystem("s3", **moto).list_multipart_uploads(BUCKET)
 
 
+@pytest.mark.parametrize("options", [{"profile": "no-such-profile"}, {"no_such_option": 1}])
+def test_a_bad_s3_option_names_the_file_and_the_remedy(server, options):
+    with pytest.raises(StorageError, match=f"s3://{BUCKET}/file.*storage_options"):
+        Location(f"s3://{BUCKET}/file", {"endpoint_url": server.url, **options}).read()
+
+
 def test_writing_to_a_missing_bucket_says_so(moto):
     with pytest.raises(FileNotFoundError, match="bucket does not exist"):
         Location("s3://no-such-bucket/file", moto).write(b"")
