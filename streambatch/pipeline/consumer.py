@@ -35,8 +35,9 @@ class Pipeline:
 
     @cached_property
     def loads(self) -> LoadPlanner:
-        on_demand = any(runs.on_demand for runs in self.planner.catalog.sources)
-        return LoadPlanner(self.subsets, self.planner.rules.buffer_size, on_demand)
+        catalog = self.planner.catalog
+        on_demand = any(runs.on_demand for runs in catalog.sources)
+        return LoadPlanner(self.subsets, self.planner.rules.buffer_size, on_demand, catalog.recipe is not None)
 
     def steps_left(self, position: Position, rank: int) -> int:
         return max(0, self.planner.deal(position).steps(rank) - position.legs[-1].steps)

@@ -24,7 +24,7 @@ class Stock:
     """One source's records in a load: their `ids` in increasing order, and about how many bytes they take.
 
     The rows `fetched` come from the blocks `blocks`, one for each; the rows `inherited` are in the previous load.
-    `kept` has the ids that the next load takes over.
+    `kept` has the ids that are here for later loads.
     """
 
     ids: Ints
@@ -55,11 +55,13 @@ class LoadPlanner:
     """A load is a segment, or with `on_demand`, a few batches of one.
 
     Records that later batches need are kept from load to load if they come at no cost, so no block is read twice.
+    With `repeats`, as in a mixture, a record that has been delivered may be needed again.
     """
 
     subsets: Subsets
     buffer_size: int
     on_demand: bool
+    repeats: bool
 
     @cached_property
     def is_local(self) -> bool:
@@ -101,12 +103,16 @@ class LoadPlanner:
         upcoming = {source: ids for source, _, ids in self.subsets.locate(np.sort(later & PLACE_MASK))}
         for source in sorted(due.keys() | upcoming.keys()):
             where, ids = due.get(source, (NOTHING, NOTHING))
-            order, held = stable_order(ids), previous[source].kept if source in previous else NOTHING
+            order, held = stable_order(ids), self._held(previous[source]) if source in previous else NOTHING
             needed = ids[order]
             stock = _stock(self.subsets.parts[source], needed, upcoming.get(source, NOTHING), held)
             load.stocks[source], load.sources[where] = stock, source
             load.rows[where[order]] = np.arange(len(needed)) if stock.ids is needed else runs_of(stock.ids, needed)
         return load
+
+    def _held(self, previous: Stock) -> Ints:
+        """The ids that the next load may take over. A load on demand does not look ahead for large records."""
+        return previous.ids if self.repeats or self.on_demand else previous.kept
 
 
 def _stock(part: Subset, needed: Ints, upcoming: Ints, held: Ints) -> Stock:

@@ -56,6 +56,15 @@ def test_a_transform_gets_records_that_it_may_change(noise):
     assert sum(len(batch.id) for batch in stream) == 2 * COUNT
 
 
+def test_records_that_a_mixture_repeats_from_load_to_load_are_read_once(noise):
+    records = sb.Records(noise)
+    mixture = sb.mix([records[:3], records[3:]], weights=[1, 1], epoch_size=40)
+    loader = sb.DataLoader(sb.BatchStream(mixture, 3, shuffle=False, buffer_size="1MB"))
+    ids = checked_ids(loader, sb.Collate())
+    assert len(ids) == 40
+    assert loader.stats().bytes_read == records._subset.index.blocks.size[np.unique(ids)].sum()
+
+
 def test_a_mixture_widens_them(noise, tmp_path):
     wide = write(tmp_path, (record(number, "float64") for number in range(10)))
     stream = sb.BatchStream(sb.mix([sb.Records(noise), sb.Records(wide)]), 7, length="frames", buffer_size="2MB")
