@@ -51,12 +51,12 @@ def _tensor(data: Any, dtype: str, shape: tuple[int, ...], exotic: str | None) -
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """Pickle a plain CPU tensor as a bare buffer."""
+    if tensor.requires_grad:
+        return tensor.__reduce_ex__(5)
     try:
         array, exotic = tensor.numpy(), None
     except (TypeError, RuntimeError):
-        if not tensor.is_cpu or tensor.layout != torch.strided:
-            return tensor.__reduce_ex__(5)
-        if tensor.requires_grad or tensor.is_quantized or tensor.is_nested:
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             return tensor.__reduce_ex__(5)
         array, exotic = as_array(tensor)
     data = pickle.PickleBuffer(cast(Any, np.ascontiguousarray(array))) if array.size else None

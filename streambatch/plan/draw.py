@@ -35,13 +35,18 @@ def below(limit: int | Ints, count: int, seed: Seed) -> Ints:
     return (bits(count, seed) >> np.uint64(32)).view(np.int64) * limit >> 32
 
 
-def _order_of_high_bits(words: NDArray[np.uint64]) -> Ints:
-    """Argsort, in place, by a plain sort of unique keys, which is fast and leaves no tie for the processor to break."""
+def _sort_with_positions(words: NDArray[np.uint64]) -> np.uint64:
+    """Put each word's position into its low bits and sort them, in place. Returns the mask of those bits."""
     low = np.uint64((1 << len(words).bit_length()) - 1)
     words &= ~low
     words |= np.arange(len(words), dtype=np.uint64)
     words.sort()
-    words &= low
+    return low
+
+
+def _order_of_high_bits(words: NDArray[np.uint64]) -> Ints:
+    """Argsort, in place, by a plain sort of unique keys, which is fast and leaves no tie for the processor to break."""
+    words &= _sort_with_positions(words)
     return words.view(np.int64)
 
 
@@ -64,11 +69,14 @@ def stable_order(keys: Array) -> Ints:
 def random_order(keys: Array, seed: Seed) -> Ints:
     """An argsort of keys that are not negative, which breaks ties at random."""
     width = max(1, int(keys.max(initial=0)).bit_length()) if keys.dtype.kind in "iu" else 64
-    if width + len(keys).bit_length() <= 36:  # one sort will do, with 28 bits left for the draw
+    if width + len(keys).bit_length() <= 32:
+        # One sort gives the same order as the two below, unless it leaves two equal keys too few bits to differ in.
         words = bits(len(keys), seed)
         words >>= np.uint64(width)
         words |= keys.astype(np.uint64) << np.uint64(64 - width)
-        return _order_of_high_bits(words)
+        low = _sort_with_positions(words)
+        if not (words[1:] ^ words[:-1] <= low).any():
+            return (words & low).view(np.int64)
     mixed = permutation(len(keys), seed)
     return mixed[stable_order(keys[mixed])]
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from plans import epoch, places, planner, token_lengths
 
+from streambatch.plan import draw
 from streambatch.plan.mixing import Recipe
 from streambatch.plan.position import Position
 from streambatch.plan.sizes import Pack, TokenBudget
@@ -109,6 +110,14 @@ def test_chains_are_read_front_to_back_and_several_at_once():
     order = np.concatenate([buffers.places(b) for b in range(len(buffers))])
     assert all((np.diff(order[order // 1000 == chain]) > 0).all() for chain in range(8))
     assert all(len(set(buffers.places(b) // 1000)) >= 4 for b in range(len(buffers)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("values", [[0], [0, 2**14 - 1], range(2048), [5, 2**40]], ids=range(4))
+def test_ties_are_broken_alike_however_wide_the_keys_are(values, seed):
+    keys = np.resize(values, 2**18 - 1)
+    mixed = draw.permutation(len(keys), (seed,))
+    assert np.array_equal(draw.random_order(keys, (seed,)), mixed[np.argsort(keys[mixed], kind="stable")])
 
 
 PINNED = [
