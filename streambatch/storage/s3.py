@@ -21,7 +21,6 @@ PART_SIZE = 16 << 20
 _PARTS_AT_ONCE = 4
 _MOST_PARTS = 10_000
 
-
 _loaders: dict[str | None, Any] = {}
 
 
@@ -32,7 +31,14 @@ def _session(options: Mapping[str, Any]) -> Any:
     session = AioSession(**options)
     loader = _loaders.setdefault(session.get_config_variable("data_path"), session.get_component("data_loader"))
     session.register_component("data_loader", loader)
+    session.register("before-parse.s3.GetObject", _hide_headers)
     return session
+
+
+def _hide_headers(response_dict: dict[str, Any], **_: Any) -> None:
+    """Botocore would spend a fifth of a read's time on parsing them. `get` takes what it needs from the raw reply."""
+    if response_dict["status_code"] in (200, 206):
+        response_dict["headers"] = {}
 
 
 class S3Store(RemoteStore):
@@ -62,7 +68,7 @@ class S3Store(RemoteStore):
             raise cut_short(file, end or start) from None
         stream = getattr(reply["Body"], "raw_stream", reply["Body"])  # Older aiobotocores have a proxy instead.
         try:
-            if reply.get("ETag") == '""' and not reply.get("ContentLength"):
+            if stream.headers.get("ETag") == '""' and not stream.content_length:
                 raise FileNotFoundError  # SeaweedFS serves a folder as an empty object without a tag.
             return await replies.body(stream, file, start, end, self.expect)
         finally:
