@@ -20,7 +20,7 @@ from streambatch.index.measure import SHORT_TEXT
 from streambatch.index.merge import Measure
 from streambatch.index.scan import reads_audio, scan_file
 from streambatch.index.store import ShardIndex
-from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_section
+from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_sections
 from streambatch.storage import Location
 
 DRAFT = "streambatch-part-index.json"
@@ -63,7 +63,7 @@ def _open_cached(path: Path, name: str, files: list[File], how: work.Work) -> St
         if index.file.stat().size != index.manifest.index.size:
             return None
         if how.names is None:
-            read_section(index.file, index.manifest.index)
+            read_sections(index.file, index.manifest.index)
     except (FileNotFoundError, DataError):
         return None
     work.mark_used(path / name, path / index.file.name)

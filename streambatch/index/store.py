@@ -38,7 +38,7 @@ from streambatch.index.manifest import (
 )
 from streambatch.index.merge import Columns, Measure, Merger
 from streambatch.index.schema import settle
-from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_section
+from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_sections
 from streambatch.storage import Location
 
 _BLOCK_ROWS = ("shard", *Block._fields)
@@ -147,10 +147,10 @@ def save(
 
 
 def load(folder: Location, name: str = MANIFEST) -> StoredIndex:
-    """Open an index in three requests. Raises `FileNotFoundError` only if there is no manifest."""
+    """Open an index in two requests. Raises `FileNotFoundError` only if there is no manifest."""
     manifest = read_manifest(folder / name)
-    file = folder / manifest.index_name
-    return _open(folder, manifest, read_section(file, manifest.shards).tobytes(), read_section(file, manifest.blocks))
+    shards, blocks = read_sections(folder / manifest.index_name, manifest.shards, manifest.blocks)
+    return _open(folder, manifest, shards.tobytes(), blocks.copy())  # the copy is aligned
 
 
 def shard_indexes(index: StoredIndex) -> Iterator[ShardIndex]:

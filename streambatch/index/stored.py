@@ -110,7 +110,7 @@ class StoredIndex(Index):
         """Fetch one column as it is stored."""
         stored = self.manifest.columns[measure]
         assert stored is not None
-        data = read_section(self.file, stored[1]).view(stored[0])
+        data = read_sections(self.file, stored[1])[0].view(stored[0])
         return data if len(data) == self.manifest.records else data.repeat(self.manifest.records)
 
     def _find(self, name: str, of: int | str) -> Measure | None:
@@ -155,19 +155,24 @@ def _text(data: Array) -> Array:
     return np.array(texts, object if None in texts else str)[codes]
 
 
-def read_section(file: Location, section: Section) -> NDArray[np.uint8]:
-    """Fetch and check part of an index file. Nothing big is allocated until the file has proved to be that long."""
-    end = section.offset + section.size
+def read_sections(file: Location, *sections: Section) -> list[NDArray[np.uint8]]:
+    """Fetch neighbouring parts of an index file together, and check each.
+
+    Nothing big is allocated until the file has proved to be that long.
+    """
+    first, end = min(one.offset for one in sections), max(one.offset + one.size for one in sections)
     try:
-        if section.size > _REQUEST:
+        if end - first > _REQUEST:
             file.read(end - 1, end)
-        data = np.empty(section.size, np.uint8)
-        for start in range(0, section.size, _REQUEST):
-            file.read_into(data[start : start + _REQUEST].data, section.offset + start)
+        data = np.empty(end - first, np.uint8)
+        for start in range(0, len(data), _REQUEST):
+            file.read_into(data[start : start + _REQUEST].data, first + start)
     except FileNotFoundError:
         raise DataError(
             f"the index {file} is missing; if the dataset was replaced open it again, else restore the file"
         ) from None
+    parts = [data[one.offset - first :][: one.size] for one in sections]
     with reporting_damage(file):
-        require(checksum(data.data) == section.checksum, f"the checksum of bytes {section.offset} to {end} is wrong")
-    return data
+        for (offset, size, expected), part in zip(sections, parts, strict=True):
+            require(checksum(part.data) == expected, f"the checksum of bytes {offset} to {offset + size} is wrong")
+    return parts

@@ -79,7 +79,7 @@ def test_batches_equal_local_ones_with_and_without_faults(data, remote, workers)
 
 
 def test_the_manifest_and_the_index_are_retried(data, served, short_pauses):
-    served.script.extend([503, "short", None, "reset", 429, None, "short", None, 500])
+    served.script.extend([503, "short", None, "reset", 429, None, "short", 500])
     assert len(loader(f"{served.url}/data")) == len(loader(data))
     assert not served.script
 

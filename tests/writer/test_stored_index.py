@@ -125,12 +125,12 @@ def test_credentials_stay_out(tmp_path):
     )
 
 
-def test_ten_thousand_shards_open_in_four_requests(tmp_path):
+def test_ten_thousand_shards_open_in_three_requests(tmp_path):
     synthetic(Location(tmp_path), 10_000, np.arange(3))
     with servers.FileServer(tmp_path) as server:
         index = store.load(Location(server.url))
         assert index.lengths("x").sum() == 30_000 and index.shards[-1].location.name == "9999.tar"
-        assert len(server.requests) == 4
+        assert len(server.requests) == 3
 
 
 def test_a_column_costs_no_more_memory_than_itself(tmp_path):
