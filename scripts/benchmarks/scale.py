@@ -79,7 +79,7 @@ def report(root: Path) -> Iterator[str]:
         folder = _dataset(root, records)
         lengths = np.random.default_rng(0).lognormal(5, 0.9, records).round().clip(8, 2048).astype(np.int32)
         sort = min(_seconds(partial(np.sort, lengths)) for _ in range(3))
-        for ranks, workers, bucketed in [(1, 1, True), (1024, 8, True), (1024, 8, False)]:
+        for ranks, workers, bucketed in [(1, 1, True), (1024, 8, True), (1, 1, False), (1024, 8, False)]:
             *seconds, peak = alone(_measure, folder, ranks, workers, bucketed)
             cells = [f"{records:,}", f"{ranks} x {workers}", "yes" if bucketed else "no"]
             cells += [*(f"{value:.3f} s" for value in (sort, *seconds)), f"{peak / 1e6:,.0f} MB"]
