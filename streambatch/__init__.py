@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from streambatch.collate.batch import Batch as Batch
     from streambatch.collate.collate import Collate as Collate
-    from streambatch.errors import DataError as DataError
-    from streambatch.errors import StorageError as StorageError
+    from streambatch.core.errors import DataError as DataError
+    from streambatch.core.errors import StorageError as StorageError
     from streambatch.index import build_index as build_index
     from streambatch.loader import DataLoader as DataLoader
     from streambatch.mixture import mix as mix
@@ -29,8 +29,8 @@ _HOMES = {
     "TokenBudget": "plan.sizes",
     "Records": "records",
     "BatchStream": "stream",
-    "DataError": "errors",
-    "StorageError": "errors",
+    "DataError": "core.errors",
+    "StorageError": "core.errors",
     "ShardWriter": "writer",
     "build_index": "index",
     "commit": "writer",

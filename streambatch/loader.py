@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from streambatch.pipeline.device import on_device
-from streambatch.pipeline.progress import Pass
-from streambatch.pipeline.workers import Workers
-from streambatch.stats import Meter, Stats
+from streambatch.core.stats import Meter, Stats
+from streambatch.run.device import on_device
+from streambatch.run.progress import Pass
+from streambatch.run.workers import Workers
 from streambatch.stream import BatchStream
 
 _THE_STREAMS_JOB = {

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from streambatch.arguments import listed, one_of, whole_number
-from streambatch.formats.base import Field
+from streambatch.core.arguments import listed, one_of, whole_number
+from streambatch.core.schema import Field
 from streambatch.records import Records
 
 

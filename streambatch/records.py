@@ -10,16 +10,17 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from streambatch.arguments import listed, suggestion, whole_number
-from streambatch.columns import KEY, Array, Table, to_records
-from streambatch.formats.base import Decoding, Field
+from streambatch.core.arguments import listed, suggestion, whole_number
+from streambatch.core.columns import KEY, Array, Table, to_records
+from streambatch.core.ranges import edges_of
+from streambatch.core.schema import Field
+from streambatch.formats.decoding import Decoding
+from streambatch.formats.reader import BlockReader
 from streambatch.index import open_index
 from streambatch.index.model import Index
 from streambatch.plan import draw
 from streambatch.plan.mixing import quotas_of
-from streambatch.plan.ranges import edges_of
-from streambatch.read.blocks import BlockReader
-from streambatch.read.subset import Subset
+from streambatch.sources.subset import Subset
 from streambatch.storage import BlockCache
 
 

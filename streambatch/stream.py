@@ -2,36 +2,24 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Literal
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streambatch.arguments import byte_size, one_of, whole_number
 from streambatch.collate.batch import BATCHED_AGAIN
-from streambatch.collate.collate import Collate
-from streambatch.formats.base import checksum
-from streambatch.mixture import Mixture
-from streambatch.pipeline.assemble import Assembler
-from streambatch.pipeline.consumer import Pipeline
-from streambatch.pipeline.prepare import catalog_of, check_lengths, named_lengths, usable_lengths
-from streambatch.pipeline.progress import Pass, Progress
-from streambatch.pipeline.topology import (
+from streambatch.core.stats import Meter
+from streambatch.plan.position import Position
+from streambatch.plan.sizes import BatchSize
+from streambatch.run.prepare import prepare
+from streambatch.run.progress import Pass, Progress
+from streambatch.run.topology import (
     Noticeboard,
     Ranks,
     is_batched_again,
     leave_inherited_objects_alone,
     refuse_second_sharding,
 )
-from streambatch.plan.catalog import Catalog
-from streambatch.plan.planner import Planner
-from streambatch.plan.position import Position
-from streambatch.plan.rules import Measure, Rules, plain_buckets, plain_size
-from streambatch.plan.sizes import BatchSize, TokenBudget
-from streambatch.read.subset import Subsets
-from streambatch.records import Records
-from streambatch.stats import Meter
 
 _EPOCH, _LOADED, _IN_WORKERS = range(3)
 _BURST = 16
@@ -79,39 +67,23 @@ class BatchStream(IterableDataset[Any]):
         on_error: Literal["raise", "skip"] = "raise",
     ) -> None:
         self._ranks = Ranks(rank, world_size)
-        skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
-        collate = Collate() if collate is None else collate
-        for name, function in (("transform", transform), ("collate", collate)):
-            if function is not None and (not callable(function) or function is Collate):
-                raise TypeError(f"{name} must be a function or an object to call, not {function!r}")
-        size = plain_size(batch_size)
-        bounds = plain_buckets(buckets, size)
-
-        mixture = source if isinstance(source, Mixture) else _alone(source)
-        subsets = Subsets([records._subset for records in mixture.sources])
-        if not subsets.edges[-1]:
-            raise ValueError("the source has no records; check its slice, split or filter")
-        names = named_lengths(length, size, mixture, subsets)
-        if not names and bounds not in ("auto", None):
-            raise ValueError("exact or explicit buckets need length= to say which field to measure")
-        lengths = [usable_lengths(subsets, *name) for name in names]
-        rules = Rules(
-            size,
-            tuple(_measure(*name, column.max().item(), collate) for name, column in zip(names, lengths, strict=True)),
-            bounds if names else None,
-            pad_to_bucket=bool(pad_to_bucket),
-            shuffle=one_of("shuffle", shuffle, (True, False)),
-            seed=whole_number("seed", seed, least=None),
-            buffer_size=byte_size("buffer_size", buffer_size),
-            drop_last=one_of("drop_last", drop_last, (True, False)),
-            even_steps=one_of("even_steps", even_steps, (True, False)),
-            lanes=None if lanes is None else whole_number("lanes", lanes),
+        self._pipeline = prepare(
+            source,
+            batch_size,
+            length=length,
+            buckets=buckets,
+            pad_to_bucket=pad_to_bucket,
+            shuffle=shuffle,
+            seed=seed,
+            buffer_size=buffer_size,
+            drop_last=drop_last,
+            transform=transform,
+            collate=collate,
+            even_steps=even_steps,
+            lanes=lanes,
+            on_error=on_error,
         )
-        check_lengths(rules, lengths, subsets)
-        catalog = catalog_of(mixture, subsets, rules, lengths)
-        assembler = Assembler(subsets, mixture.fields, rules, catalog, transform, collate, skip, mixture is source)
-        self._pipeline = Pipeline(subsets, Planner(rules, catalog), assembler, skip)
-        self._progress = Progress(_identity(subsets, rules, catalog))
+        self._progress = Progress(self._pipeline.identity)
         self._board = Noticeboard(3)
         self._loaded_by = 0
         self._passes_in_worker = 0
@@ -222,40 +194,3 @@ def _refuse(error: Exception) -> Iterator[Any]:
     """Raise at the first batch: an error in `iter()` itself would kill a persistent worker."""
     yield from ()
     raise error
-
-
-def _alone(source: Any) -> Mixture:
-    records = source if isinstance(source, Records) else Records(source)
-    return Mixture((records,), records.fields)
-
-
-def _measure(field: str, axis: int, longest: float, collate: Any) -> Measure:
-    if not isinstance(collate, Collate):
-        return Measure(field, axis, longest)
-    options = collate.options(field)
-    concat = options.mode == "concat"
-    return Measure(field, axis, longest, 1 if concat else options.pad_to_multiple, concat)
-
-
-def _identity(subsets: Subsets, rules: Rules, catalog: Catalog) -> dict[str, Any]:
-    """Everything that the plan depends on, as short JSON values."""
-
-    def brief(value: Any) -> str:
-        text = repr(value)
-        return text if len(text) <= 80 else f"{text[:56]}... #{checksum(text.encode()):016x}"
-
-    digests = [part.digest() for part in subsets.parts] + [checksum(s.array.data) for s in catalog.shared_lengths]
-    size, measures = rules.size, rules.measures
-    budgeted = isinstance(size, TokenBudget)
-    return {
-        "data": f"{subsets.edges[-1]} records #{checksum(repr(digests).encode()):016x}",
-        "mixture": catalog.recipe and brief(catalog.recipe),
-        "batch_size": brief(replace(size, strict=True) if isinstance(size, TokenBudget) else size),
-        "length": brief([(measure.field, measure.axis) for measure in measures]),
-        "collate": brief(["concat" if m.concat else f"pad_to_multiple={m.multiple}" for m in measures if budgeted]),
-        "buckets": brief(rules.buckets),
-        **{
-            name: getattr(rules, name)
-            for name in ("pad_to_bucket", "shuffle", "seed", "buffer_size", "drop_last", "even_steps", "lanes")
-        },
-    }

@@ -29,6 +29,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+pytest_plugins = ["support.fixtures"]
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )

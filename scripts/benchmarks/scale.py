@@ -13,9 +13,9 @@ import numpy as np
 import streambatch as sb
 from benchmarks.memory import alone, peak_during
 from benchmarks.workloads import Workload, made
+from streambatch.core.stats import Meter
 from streambatch.index import store
 from streambatch.plan.position import Position
-from streambatch.stats import Meter
 from streambatch.storage import Location
 
 PER_SHARD = 10_000

@@ -143,8 +143,8 @@ def jpegs(root: Path, runs: int) -> Rates:
 def s3(workers: int, root: Path, runs: int) -> Rates:
     """Both read from SeaweedFS on the loopback address, and LitData gets an empty download folder each time."""
     import s3fs
-    import servers
     from litdata.streaming import downloader
+    from support import servers
 
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # or its fast downloader refuses a server without TLS
     workload = Workload.named("tokens", root)
@@ -214,7 +214,7 @@ def _served(folder: Path, delay: float) -> Iterator[str]:
 
 
 def _serve(folder: Path, delay: float, pipe: Any) -> None:
-    import servers
+    from support import servers
 
     with servers.FileServer(folder, latency=delay) as server:
         pipe.send(server.url)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from streambatch.columns import Array
+    from streambatch.core.columns import Array
 
 _BAR = 40
 

@@ -61,7 +61,7 @@ class _NoLength(ValueError):
 
 
 def _spread(index: "Index", name: str, axis: int = 0) -> dict[str, Any]:
-    from streambatch.errors import DataError
+    from streambatch.core.errors import DataError
 
     try:
         values = index.lengths(name, axis)
@@ -87,7 +87,7 @@ def _spread(index: "Index", name: str, axis: int = 0) -> dict[str, Any]:
 
 
 def _text(index: "Index", report: dict[str, Any]) -> str:
-    from streambatch.index.schema import describe
+    from streambatch.core.schema import describe
 
     names = [printable(name) for name in index.fields]
     width = max(map(len, names), default=0)

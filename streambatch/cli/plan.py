@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streambatch.arguments import import_extra
 from streambatch.cli.common import histogram, number_text, printable, size_text, storage_options_option
+from streambatch.core.arguments import import_extra
 
 if TYPE_CHECKING:
-    from streambatch.columns import Array
-    from streambatch.pipeline.dry_run import DryRun
+    from streambatch.core.columns import Array
+    from streambatch.run.dry_run import DryRun
 
 _COUNT = click.IntRange(min=1)
 _GOES_WITH = {
@@ -56,7 +56,7 @@ def plan(data: tuple[str, ...], ranks: int, workers: int, plot: str | None, as_j
     """Show an epoch's steps, padding, reads and memory, from the index alone."""
     from tqdm import tqdm
 
-    from streambatch.pipeline.dry_run import dry_run
+    from streambatch.run.dry_run import dry_run
 
     _refuse_idle_options(options)
     if plot:

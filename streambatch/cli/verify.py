@@ -18,7 +18,7 @@ def verify(data: tuple[str, ...], as_json: bool, storage_options: dict[str, Any]
     The manifest, the index and every block are checked against their checksums. The exit status is 1 if anything is
     wrong. Files that other programs wrote are compared with their index, which is built first if they have none.
     """
-    from streambatch.verify import verify as check
+    from streambatch.index.verify import verify as check
 
     report = check(data, storage_options)
     if as_json:

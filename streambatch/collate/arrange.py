@@ -14,8 +14,8 @@ from streambatch.collate.batch import Placement, each_span
 from streambatch.collate.gather import Extents
 from streambatch.collate.handover import as_array
 from streambatch.collate.options import Options
-from streambatch.columns import Array, Ints, Loose, Ragged, as_tensor
-from streambatch.plan.ranges import edges_of
+from streambatch.core.columns import Array, Ints, Loose, Ragged, as_tensor
+from streambatch.core.ranges import edges_of
 
 
 @lru_cache(maxsize=256)

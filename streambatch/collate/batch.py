@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from streambatch.arguments import listed
 from streambatch.collate.handover import reduce_for_queue
-from streambatch.columns import Ints
+from streambatch.core.arguments import listed
+from streambatch.core.columns import Ints
 
 Numbers: TypeAlias = bytes
 """The bytes of an int64 array. A tensor, and even a list, is slow to make, send and free for every small batch."""

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from streambatch.arguments import listed
 from streambatch.collate.arrange import Arranger, Made
 from streambatch.collate.batch import Batch
 from streambatch.collate.options import Options
 from streambatch.collate.values import Prepared, by_field, prepare
-from streambatch.columns import Scalars
+from streambatch.core.arguments import listed
+from streambatch.core.columns import Scalars
 from streambatch.plan.sizes import Pack
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from streambatch import memory
-from streambatch.columns import Array, Arrays, Ints, Ragged
-from streambatch.plan.ranges import edges_of, expand
+from streambatch.core import memory
+from streambatch.core.columns import Array, Arrays, Ints, Ragged
+from streambatch.core.ranges import edges_of, expand
 
 _COPY_SINGLY = 16_384
 _STEPS = np.arange(_COPY_SINGLY)

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from streambatch.columns import Array, as_tensor
+from streambatch.core.columns import Array, as_tensor
 
 _SMALL = 512 * 1024
 """Up to this size, copying a parcel's bytes is quicker than sharing them."""

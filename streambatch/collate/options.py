@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from streambatch.arguments import one_of, whole_number
+from streambatch.core.arguments import one_of, whole_number
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from streambatch.collate.handover import as_array
-from streambatch.columns import ABSENT, Array, Loose, Ragged, Scalars
+from streambatch.core.columns import ABSENT, Array, Loose, Ragged, Scalars
 
 Prepared: TypeAlias = Ragged | Scalars | list[Any]
 

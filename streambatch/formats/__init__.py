@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from importlib import import_module
 
-from streambatch.arguments import listed
-from streambatch.errors import DataError
-from streambatch.formats.base import Decoding, Field, Format
+from streambatch.core.arguments import listed
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
+from streambatch.formats.base import Format
+from streambatch.formats.decoding import Decoding
 
 # Imported on first use, so that reading tars never waits for pyarrow's Parquet reader.
 _HOMES = {

@@ -1,17 +1,18 @@
 """The one interface that formats implement: list a shard's blocks, and turn blocks into columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from streambatch.columns import KEY, Ints, Table
+from streambatch.core.columns import Ints, Table
+from streambatch.core.schema import Field
+from streambatch.formats.decoding import Decoding
 from streambatch.storage import Location
 
 LARGE_RECORD = 32_768
@@ -21,33 +22,6 @@ MAX_BLOCK = 4 << 30
 """The most bytes that a block, and so a record, may have. An index or header that claims more is refused."""
 
 SEEKABLE = -1
-
-
-def checksum(data: bytes | bytearray | memoryview) -> int:
-    return xxhash.xxh3_64_intdigest(data)
-
-
-def checksum_of_parts(parts: Iterable[memoryview]) -> int:
-    """The checksum of the parts joined."""
-    digest = xxhash.xxh3_64()
-    for part in parts:
-        digest.update(part)
-    return digest.intdigest()
-
-
-@dataclass(frozen=True)
-class Field:
-    """What all records' values of one field have in common.
-
-    `dtype` is a numpy name such as "int32" (arrays and numbers). In `shape`, `None` is an axis that varies.
-    `tensor` is the torch dtype of arrays that were written as tensors. `optional` means absent or null somewhere.
-    """
-
-    kind: Literal["array", "number", "text", "bytes", "json", "other"]
-    dtype: str | None = None
-    shape: tuple[int | None, ...] | None = None
-    tensor: str | None = None
-    optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,25 +85,6 @@ class Blocks:
         names = ("shard", *Block._fields)
         dtypes: dict[str, Any] = {name: np.uint64 if name == "checksum" else np.int64 for name in names}
         return cls(**{name: np.array([row[i] for row in table], dtypes[name]) for i, name in enumerate(names)})
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """What the user asked of the records.
-
-    `fields=None` means all but the key. `decode=False` leaves a tar's members as bytes. `unpickle` names the fields
-    that may be unpickled.
-    """
-
-    fields: tuple[str, ...] | None = None
-    decode: bool = True
-    unpickle: tuple[str, ...] = ()
-
-    def choose(self, schema: Mapping[str, Field]) -> list[str] | None:
-        """The names to deliver, in the schema's order. None means whatever is found, since there is no schema yet."""
-        if self.fields is None:
-            return list(schema) or None
-        return [name for name in (KEY, *schema) if name in self.fields] if schema else list(self.fields)
 
 
 class Piece(NamedTuple):

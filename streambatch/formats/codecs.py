@@ -29,9 +29,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from streambatch.arguments import import_extra
-from streambatch.columns import Array
-from streambatch.errors import DataError
+from streambatch.core.arguments import import_extra
+from streambatch.core.columns import Array
+from streambatch.core.errors import DataError
 from streambatch.formats import media
 from streambatch.formats.tar_columns import read_npy
 

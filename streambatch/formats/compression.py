@@ -15,7 +15,7 @@ import xxhash
 import zstandard
 from numpy.typing import NDArray
 
-from streambatch.errors import DataError
+from streambatch.core.errors import DataError
 from streambatch.formats.base import Piece, Shard
 
 Bytes: TypeAlias = NDArray[np.uint8]

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.columns import WHOLE, Array, Arrays, Encoded, Ints, Table
-from streambatch.errors import DataError
-from streambatch.formats.base import LARGE_RECORD, Decoding, Field, Pieces
+from streambatch.core.columns import WHOLE, Array, Arrays, Encoded, Ints, Table
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
+from streambatch.formats.base import LARGE_RECORD, Pieces
 from streambatch.formats.compression import Bytes
+from streambatch.formats.decoding import Decoding
 from streambatch.formats.streams import ByteFormat, Cut, Window, check_counts
 
 MAX_LINE = 256 << 20

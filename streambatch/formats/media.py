@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.arguments import import_extra
-from streambatch.columns import Array
+from streambatch.core.arguments import import_extra
+from streambatch.core.columns import Array
 
 IMAGES = (
     *("jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "avif", "gif", "bmp"),

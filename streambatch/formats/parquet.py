@@ -12,10 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streambatch.arguments import listed
-from streambatch.columns import ABSENT, Objects, Table
-from streambatch.errors import DataError, StorageError
-from streambatch.formats.base import Block, Cursor, Decoding, Field, Format, Piece, Pieces, Shard, checksum
+from streambatch.core.arguments import listed
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import ABSENT, Objects, Table
+from streambatch.core.errors import DataError, StorageError
+from streambatch.core.schema import Field
+from streambatch.formats.base import Block, Cursor, Format, Piece, Pieces, Shard
+from streambatch.formats.decoding import Decoding
 from streambatch.formats.parquet_columns import join, to_column
 from streambatch.formats.parquet_file import WINDOW, CheckedFile, Footer, Footers, digest
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streambatch.columns import Array, Arrays, Column, Encoded, Ints, Objects, Scalars
-from streambatch.formats.base import Field
+from streambatch.core.columns import Array, Arrays, Column, Encoded, Ints, Objects, Scalars
+from streambatch.core.schema import Field
 
 _types = pa.types
 

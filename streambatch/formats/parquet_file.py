@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streambatch.errors import DataError
-from streambatch.formats.base import Shard, checksum
+from streambatch.core.checksum import checksum
+from streambatch.core.errors import DataError
+from streambatch.formats.base import Shard
 
 WINDOW = 1 << 20
 MAX_FOOTER = 1 << 30

@@ -4,7 +4,8 @@ import struct
 from collections.abc import Callable
 from itertools import pairwise
 
-from streambatch.formats.base import Blocks, Pieces, checksum_of_parts
+from streambatch.core.checksum import checksum_of_parts
+from streambatch.formats.base import Blocks, Pieces
 from streambatch.storage.local import LocalFile
 
 _STEP = 128 << 10

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streambatch import memory
-from streambatch.columns import Ints, Table
-from streambatch.errors import DataError
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, Format, Piece, Pieces, Shard, checksum
+from streambatch.core import memory
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import Ints, Table
+from streambatch.core.errors import DataError
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, Format, Piece, Pieces, Shard
 from streambatch.formats.compression import Bytes, RawStream, inflate_into
 
 _STEP = 4 << 20

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from streambatch.columns import Array, Ints, Table
-from streambatch.errors import DataError
+from streambatch.core.columns import Array, Ints, Table
+from streambatch.core.errors import DataError
 from streambatch.formats.base import LARGE_RECORD, MAX_BLOCK, Pieces, Shard
 from streambatch.formats.compression import Bytes, sniff
 from streambatch.formats.streams import ByteFormat, Cut, Window, changed

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streambatch.columns import Array, Ints
+from streambatch.core.columns import Array, Ints
 from streambatch.formats.compression import Bytes
 
 _POWERS = 10 ** np.arange(19)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streambatch.columns import Array, Arrays, Column, Encoded, Ints, Objects
+from streambatch.core.columns import Array, Arrays, Column, Encoded, Ints, Objects
 from streambatch.formats.tar_bytes import joined_digits, leading_decimals, load, texts_at, word, words_at
 from streambatch.formats.tar_headers import Members
 

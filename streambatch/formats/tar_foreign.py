@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.columns import ABSENT, KEY, Arrays, Coded, Column, Objects, Scalars, Table
-from streambatch.errors import DataError
+from streambatch.core.columns import ABSENT, KEY, Arrays, Coded, Column, Objects, Scalars, Table
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
 from streambatch.formats import codecs
-from streambatch.formats.base import Field, Pieces
+from streambatch.formats.base import Pieces
 from streambatch.formats.streams import check_counts
 from streambatch.formats.tar import Tar
 from streambatch.formats.tar_columns import encoded, npy_arrays, npy_layout, numbers, scattered

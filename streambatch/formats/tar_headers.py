@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from streambatch.columns import Array, Ints
+from streambatch.core.columns import Array, Ints
 from streambatch.formats.base import MAX_BLOCK
 from streambatch.formats.compression import Bytes
 from streambatch.formats.tar_bytes import cut_at_nul, joined_digits, leading_decimals, load, texts_at, word, words_at

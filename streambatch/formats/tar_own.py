@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.columns import KEY, Array, Arrays, Column, Scalars, Table
-from streambatch.formats.base import Field, Pieces
+from streambatch.core.columns import KEY, Array, Arrays, Column, Scalars, Table
+from streambatch.core.schema import Field
+from streambatch.formats.base import Pieces
 from streambatch.formats.streams import check_counts
 from streambatch.formats.tar import Tar
 from streambatch.formats.tar_bytes import load

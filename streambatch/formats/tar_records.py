@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from streambatch.arguments import listed
-from streambatch.columns import KEY, WHOLE, Array, Arrays, Encoded, Ints
+from streambatch.core.arguments import listed
+from streambatch.core.columns import KEY, WHOLE, Array, Arrays, Encoded, Ints
 from streambatch.formats.tar_bytes import as_matrix, texts_at
 from streambatch.formats.tar_headers import BadTarError, Members
 

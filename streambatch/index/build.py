@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.columns import Array
-from streambatch.errors import DataError
+from streambatch.core.columns import Array
+from streambatch.core.errors import DataError
 from streambatch.index import foreign, store
 from streambatch.index.digest import function_digest
 from streambatch.index.discover import File, Source, discover, names_in

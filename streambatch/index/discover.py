@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from braceexpand import braceexpand
 
-from streambatch.arguments import listed
-from streambatch.errors import DataError
+from streambatch.core.arguments import listed
+from streambatch.core.errors import DataError
+from streambatch.formats import recognize
 from streambatch.index import kinds, store
 from streambatch.index.manifest import MANIFEST, is_own_file
 from streambatch.index.stored import StoredIndex
@@ -31,7 +32,7 @@ U = TypeVar("U")
 
 
 class File(NamedTuple):
-    """A shard that has been found but not yet read. `kinds.shard_at` makes a `Shard` of it."""
+    """A shard that has been found but not yet read. `recognize.shard_at` makes a `Shard` of it."""
 
     location: Location
     size: int
@@ -117,7 +118,7 @@ def _too_many(pattern: str) -> ValueError:
 def _find(location: Location, try_manifest: bool) -> Sequence[File | StoredIndex]:
     """Try the likeliest meaning first, so that a dataset or a shard costs no request but its own."""
     is_pattern = bool(_WILDCARD.search(_path(location))) and not location.is_web
-    like_a_shard = kinds.extension(location.name) in kinds.FORMATS
+    like_a_shard = recognize.extension(location.name) in recognize.FORMATS
     if like_a_shard and (file := _file(location)):
         return [file]
     if try_manifest:
@@ -146,7 +147,7 @@ def _file(location: Location) -> File | None:
         return None
     if is_own_file(location.name):
         raise _own_file(location)
-    return File(location, size, stamp, kinds.format_of(location, size, named=True) or "text")
+    return File(location, size, stamp, recognize.format_of(location, size, named=True) or "text")
 
 
 def _matches(pattern: Location) -> Sequence[File | StoredIndex]:
@@ -177,7 +178,7 @@ def _choose(source: Location, root: str, listing: Sequence[tuple[Location, Stat]
     _check_no_own_shards(source, [location for location, _ in visible])
     visible = [(location, stat) for location, stat in visible if not is_own_file(location.name)]
     locations = [location for location, _ in visible]
-    formats = _each(lambda pair: kinds.format_of(pair[0], pair[1].size, named=named), visible, locations)
+    formats = _each(lambda pair: recognize.format_of(pair[0], pair[1].size, named=named), visible, locations)
     files = [
         File(at, stat.size, stat.stamp, format) for (at, stat), format in zip(visible, formats, strict=True) if format
     ]
@@ -215,13 +216,13 @@ def _without_metadata(files: list[File]) -> list[File]:
         return file.location.parent, file.location.name.partition(".")[0]
 
     tars = {stem(file) for file in files if file.format == "webdataset"}
-    files = [f for f in files if stem(f) not in tars or kinds.extension(f.location.name) not in ("parquet", "json")]
+    files = [f for f in files if stem(f) not in tars or recognize.extension(f.location.name) not in ("parquet", "json")]
     doubtful = [file for file in files if file.location.name.lower().endswith(".json")]
     certain = {file.format for file in files if not file.location.name.lower().endswith(".json")}
     if not certain:
         return files
     answers = _each(
-        lambda file: kinds.is_json_document(file.location, file.size, among_lines="jsonl" in certain),
+        lambda file: recognize.is_json_document(file.location, file.size, among_lines="jsonl" in certain),
         doubtful,
         [file.location for file in doubtful],
     )

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from streambatch.columns import Array
-from streambatch.errors import DataError
+from streambatch.core.columns import Array
+from streambatch.core.errors import DataError
 from streambatch.index import store, work
 from streambatch.index.discover import File, find, one_dataset
 from streambatch.index.manifest import VERSION, reporting_damage, typed

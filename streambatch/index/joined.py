@@ -7,11 +7,12 @@ from functools import reduce
 import numpy as np
 import xxhash
 
-from streambatch.arguments import listed
-from streambatch.columns import Array
-from streambatch.errors import DataError
-from streambatch.formats.base import Block, Blocks, Field
-from streambatch.index import schema
+from streambatch.core import schema
+from streambatch.core.arguments import listed
+from streambatch.core.columns import Array
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
+from streambatch.formats.base import Block, Blocks
 from streambatch.index.manifest import OWN_FORMAT
 from streambatch.index.model import Index
 from streambatch.index.stored import StoredIndex

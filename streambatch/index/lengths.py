@@ -19,10 +19,13 @@ import numpy as np
 import xxhash
 
 from streambatch import formats
-from streambatch.arguments import listed
-from streambatch.columns import Array, Table, to_record
-from streambatch.errors import DataError
-from streambatch.formats.base import SEEKABLE, Block, Decoding, Field, Piece, Pieces, Shard, checksum
+from streambatch.core.arguments import listed
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import Array, Table, to_record
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
+from streambatch.formats.base import SEEKABLE, Block, Piece, Pieces, Shard
+from streambatch.formats.decoding import Decoding
 from streambatch.formats.streams import changed
 from streambatch.index import work
 from streambatch.index.digest import function_digest

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 import numpy as np
 
-from streambatch.errors import DataError
-from streambatch.formats.base import Field, checksum
+from streambatch.core.checksum import checksum
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
 from streambatch.index.merge import Measure
 from streambatch.storage import Location
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.columns import ABSENT, KEY, WHOLE, Array, Arrays, Coded, Column, Scalars, Table, to_records
-from streambatch.formats.base import Field
-from streambatch.index import schema
+from streambatch.core import schema
+from streambatch.core.columns import ABSENT, KEY, WHOLE, Array, Arrays, Coded, Column, Scalars, Table, to_records
+from streambatch.core.schema import Field
 from streambatch.index.merge import NO_TEXT, Columns, Keys, Measure, Merger, Path, check_field_count
 
 SHORT_TEXT = 64

@@ -7,10 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from streambatch.columns import Array
-from streambatch.errors import DataError
-from streambatch.formats.base import Field
-from streambatch.index.schema import EXACT, merge_schemas
+from streambatch.core.columns import Array
+from streambatch.core.errors import DataError
+from streambatch.core.schema import EXACT, Field, merge_schemas
 
 MAX_FIELDS = 4096
 MAX_KEYS = 64

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from streambatch.columns import Array
-from streambatch.formats.base import Blocks, Field, Shard
+from streambatch.core.columns import Array
+from streambatch.core.schema import Field
+from streambatch.formats.base import Blocks, Shard
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from streambatch import formats
-from streambatch.arguments import missing_extra
-from streambatch.columns import Coded, Column, Encoded, Objects
-from streambatch.errors import DataError
+from streambatch.core.arguments import missing_extra
+from streambatch.core.columns import Coded, Column, Encoded, Objects
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
 from streambatch.formats import codecs
-from streambatch.formats.base import Decoding, Field
+from streambatch.formats.decoding import Decoding
+from streambatch.formats.recognize import shard_at
 from streambatch.index.discover import File
-from streambatch.index.kinds import shard_at
 from streambatch.index.measure import Measurer
 from streambatch.index.merge import Columns, Measure
 from streambatch.index.store import ShardIndex

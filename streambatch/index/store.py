@@ -22,8 +22,9 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from streambatch.columns import Array, Ints
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Blocks, Field, Shard
+from streambatch.core.columns import Array, Ints
+from streambatch.core.schema import Field, settle
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Blocks, Shard
 from streambatch.index.manifest import (
     MANIFEST,
     OWN_FORMAT,
@@ -37,7 +38,6 @@ from streambatch.index.manifest import (
     typed,
 )
 from streambatch.index.merge import Columns, Measure, Merger
-from streambatch.index.schema import settle
 from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_sections
 from streambatch.storage import Location
 

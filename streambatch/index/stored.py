@@ -7,10 +7,12 @@ from typing import Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from streambatch.arguments import listed, suggestion
-from streambatch.columns import Array
-from streambatch.errors import DataError
-from streambatch.formats.base import Field, Shard, checksum
+from streambatch.core.arguments import listed, suggestion
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import Array
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
+from streambatch.formats.base import Shard
 from streambatch.index.manifest import Manifest, Section, reporting_damage, require
 from streambatch.index.measure import SHORT_TEXT
 from streambatch.index.merge import NO_TEXT, Measure, narrowest

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from streambatch.errors import StorageError
+from streambatch.core.errors import StorageError
 from streambatch.storage import Location
 
 FIRST_USE_LIMIT = 10 * 10**9

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streambatch.columns import Array, Ints
+from streambatch.core.columns import Array, Ints
+from streambatch.core.shared_array import SharedArray
 from streambatch.plan.draw import Seed
 from streambatch.plan.mixing import Recipe, Schedule
 from streambatch.plan.order import Buffers, Runs, Supply
 from streambatch.plan.rules import Rules
-from streambatch.shared_array import SharedArray
 
 
 class Catalog:

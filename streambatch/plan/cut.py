@@ -8,11 +8,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from streambatch.columns import Array, Ints
+from streambatch.core.columns import Array, Ints
+from streambatch.core.ranges import changes, edges_of, expand, pieces
 from streambatch.plan import draw
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.draw import Seed
-from streambatch.plan.ranges import changes, edges_of, expand, pieces
 from streambatch.plan.rules import Rules
 from streambatch.plan.sizes import TokenBudget
 

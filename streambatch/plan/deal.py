@@ -7,11 +7,11 @@ from itertools import chain
 
 import numpy as np
 
-from streambatch.columns import Ints
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import turns
 from streambatch.plan.cut import Batches
 from streambatch.plan.lanes import Context, Feed, Lanes, Segment
 from streambatch.plan.pool import Pool, UnevenError, split
-from streambatch.plan.ranges import turns
 from streambatch.plan.rules import Rules
 
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from streambatch.columns import Array, Ints
+from streambatch.core.columns import Array, Ints
 
 Seed: TypeAlias = tuple[int | str, ...]
 

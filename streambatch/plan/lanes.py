@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from streambatch.columns import Array, Ints
+from streambatch.core.columns import Array, Ints
+from streambatch.core.ranges import NOTHING, edges_of, run_of
 from streambatch.plan import draw
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.cut import Batches
 from streambatch.plan.draw import Seed
 from streambatch.plan.pool import Pool, leftovers
-from streambatch.plan.ranges import NOTHING, edges_of, run_of
 from streambatch.plan.rules import Rules
 
 _MATCH_WIDTH = 64

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from streambatch.columns import Ints
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, apportion, changes, expand, pieces
 from streambatch.plan import draw
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.cut import Batches, BudgetCutter, Cutter, by_length
 from streambatch.plan.draw import Seed
 from streambatch.plan.packing import PackCutter
-from streambatch.plan.ranges import NOTHING, apportion, changes, expand, pieces
 from streambatch.plan.rules import Rules
 from streambatch.plan.sizes import Pack, TokenBudget
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from streambatch.columns import Ints
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, apportion, changes, edges_of, pieces, run_of, turns
 from streambatch.plan import draw
 from streambatch.plan.cut import Batches, by_length
 from streambatch.plan.deal import Deal, next_context
 from streambatch.plan.lanes import Context, Feed, Segment
 from streambatch.plan.pool import Pool, UnevenError, leftovers
-from streambatch.plan.ranges import NOTHING, apportion, changes, edges_of, pieces, run_of, turns
 
 
 class ListedDeal(Deal):

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from streambatch.columns import Array, Ints
+from streambatch.core.columns import Array, Ints
+from streambatch.core.ranges import NOTHING, edges_of, run_of
+from streambatch.core.shared_array import SharedArray
 from streambatch.plan.order import Supply
-from streambatch.plan.ranges import NOTHING, edges_of, run_of
-from streambatch.shared_array import SharedArray
 
 
 @dataclass(frozen=True)

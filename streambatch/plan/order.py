@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from streambatch.columns import Ints
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, changes, edges_of, expand, run_of
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
-from streambatch.plan.ranges import NOTHING, changes, edges_of, expand, run_of
 
 ON_DEMAND_RECORDS = 8192
 """How many records a buffer spans when they are so large that each is fetched only when its batch is due."""

@@ -4,12 +4,12 @@ from bisect import bisect_right
 
 import numpy as np
 
-from streambatch.columns import Ints
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import expand, pieces
 from streambatch.plan import draw
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.cut import Batches, Cutter, histogram, hops, reach_of_sums
 from streambatch.plan.draw import Seed
-from streambatch.plan.ranges import expand, pieces
 from streambatch.plan.rules import Rules
 from streambatch.plan.sizes import Pack
 

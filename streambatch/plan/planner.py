@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.core.ranges import turns
 from streambatch.plan.catalog import Catalog
 from streambatch.plan.deal import Deal, OrderedDeal, SpreadDeal, evened
 from streambatch.plan.lanes import Context, Lanes
@@ -14,7 +15,6 @@ from streambatch.plan.layout import Layout, lay_out
 from streambatch.plan.listed import ListedDeal
 from streambatch.plan.pool import Pool, UnevenError
 from streambatch.plan.position import Position
-from streambatch.plan.ranges import turns
 from streambatch.plan.rules import Rules
 from streambatch.plan.sizes import Pack
 

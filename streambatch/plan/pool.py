@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from streambatch.columns import Ints
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import apportion, changes, edges_of
 from streambatch.plan import draw
 from streambatch.plan.cut import Batches
 from streambatch.plan.draw import Seed
-from streambatch.plan.ranges import apportion, changes, edges_of
 
 
 class UnevenError(Exception):

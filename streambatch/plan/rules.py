@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from streambatch.arguments import one_of, whole_number
-from streambatch.columns import Array, Ints
+from streambatch.core.arguments import one_of, whole_number
+from streambatch.core.columns import Array, Ints
 from streambatch.plan.sizes import Pack, TokenBudget, positive
 
 Size: TypeAlias = int | tuple[int, ...] | dict[float, int] | TokenBudget | Pack

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
-from streambatch.arguments import one_of, whole_number
+from streambatch.core.arguments import one_of, whole_number
 
 
 def positive(name: str, value: Any) -> float:

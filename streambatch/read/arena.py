@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from streambatch import memory
-from streambatch.columns import Array, Arrays, Ints
-from streambatch.plan.ranges import edges_of, expand
+from streambatch.core import memory
+from streambatch.core.columns import Array, Arrays, Ints
+from streambatch.core.ranges import edges_of, expand
 
 _COPY_SINGLY = 8192
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from streambatch.columns import Ints, Table
-from streambatch.errors import DataError
+from streambatch.core.columns import Ints, Table
+from streambatch.core.errors import DataError
+from streambatch.core.ranges import edges_of
 from streambatch.formats.base import SEEKABLE
-from streambatch.plan.ranges import edges_of
-from streambatch.read.blocks import BlockReader, Request
+from streambatch.formats.reader import BlockReader, Request
 from streambatch.read.shelf import Shelf
 
 logger = logging.getLogger("streambatch")

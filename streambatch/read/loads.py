@@ -7,14 +7,14 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from streambatch.columns import Ints
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, changes, edges_of, expand, runs_of
 from streambatch.formats.base import SEEKABLE
 from streambatch.plan.cut import Batches
 from streambatch.plan.draw import stable_order
 from streambatch.plan.lanes import Feed, Segment
 from streambatch.plan.packing import PLACE_MASK
-from streambatch.plan.ranges import NOTHING, changes, edges_of, expand, runs_of
-from streambatch.read.subset import Subset, Subsets
+from streambatch.sources.subset import Subset, Subsets
 
 _LOADS_PER_BUFFER = 8
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streambatch.columns import Ints, Table
+from streambatch.core.columns import Ints, Table
+from streambatch.core.ranges import changes, edges_of
+from streambatch.core.stats import Meter
 from streambatch.formats.base import SEEKABLE
+from streambatch.formats.reader import BlockReader
 from streambatch.plan.lanes import Feed
-from streambatch.plan.ranges import changes, edges_of
-from streambatch.read.blocks import BlockReader
 from streambatch.read.jobs import Crew, Job
 from streambatch.read.loads import Load, LoadPlanner, Stock
 from streambatch.read.shelf import Shelf
-from streambatch.stats import Meter
 
 
 class Portion(NamedTuple):

@@ -4,7 +4,19 @@ import threading
 
 import numpy as np
 
-from streambatch.columns import ABSENT, Arrays, Column, Encoded, Ints, Loose, Objects, Ragged, Scalars, Table, owned
+from streambatch.core.columns import (
+    ABSENT,
+    Arrays,
+    Column,
+    Encoded,
+    Ints,
+    Loose,
+    Objects,
+    Ragged,
+    Scalars,
+    Table,
+    owned,
+)
 from streambatch.read.arena import Arena
 
 

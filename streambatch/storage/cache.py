@@ -18,7 +18,7 @@ from typing import Any, Self
 
 import xxhash
 
-from streambatch.arguments import byte_size
+from streambatch.core.arguments import byte_size
 from streambatch.storage.location import Location
 
 DEFAULT_SIZE = "20GB"

@@ -8,7 +8,7 @@ from typing import Any
 
 import fsspec
 
-from streambatch.arguments import missing_extra, suggestion
+from streambatch.core.arguments import missing_extra, suggestion
 from streambatch.storage.address import WEB, Address
 from streambatch.storage.generic import GenericStore, HubStore
 from streambatch.storage.remote import RemoteStore

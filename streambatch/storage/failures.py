@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from streambatch.errors import StorageError
+from streambatch.core.errors import StorageError
 from streambatch.storage.address import Address, printable
 from streambatch.storage.store import not_found
 

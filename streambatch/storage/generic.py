@@ -10,7 +10,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, BinaryIO, TypeVar
 
-from streambatch.errors import StorageError
+from streambatch.core.errors import StorageError
 from streambatch.storage import failures, patterns
 from streambatch.storage.address import Address
 from streambatch.storage.remote import RemoteStore

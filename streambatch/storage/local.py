@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from stat import S_ISDIR, S_ISREG
 from typing import BinaryIO
 
-from streambatch.errors import DataError, StorageError
+from streambatch.core.errors import DataError, StorageError
 from streambatch.storage import patterns
 from streambatch.storage.address import Address
 from streambatch.storage.store import Listing, Stat, Store, cut_short, not_found, temporary_name

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from fsspec.asyn import get_loop
 
-from streambatch.errors import DataError, StorageError
+from streambatch.core.errors import DataError, StorageError
 from streambatch.storage import failures, patterns
 from streambatch.storage.address import Address
 from streambatch.storage.reader import RangeReader

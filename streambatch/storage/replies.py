@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from streambatch.errors import StorageError
+from streambatch.core.errors import StorageError
 from streambatch.storage.address import Address
 from streambatch.storage.store import cut_short
 

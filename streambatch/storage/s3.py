@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from streambatch.errors import StorageError
+from streambatch.core.errors import StorageError
 from streambatch.storage import failures, patterns, replies
 from streambatch.storage.address import Address
 from streambatch.storage.remote import IN_FLIGHT, RemoteStore

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple
 
-from streambatch.errors import DataError
+from streambatch.core.errors import DataError
 from streambatch.storage.address import Address
 
 

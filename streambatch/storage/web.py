@@ -12,7 +12,7 @@ from urllib.parse import quote
 import aiohttp
 from yarl import URL
 
-from streambatch.errors import StorageError
+from streambatch.core.errors import StorageError
 from streambatch.storage import replies
 from streambatch.storage.address import Address
 from streambatch.storage.failures import BadReply

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from streambatch.arguments import import_extra
+from streambatch.core.arguments import import_extra
 from streambatch.loader import DataLoader
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from streambatch.arguments import import_extra
+from streambatch.core.arguments import import_extra
 from streambatch.loader import DataLoader
 from streambatch.stream import BatchStream
 

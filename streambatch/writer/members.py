@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from streambatch.arguments import listed
-from streambatch.columns import KEY, WHOLE
-from streambatch.formats.base import MAX_BLOCK, Field
-from streambatch.index import schema
+from streambatch.core import schema
+from streambatch.core.arguments import listed
+from streambatch.core.columns import KEY, WHOLE
+from streambatch.core.schema import Field
+from streambatch.formats.base import MAX_BLOCK
 from streambatch.index.merge import check_field_count
 from streambatch.writer.values import encode, utf8
 

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from streambatch.arguments import listed, one_of
-from streambatch.errors import DataError, StorageError
+from streambatch.core.arguments import listed, one_of
+from streambatch.core.errors import DataError, StorageError
 from streambatch.index import store
 from streambatch.index.manifest import MANIFEST, OWN_FORMAT, is_own_file
 from streambatch.index.store import IndexBuilder

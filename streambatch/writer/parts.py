@@ -9,10 +9,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from streambatch.arguments import listed, whole_number
-from streambatch.errors import DataError
-from streambatch.formats.base import Field
-from streambatch.index import schema, store
+from streambatch.core import schema
+from streambatch.core.arguments import listed, whole_number
+from streambatch.core.errors import DataError
+from streambatch.core.schema import Field
+from streambatch.index import store
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location
 from streambatch.writer.members import disagreement

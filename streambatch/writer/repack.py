@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from streambatch.arguments import one_of
-from streambatch.columns import KEY
+from streambatch.core.arguments import one_of
+from streambatch.core.columns import KEY
 from streambatch.formats.base import SEEKABLE, Blocks
 from streambatch.index import build_index
 from streambatch.index.discover import names_in

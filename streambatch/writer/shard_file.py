@@ -10,8 +10,9 @@ from contextlib import ExitStack, suppress
 import xxhash
 import zstandard
 
+from streambatch.core.checksum import checksum
 from streambatch.formats import raw_frames
-from streambatch.formats.base import LARGE_RECORD, Block, Shard, checksum
+from streambatch.formats.base import LARGE_RECORD, Block, Shard
 from streambatch.index.measure import Measurer
 from streambatch.index.store import ShardIndex
 from streambatch.storage import Location

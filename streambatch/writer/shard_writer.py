@@ -6,8 +6,8 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from streambatch.arguments import byte_size, listed, one_of
-from streambatch.columns import KEY
+from streambatch.core.arguments import byte_size, listed, one_of
+from streambatch.core.columns import KEY
 from streambatch.formats.base import MAX_BLOCK
 from streambatch.index.manifest import MANIFEST, OWN_FORMAT
 from streambatch.index.store import IndexBuilder

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.arguments import import_extra, listed, suggestion
-from streambatch.formats.base import Field
-from streambatch.index.schema import describe
+from streambatch.core.arguments import import_extra, listed, suggestion
+from streambatch.core.schema import Field, describe
 from streambatch.writer.values import utf8
 
 TOKENS = "tokens"

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streambatch.columns import Array
-from streambatch.formats.base import Field
-from streambatch.index import schema
+from streambatch.core import schema
+from streambatch.core.columns import Array
+from streambatch.core.schema import Field
 from streambatch.index.measure import array_field, is_tensor, number_field, tensor_field
 
 MAX_NESTING = 100

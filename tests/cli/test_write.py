@@ -10,7 +10,7 @@ import tarfile
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from written import index_of, read_back, same, stray_files
+from support.written import index_of, read_back, same, stray_files
 
 import streambatch as sb
 from streambatch.cli import main

@@ -4,14 +4,16 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import tars
 import zstandard
-from tars import COMPRESSORS, tar
+from support import tars
+from support.tars import COMPRESSORS, tar
 
 from streambatch import DataError, formats
-from streambatch.columns import KEY, to_records
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Decoding, Field, Pieces, Shard
+from streambatch.core.columns import KEY, to_records
+from streambatch.core.schema import Field
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Pieces, Shard
 from streambatch.formats.compression import RawStream, sniff
+from streambatch.formats.decoding import Decoding
 from streambatch.storage import Location
 
 PAYLOADS = [np.random.default_rng(number).bytes(700) for number in range(12)]

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from servers import FileServer
-from sources import COMPRESSORS, jsonl, own, parquet, plain, put, records_of, tables, webdataset
-from tars import piece
+from support.servers import FileServer
+from support.sources import COMPRESSORS, jsonl, own, parquet, plain, put, records_of, tables, webdataset
+from support.tars import piece
 
 import streambatch as sb
 from streambatch import formats
-from streambatch.columns import to_records
-from streambatch.formats.base import SEEKABLE, Decoding, Pieces
+from streambatch.core.columns import to_records
+from streambatch.formats.base import SEEKABLE, Pieces
+from streambatch.formats.decoding import Decoding
 from streambatch.index import open_index
 
 COUNT, SHARDS, BLOCK, TAR_BLOCK = 320, 4, 2000, 50_000

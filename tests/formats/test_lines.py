@@ -7,16 +7,17 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import tars
 from hypothesis import given
 from hypothesis import strategies as st
-from sources import COMPRESSORS, jsonl, plain, put, read, records_of, tables
-from tars import piece, shard_at
+from support import tars
+from support.sources import COMPRESSORS, jsonl, plain, put, read, records_of, tables
+from support.tars import piece, shard_at
 
 from streambatch import DataError, formats
-from streambatch.columns import WHOLE, Encoded, to_records
+from streambatch.core.columns import WHOLE, Encoded, to_records
 from streambatch.formats import lines
-from streambatch.formats.base import LARGE_RECORD, Decoding, Pieces
+from streambatch.formats.base import LARGE_RECORD, Pieces
+from streambatch.formats.decoding import Decoding
 from streambatch.index import open_index
 
 RECORDS = [{"id": 1, "text": "é\u2028\x85 one"}, {"id": 2, "text": "two\r\n"}, {"id": 3, "text": ""}]

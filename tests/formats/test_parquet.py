@@ -10,14 +10,15 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from servers import FileServer
-from sources import parquet, plain, put, read, records_of, tables
-from tars import piece, shard_at
+from support.servers import FileServer
+from support.sources import parquet, plain, put, read, records_of, tables
+from support.tars import piece, shard_at
 
 from streambatch import DataError, formats
-from streambatch.columns import Arrays, Encoded, Objects, Scalars, to_records
+from streambatch.core.columns import Arrays, Encoded, Objects, Scalars, to_records
 from streambatch.formats import parquet_file
-from streambatch.formats.base import SEEKABLE, Decoding, Pieces
+from streambatch.formats.base import SEEKABLE, Pieces
+from streambatch.formats.decoding import Decoding
 from streambatch.formats.parquet_columns import to_column
 from streambatch.index import open_index, scan
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-from sources import plain
+from support.sources import plain
 
 import streambatch as sb
 

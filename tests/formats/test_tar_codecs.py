@@ -5,9 +5,9 @@ import pickle
 import numpy as np
 import pytest
 import soundfile
-import tars
 from PIL import Image
-from tars import npy, tar
+from support import tars
+from support.tars import npy, tar
 
 from streambatch import DataError
 from streambatch.formats import codecs, media

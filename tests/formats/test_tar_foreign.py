@@ -7,16 +7,18 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import tars
 from hypothesis import given
 from hypothesis import strategies as st
-from tars import COMPRESSORS, END, member, npy, patched, tar
+from support import tars
+from support.tars import COMPRESSORS, END, member, npy, patched, tar
 
 from streambatch import DataError, formats
-from streambatch.columns import ABSENT, KEY, Arrays, Encoded, Objects, Scalars, to_records
+from streambatch.core.columns import ABSENT, KEY, Arrays, Encoded, Objects, Scalars, to_records
+from streambatch.core.schema import Field
 from streambatch.formats import tar as tar_module
 from streambatch.formats import tar_headers
-from streambatch.formats.base import LARGE_RECORD, SEEKABLE, Decoding, Field, Pieces
+from streambatch.formats.base import LARGE_RECORD, SEEKABLE, Pieces
+from streambatch.formats.decoding import Decoding
 
 CLEAN = {"d/a.bin": b"A", "d/a.txt": b"one", "d/b.bin": b"B", "d/b.txt": b"two"}
 RECORDS = [{KEY: "d/a", "bin": b"A", "txt": "one"}, {KEY: "d/b", "bin": b"B", "txt": "two"}]

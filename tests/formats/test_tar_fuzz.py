@@ -5,13 +5,13 @@ import tarfile
 from contextlib import suppress
 
 import numpy as np
-import tars
 from hypothesis import given
 from hypothesis import strategies as st
-from tars import COMPRESSORS, END, member, npy, patched, tar
+from support import tars
+from support.tars import COMPRESSORS, END, member, npy, patched, tar
 
 from streambatch import DataError
-from streambatch.columns import KEY
+from streambatch.core.columns import KEY
 from streambatch.formats import codecs, tar_headers
 from streambatch.formats.tar_headers import BadTarError
 

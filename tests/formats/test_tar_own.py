@@ -3,15 +3,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tars
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from support import tars
 
 from streambatch import DataError, ShardWriter, formats
-from streambatch.columns import KEY, Arrays, Encoded, Scalars, to_records
+from streambatch.core.columns import KEY, Arrays, Encoded, Scalars, to_records
+from streambatch.core.schema import Field
 from streambatch.formats import tar_headers
-from streambatch.formats.base import Decoding, Field, Pieces
+from streambatch.formats.base import Pieces
+from streambatch.formats.decoding import Decoding
 from streambatch.index import open_index
 
 

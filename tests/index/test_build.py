@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from servers import FileServer, moto_s3
-from sources import jsonl, own, parquet, put, read
-from tars import npy, tar
+from support.servers import FileServer, moto_s3
+from support.sources import jsonl, own, parquet, put, read
+from support.tars import npy, tar
 
 from streambatch import DataError, Records, StorageError, build_index
 from streambatch.cli import main

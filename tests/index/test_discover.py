@@ -6,9 +6,9 @@ import fsspec
 import numpy as np
 import pytest
 import zstandard
-from servers import FileServer
-from sources import jsonl, own, parquet, put, read
-from tars import tar
+from support.servers import FileServer
+from support.sources import jsonl, own, parquet, put, read
+from support.tars import tar
 
 from streambatch import DataError
 from streambatch.index import open_index

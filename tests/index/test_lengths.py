@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from sources import own, parquet, put
+from support.sources import own, parquet, put
 
 from streambatch import ShardWriter, build_index
 from streambatch.index import lengths, open_index, work

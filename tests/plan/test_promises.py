@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from plans import cases, epoch, mixtures, places, planner
+from support.plans import cases, epoch, mixtures, places, planner
 
 from streambatch.plan.mixing import quotas_of
 from streambatch.plan.packing import PIECE_SHIFT, PLACE_MASK

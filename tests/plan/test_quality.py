@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 import pytest
-from plans import epoch, places, planner, token_lengths
+from support.plans import epoch, places, planner, token_lengths
 
 from streambatch.plan import draw
 from streambatch.plan.mixing import Recipe

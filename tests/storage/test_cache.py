@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from streambatch.formats.base import checksum
+from streambatch.core.checksum import checksum
 from streambatch.storage import BlockCache
 
 SIZE = 8192

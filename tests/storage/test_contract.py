@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from cloud_mocks import REPOSITORY, AzureServer, GoogleServer, HubServer
-from servers import BUCKET, FaultyProxy, FileServer
+from support.cloud_mocks import REPOSITORY, AzureServer, GoogleServer, HubServer
+from support.servers import BUCKET, FaultyProxy, FileServer
 
 from streambatch import DataError, StorageError
 from streambatch.storage import Location

@@ -12,7 +12,7 @@ from concurrent.futures import CancelledError
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from servers import BUCKET, FaultyProxy, FileServer, eventually
+from support.servers import BUCKET, FaultyProxy, FileServer, eventually
 
 from streambatch import DataError, StorageError
 from streambatch.storage import Location

@@ -6,7 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from servers import BUCKET
+from support.servers import BUCKET
 
 from streambatch import StorageError
 from streambatch.storage import Location

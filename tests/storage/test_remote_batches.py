@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from servers import BUCKET, FaultyProxy, FileServer
+from support.servers import BUCKET, FaultyProxy, FileServer
 
 import streambatch as sb
 from streambatch.index import open_index, store

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import servers
-from written import ids_in, index_of, read_back, stray_files
+from support import servers
+from support.written import ids_in, index_of, read_back, stray_files
 
 import streambatch as sb
 from streambatch.index import open_index

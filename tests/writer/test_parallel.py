@@ -5,8 +5,8 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
 import pytest
-import writing_tasks as tasks
-from written import ids_in, index_of, read_back, stray_files
+from support import writing_tasks as tasks
+from support.written import ids_in, index_of, read_back, stray_files
 
 import streambatch as sb
 from streambatch.index.digest import strict_digest as digest

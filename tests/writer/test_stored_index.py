@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import servers
 from hypothesis import given
 from hypothesis import strategies as st
+from support import servers
 
 import streambatch as sb
-from streambatch.columns import ABSENT, Arrays, Objects, Scalars
-from streambatch.formats.base import Block, Field, Shard, checksum
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import ABSENT, Arrays, Objects, Scalars
+from streambatch.core.schema import Field
+from streambatch.formats.base import Block, Shard
 from streambatch.index import manifest, store
 from streambatch.index.measure import Measurer
 from streambatch.index.merge import Measure

@@ -12,7 +12,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from written import ids_in, index_of, read_back, same, stray_files
+from support.written import ids_in, index_of, read_back, same, stray_files
 
 import streambatch as sb
 from streambatch.formats.base import LARGE_RECORD

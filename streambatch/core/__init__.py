@@ -1,0 +1,1 @@
+"""What every layer shares: columns, the schema, checks on arguments, errors and memory."""

@@ -1,0 +1,192 @@
+"""Fetches blocks, checks them, and has their format turn them into columns."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import lru_cache
+
+import numpy as np
+
+from streambatch import formats
+from streambatch.core import memory
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import Ints, Table
+from streambatch.core.errors import DataError
+from streambatch.core.ranges import changes
+from streambatch.core.stats import Meter
+from streambatch.formats import raw_frames
+from streambatch.formats.base import SEEKABLE, Block, Cursor, Pieces
+from streambatch.formats.decoding import Decoding
+from streambatch.index.manifest import OWN_FORMAT
+from streambatch.index.model import Index
+from streambatch.storage import BlockCache, Location
+
+_OPEN_CHAINS = 40
+_OPEN_FILES = 32
+_SHARDS_REMEMBERED = 1024
+
+
+class Request:
+    """Seekable blocks on their way. Remote ones are asked for at once; local ones are read by `table`.
+
+    Neighbours in a shard make a span, which one read fetches.
+    """
+
+    def __init__(self, reader: "BlockReader", numbers: Ints) -> None:
+        self._reader, self._blocks = reader, reader.index.blocks.take(numbers)
+        self._shards = {number: reader.shard(number) for number in set(self._blocks.shard.tolist())}
+        self._sources: dict[int, bytes | Future[bytes]] = {}
+        if reader.cache:
+            found = (reader.cache.get(block.checksum, block.size) for block in self._blocks)
+            self._sources = {first: data for first, data in enumerate(found) if data is not None}
+        self._cached = list(self._sources)
+        if not all(shard.location.is_local for shard in self._shards.values()):
+            for first, _, shard, start, stop in self._spans():
+                if first not in self._sources and not (location := self._shards[shard].location).is_local:
+                    self._sources[first] = location.fetch(start, stop)
+
+    def _spans(self) -> Iterator[tuple[int, ...]]:
+        """Each span's first block and the one after its last, then its shard and its range of bytes there."""
+        blocks, alone = self._blocks, np.full(len(self._blocks), -1)
+        alone[self._cached] = self._cached
+        stops = blocks.offset + blocks.size
+        edges = changes(blocks.shard, stops - blocks.size.cumsum(), alone)
+        firsts, ends = edges[:-1], edges[1:]
+        columns = firsts, ends, blocks.shard[firsts], blocks.offset[firsts], stops[ends - 1]
+        return zip(*(column.tolist() for column in columns), strict=True)
+
+    def table(self) -> Table:
+        try:
+            with self._reader.meter.timing("fetch"):
+                pieces = self._unframed() or self._stored()
+        finally:
+            self.cancel()
+            self._sources = {}
+        with self._reader.meter.timing("decode"):
+            return self._reader.format.decode(pieces)
+
+    def cancel(self) -> None:
+        """Drop the requests. Another thread may be inside `table`, which then raises."""
+        for source in self._sources.values():
+            if isinstance(source, Future):
+                source.cancel()
+
+    def _unframed(self) -> Pieces | None:
+        """The raw bytes, if all blocks are local frames of raw content. `_stored` reports any damage."""
+        reader, blocks = self._reader, self._blocks
+        if self._sources or reader.cache or reader.index.format != OWN_FORMAT or not raw_frames.are_all(blocks):
+            return None
+        pieces = Pieces(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
+        try:
+            if not raw_frames.read_contents(pieces, reader.file):
+                return None
+        except FileNotFoundError:
+            return None
+        reader.meter.add("bytes_read", int(blocks.size.sum()))
+        return pieces
+
+    def _stored(self) -> Pieces:
+        reader, blocks = self._reader, self._blocks
+        pieces = Pieces(self._shards, blocks, memory.borrow(int(blocks.size.sum())))
+        data, edges, checksums = pieces.data.data, pieces.edges.tolist(), blocks.checksum.tolist()
+        for first, end, shard, start, _ in self._spans():
+            source = self._sources.get(first)
+            self._receive(data[edges[first] : edges[end]], source, shard, start)
+            if isinstance(source, bytes):  # the cache has checked it
+                continue
+            reader.meter.add("bytes_read", edges[end] - edges[first])
+            for piece in range(first, end):
+                part = data[edges[piece] : edges[piece + 1]]
+                if checksum(part) != checksums[piece]:
+                    _read_again(self._shards[shard].location, blocks[piece], part)
+                if reader.cache:
+                    reader.cache.put(checksums[piece], part)
+        return pieces
+
+    def _receive(self, out: memoryview, source: bytes | Future[bytes] | None, shard: int, start: int) -> None:
+        try:
+            if source is None:
+                self._reader.file(shard).read_into(out, start)
+            else:
+                out[:] = source if isinstance(source, bytes) else source.result()
+        except FileNotFoundError as error:
+            location = self._shards[shard].location
+            raise DataError(f"shard {location} is missing; restore it, or write or index the dataset again") from error
+
+
+def _read_again(location: Location, block: Block, out: memoryview) -> None:
+    """Mend a block that fails its checksum, if it was damaged only on the way."""
+    if not location.is_local:
+        location.read_into(out, block.offset)
+        if checksum(out) == block.checksum:
+            return
+    raise DataError(
+        f"shard {location} is damaged or has changed: bytes {block.offset:,} to {block.offset + block.size:,} do not "
+        "match their checksum; restore it (`streambatch verify` lists all damage), run `streambatch index --force` if "
+        'you changed a file that is read in place, or leave such records out with on_error="skip"'
+    )
+
+
+class _Chain:
+    """An open chain, with the block that was read last, because the next buffer often starts inside it."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor, self.number = cursor, -1
+        self.table: Table = {}
+
+
+class BlockReader:
+    """Reads one dataset's blocks. Threads may share it, as long as no two are in the same chain."""
+
+    def __init__(
+        self, index: Index, decoding: Decoding, cache: BlockCache | None = None, meter: Meter | None = None
+    ) -> None:
+        self.index, self.cache, self.meter = index, cache, meter or Meter()
+        self.format = formats.get(index.format, index.fields, decoding)
+        self.shard = shard = lru_cache(_SHARDS_REMEMBERED)(index.shards.__getitem__)
+        self.file = lru_cache(_OPEN_FILES)(lambda number: shard(number).location.local_file())
+        self._idle: dict[tuple[int, int], _Chain] = {}
+        self._failures: dict[tuple[int, int], tuple[int, int, Exception]] = {}
+
+    def read(self, number: int) -> Table:
+        if self.index.blocks.chain[number] == SEEKABLE:
+            return Request(self, np.array([number])).table()
+        key = self.index.blocks.shard.item(number), self.index.blocks.chain.item(number)
+        # After two blocks in a row have failed, the stream itself is broken, and reopening it for each would be slow.
+        failed, in_a_row, error = self._failures.get(key, (-1, 0, ValueError()))
+        if in_a_row > 1 and number >= failed:
+            raise error
+        try:
+            with self.meter.timing("decode"):
+                table = self._follow(key, number)
+        except (DataError, OSError) as error:
+            self._failures[key] = number, in_a_row + (number != failed), error
+            raise
+        self._failures.pop(key, None)
+        return table
+
+    def _follow(self, key: tuple[int, int], number: int) -> Table:
+        chain = self._idle.pop(key, None)
+        if chain and chain.number > number:
+            chain.cursor.close()
+            chain = None
+        chain = chain or _Chain(self.format.open(self.shard(key[0]), key[1]))
+        if chain.number != number:
+            first = chain.number + 1 if chain.number >= 0 else self.index.blocks.chain_start(number)
+            try:
+                chain.table, chain.number = chain.cursor.read(self.index.blocks[number]), number
+            except BaseException:
+                chain.cursor.close()
+                raise
+            self.meter.add("bytes_read", int(self.index.blocks.size[first : number + 1].sum()))
+        table, self._idle[key] = chain.table, chain
+        self._close(list(self._idle)[:-_OPEN_CHAINS])
+        return table
+
+    def _close(self, keys: list[tuple[int, int]]) -> None:
+        for key in keys:
+            if chain := self._idle.pop(key, None):
+                chain.cursor.close()
+
+    def close(self) -> None:
+        self._close(list(self._idle))
+        self.file.cache_clear()

@@ -1,0 +1,78 @@
+"""Runs the code of docs/trainers.md on real ranks, and notes which records reach the model."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from transformers import LlamaForCausalLM  # noqa: F401  (imported before the ranks fork)
+
+import streambatch as sb
+from support.ranks import on_ranks, write_numbered
+
+RECORDS, VALID = 90, 20
+PAGE = (Path(__file__).parents[2] / "docs" / "trainers.md").read_text()
+
+
+class Crash(Exception):
+    pass
+
+
+def recipe(heading):
+    return re.search(rf"^## {re.escape(heading)}\n.*?^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)[1]
+
+
+def shared(**settings):
+    """The names that the page's first block defines."""
+    names = {"__name__": "recipe"}
+    exec(recipe("What the recipes share"), names)
+    return names | settings
+
+
+class Job:
+    """A folder in which a recipe is run again and again. `trained` holds each step's records, over all ranks."""
+
+    def __init__(self, folder, heading):
+        self.folder, self.heading, self.trained, self.validated = folder, heading, [], []
+        write_numbered(folder / "data" / "train", RECORDS)
+        write_numbered(folder / "data" / "valid", VALID)
+
+    def steps(self, ranks):
+        budget = sb.TokenBudget(128)
+        return len(sb.BatchStream(self.folder / "data" / "train", budget, rank=0, world_size=ranks))
+
+    def run(self, ranks, *, crash_after=None, patch=lambda: None, then=lambda names: None, **settings):
+        """`patch` and `then` run in each rank, before and after the recipe. Returns the first rank's `then`."""
+
+        def rank():
+            os.chdir(self.folder)
+            os.environ["ACCELERATE_USE_CPU"] = "true"
+            names, seen = shared(**{"WORKERS": 0, **settings}), {True: [], False: []}
+
+            def note(model, args, kwargs):
+                if model.training and len(seen[True]) == crash_after:
+                    raise Crash
+                seen[model.training].append(kwargs["input_ids"][:, 0].tolist())
+
+            names["model"].register_forward_pre_hook(note, with_kwargs=True)
+            patch()
+            with suppress(Crash):
+                exec(recipe(self.heading), names)
+            result = then(names)
+            return seen[True], seen[False], result
+
+        trained, validated, results = zip(*on_ranks(ranks, rank), strict=True)
+        assert crash_after in (None, len(trained[0]))
+        for steps, batches in ((self.trained, trained), (self.validated, validated)):
+            steps.extend([record for batch in step for record in batch] for step in zip(*batches, strict=True))
+        return results[0]
+
+    def order(self):
+        return [record for step in self.trained for record in step]
+
+    def check(self, *, only_first=False):
+        """There were two epochs (perhaps `only_first` of more), each with every record once and in its own order."""
+        order = self.order()[: 2 * RECORDS if only_first else None]
+        orders = [tuple(order[start : start + RECORDS]) for start in range(0, len(order), RECORDS)]
+        assert [sorted(order) for order in orders] == [list(range(RECORDS))] * 2
+        assert len(set(orders)) == 2
