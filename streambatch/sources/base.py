@@ -1,0 +1,119 @@
+"""The interface between a dataset and everything that plans, reads ahead or collates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+
+from streambatch.core.columns import Array, Ints, Table
+from streambatch.core.ranges import edges_of
+from streambatch.core.schema import Field
+from streambatch.core.stats import Meter
+
+
+@dataclass(frozen=True, eq=False)
+class BlockMap:
+    """How a source's records lie in blocks, with one entry per block in stored order.
+
+    A block is a run of records that costs about as much to read in part as in whole, so a shuffle keeps it together.
+
+    Attributes:
+        counts: The number of records in each block, at least one.
+        sizes: About how many bytes each block takes in memory.
+        chains: -1 for a block that can be read alone. Neighbours that can only be read front to back share a number.
+    """
+
+    counts: Ints
+    sizes: Ints
+    chains: Ints
+
+    @classmethod
+    def of(cls, counts: Ints, sizes: Ints) -> Self:
+        """Blocks that can each be read alone."""
+        return cls(np.asarray(counts, np.int64), np.asarray(sizes, np.int64), np.full(len(counts), -1))
+
+    @cached_property
+    def edges(self) -> Ints:
+        """The id of each block's first record, and then the number of records."""
+        return edges_of(self.counts)
+
+    def holding(self, ids: Ints) -> Ints:
+        """The block of each of these records."""
+        return np.searchsorted(self.edges, ids, "right") - 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """Records that have been asked for. `result` waits for them, and `cancel` may be called from any thread."""
+
+    result: Callable[[], Table]
+    cancel: Callable[[], object] = lambda: None
+
+
+class Reader(ABC):
+    """An open source. Several threads use it at once, but never two in the same chain."""
+
+    @abstractmethod
+    def read(self, ids: Ints) -> Table:
+        """A column for each field, with a row for each id. The ids increase, and none comes twice.
+
+        Raises `DataError` for damaged data, which is the only error that `on_error="skip"` passes over.
+        """
+
+    def request(self, ids: Ints) -> Request:
+        """Like `read`, but returns at once. A remote source starts fetching here, well before the result is needed."""
+        return Request(partial(self.read, ids))
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of files and connections."""
+
+
+class Source(ABC):
+    """Records numbered from 0, each by its *id*. A source can be pickled, and only its readers hold open files.
+
+    Attributes:
+        fields: What each field of the records holds.
+        blocks: Which records are read together.
+        fingerprint: Changes with the records or their order, but not with where they are stored.
+        is_remote: Whether reading waits for a network, so that more requests should be under way at once.
+        random_access: Whether any record is as quick to reach as any other, as in memory. Such a source is one
+            block. It is shuffled fully, and read only when a batch is due, on the thread that makes the batch.
+    """
+
+    fields: Mapping[str, Field]
+    blocks: BlockMap
+    fingerprint: str
+    is_remote: bool = False
+    random_access: bool = False
+
+    def __len__(self) -> int:
+        return self.blocks.edges.item(-1)
+
+    @abstractmethod
+    def open(self, meter: Meter) -> Reader:
+        """A new reader, which tells `meter` the bytes it reads and the time it takes."""
+
+    @abstractmethod
+    def lengths(self, name: str, axis: int = 0) -> Array:
+        """Every record's length: an array's size along `axis`, the bytes of text, or a number's value.
+
+        NaN stands for a record that lacks the field. Raises `ValueError`, listing the choices, for an unknown name.
+        """
+
+    def values(self, name: str) -> Array:
+        """Every record's value of a number, bool or short text. Raises `ValueError` if they are not known."""
+        raise ValueError(f"the values of {name!r} are not known without reading the records")
+
+    def describe(self, record_id: int) -> str:
+        """Name a record in a message, so that the user can find it."""
+        return f"record {record_id}"
+
+    def sections(self) -> list[tuple[str, range]]:
+        """The ids in parts that change separately, such as files, each with a name that changes with its records.
+
+        What has been worked out for a section is kept under that name, and large jobs are divided by section.
+        """
+        return [(self.fingerprint, range(len(self)))]
