@@ -11,16 +11,19 @@ from typing import Any, Self, overload
 import numpy as np
 
 from streambatch.core.arguments import listed, suggestion, whole_number
-from streambatch.core.columns import KEY, Array, Table, to_records
+from streambatch.core.columns import KEY, Array, Table, take, to_records
 from streambatch.core.ranges import edges_of
 from streambatch.core.schema import Field
+from streambatch.core.stats import Meter
 from streambatch.formats.decoding import Decoding
-from streambatch.formats.reader import BlockReader
 from streambatch.index import open_index
 from streambatch.index.model import Index
 from streambatch.plan import draw
 from streambatch.plan.mixing import quotas_of
+from streambatch.sources.base import Source
+from streambatch.sources.shards import ShardSource
 from streambatch.sources.subset import Subset
+from streambatch.sources.view import View
 from streambatch.storage import BlockCache
 
 
@@ -48,13 +51,16 @@ class Records:
         storage_options: Mapping[str, Any] | None = None,
         cache: Any = None,
     ) -> None:
+        if isinstance(source, Source):
+            self._adopt(Subset.whole(source))
+            return
         block_cache = BlockCache.of(cache)
         index = open_index(source, storage_options=storage_options, lengths=lengths)
         wanted = None if fields is None else _known("fields", fields, index)
         if wanted == ():
             raise ValueError(f"fields is empty; name some of {listed(index.fields)}, or pass None for all")
         decoding = Decoding(wanted, decode, _known("unpickle", unpickle, index))
-        self._adopt(Subset(index, range(int(index.blocks.records.sum())), decoding, block_cache))
+        self._adopt(Subset.whole(ShardSource(index, decoding, block_cache)))
 
     def _adopt(self, subset: Subset) -> Self:
         self._subset = subset
@@ -66,7 +72,18 @@ class Records:
 
     @property
     def index(self) -> Index:
-        return self._subset.index
+        """The index of the shards that these records lie in."""
+        source = self._subset.source
+        while isinstance(source, View):
+            source = source.base
+        if not isinstance(source, ShardSource):
+            raise AttributeError("these records do not lie in indexed shards, so they have no index")
+        return source.index
+
+    @property
+    def subset(self) -> Subset:
+        """The source and the selected ids, for the package's own use."""
+        return self._subset
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -133,14 +150,13 @@ class Indexed:
 
     def __getitem__(self, name: str) -> Array:
         """The values of a number, bool or short text."""
-        return self._widened(self._subset.index.values(name))
+        return self._widened(self._subset.values(name))
 
     def length(self, name: str, axis: int = 0) -> Array:
-        return self._widened(self._subset.index.lengths(name, axis))
+        return self._widened(self._subset.lengths(name, axis))
 
     def _widened(self, column: Array) -> Array:
         """The index keeps narrow integers, on which a user's sums and differences would wrap around."""
-        column = self._subset.select(column)
         return column.astype(np.int64) if column.dtype.kind in "iu" and column.itemsize < 8 else column
 
 
@@ -149,20 +165,22 @@ class _Lookup:
 
     def __init__(self, subset: Subset) -> None:
         self.subset, self.process = subset, os.getpid()
-        self._reader = BlockReader(subset.index, subset.decoding, subset.cache)
+        self._reader = subset.source.open(Meter())
         self._lock = threading.Lock()
         self._latest: tuple[int, Table] = (-1, {})
         weakref.finalize(self, self._reader.close)
 
     def record(self, position: int) -> dict[str, Any]:
         ids = self.subset.ids(np.array([position]))
-        block = self.subset.blocks_of(ids).item()
+        blocks = self.subset.source.blocks
+        block = blocks.holding(ids).item()
         with self._lock:
+            if self.subset.source.random_access:
+                return to_records(self._reader.read(ids))[0]
             if self._latest[0] != block:
-                self._latest = block, self._reader.read(block)
+                self._latest = block, self._reader.read(np.arange(*blocks.edges[block : block + 2]))
             table = self._latest[1]
-        row = ids - self.subset.block_edges[block]
-        return to_records({name: column.take(row) for name, column in table.items()})[0]
+        return to_records(take(table, ids - blocks.edges[block]))[0]
 
 
 def _known(argument: str, names: Iterable[str], index: Index) -> tuple[str, ...]:

@@ -192,6 +192,51 @@ class Objects(Column):
         return list(self.items)
 
 
+def take(table: Table, rows: Ints | slice) -> Table:
+    return {name: column.take(rows) for name, column in table.items()}
+
+
+def join(columns: Sequence[Column]) -> Column:
+    """The rows of several columns, one after another. Columns that differ in kind or dtype give `Objects`."""
+    if len(columns) == 1:
+        return columns[0]
+    scalars = [column.data for column in columns if isinstance(column, Scalars)]
+    if len(scalars) == len(columns) and len({data.dtype for data in scalars}) == 1:
+        return Scalars(np.concatenate(scalars))
+    encoded = [column for column in columns if isinstance(column, Encoded)]
+    if len(encoded) == len(columns) and all(column.decode == encoded[0].decode for column in encoded):
+        return replace(encoded[0], raw=_join_arrays([column.raw for column in encoded]))
+    ragged = [column for column in columns if isinstance(column, Ragged)]
+    if len(ragged) == len(columns) and len({(c.dtype, c.shapes.shape[1], c.tensor) for c in ragged}) == 1:
+        arrays = [column for column in ragged if isinstance(column, Arrays)]
+        if len(arrays) == len(ragged):
+            return _join_arrays(arrays)
+        shapes = np.concatenate([column.shapes for column in ragged])
+        return Loose([view for column in ragged for view in column.views()], shapes, ragged[0].dtype, ragged[0].tensor)
+    return Objects.of([value for column in columns for value in column.values()])
+
+
+def _join_arrays(columns: Sequence[Arrays]) -> Arrays:
+    sizes = np.concatenate([column.sizes() for column in columns])
+    # Spare room at the end lets collating read every row at the width of the longest, in one gather.
+    spare = np.empty(sizes.max(initial=0), columns[0].dtype)
+    data = np.concatenate([*(column.flatten() for column in columns), spare])
+    return Arrays(data, sizes.cumsum() - sizes, np.concatenate([c.shapes for c in columns]), columns[0].tensor)
+
+
+def join_tables(tables: Sequence[Table]) -> Table:
+    """The rows of several tables. A field that a table lacks is `ABSENT` in its rows."""
+    if len(tables) == 1:
+        return tables[0]
+
+    def column(table: Table, name: str) -> Column:
+        rows = max(map(len, table.values()), default=0)
+        return table[name] if name in table else Objects(np.full(rows, ABSENT, object))
+
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: join([column(table, name) for table in tables]) for name in names}
+
+
 def as_tensor(array: Array, dtype: str) -> Any:
     import torch
 

@@ -1,12 +1,11 @@
-"""Fetches blocks, checks them, and has their format turn them into columns."""
+"""The one loop that fetches blocks, checks them, and has their format turn them into columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import lru_cache
 
 import numpy as np
 
-from streambatch import formats
 from streambatch.core import memory
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Ints, Table
@@ -14,10 +13,7 @@ from streambatch.core.errors import DataError
 from streambatch.core.ranges import changes
 from streambatch.core.stats import Meter
 from streambatch.formats import raw_frames
-from streambatch.formats.base import SEEKABLE, Block, Cursor, Pieces
-from streambatch.formats.decoding import Decoding
-from streambatch.index.manifest import OWN_FORMAT
-from streambatch.index.model import Index
+from streambatch.formats.base import SEEKABLE, Block, Blocks, Cursor, Format, Pieces, Shard
 from streambatch.storage import BlockCache, Location
 
 _OPEN_CHAINS = 40
@@ -25,14 +21,14 @@ _OPEN_FILES = 32
 _SHARDS_REMEMBERED = 1024
 
 
-class Request:
+class Fetch:
     """Seekable blocks on their way. Remote ones are asked for at once; local ones are read by `table`.
 
     Neighbours in a shard make a span, which one read fetches.
     """
 
     def __init__(self, reader: "BlockReader", numbers: Ints) -> None:
-        self._reader, self._blocks = reader, reader.index.blocks.take(numbers)
+        self._reader, self._blocks = reader, reader.blocks.take(numbers)
         self._shards = {number: reader.shard(number) for number in set(self._blocks.shard.tolist())}
         self._sources: dict[int, bytes | Future[bytes]] = {}
         if reader.cache:
@@ -73,7 +69,8 @@ class Request:
     def _unframed(self) -> Pieces | None:
         """The raw bytes, if all blocks are local frames of raw content. `_stored` reports any damage."""
         reader, blocks = self._reader, self._blocks
-        if self._sources or reader.cache or reader.index.format != OWN_FORMAT or not raw_frames.are_all(blocks):
+        framed = all(shard.compression == "zstd" for shard in self._shards.values())
+        if self._sources or reader.cache or not framed or not raw_frames.are_all(blocks):
             return None
         pieces = Pieces(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
         try:
@@ -138,19 +135,28 @@ class BlockReader:
     """Reads one dataset's blocks. Threads may share it, as long as no two are in the same chain."""
 
     def __init__(
-        self, index: Index, decoding: Decoding, cache: BlockCache | None = None, meter: Meter | None = None
+        self,
+        format: Format,
+        shards: Sequence[Shard],
+        blocks: Blocks,
+        cache: BlockCache | None = None,
+        meter: Meter | None = None,
     ) -> None:
-        self.index, self.cache, self.meter = index, cache, meter or Meter()
-        self.format = formats.get(index.format, index.fields, decoding)
-        self.shard = shard = lru_cache(_SHARDS_REMEMBERED)(index.shards.__getitem__)
+        self.format, self.blocks, self.cache, self.meter = format, blocks, cache, meter or Meter()
+        self.shard = shard = lru_cache(_SHARDS_REMEMBERED)(shards.__getitem__)
         self.file = lru_cache(_OPEN_FILES)(lambda number: shard(number).location.local_file())
         self._idle: dict[tuple[int, int], _Chain] = {}
         self._failures: dict[tuple[int, int], tuple[int, int, Exception]] = {}
 
+    def fetch(self, numbers: Ints) -> Fetch:
+        """Start on several blocks that are not in chains."""
+        return Fetch(self, numbers)
+
     def read(self, number: int) -> Table:
-        if self.index.blocks.chain[number] == SEEKABLE:
-            return Request(self, np.array([number])).table()
-        key = self.index.blocks.shard.item(number), self.index.blocks.chain.item(number)
+        """The records of any one block. Raises `DataError` if it is damaged."""
+        if self.blocks.chain[number] == SEEKABLE:
+            return Fetch(self, np.array([number])).table()
+        key = self.blocks.shard.item(number), self.blocks.chain.item(number)
         # After two blocks in a row have failed, the stream itself is broken, and reopening it for each would be slow.
         failed, in_a_row, error = self._failures.get(key, (-1, 0, ValueError()))
         if in_a_row > 1 and number >= failed:
@@ -171,13 +177,13 @@ class BlockReader:
             chain = None
         chain = chain or _Chain(self.format.open(self.shard(key[0]), key[1]))
         if chain.number != number:
-            first = chain.number + 1 if chain.number >= 0 else self.index.blocks.chain_start(number)
+            first = chain.number + 1 if chain.number >= 0 else self.blocks.chain_start(number)
             try:
-                chain.table, chain.number = chain.cursor.read(self.index.blocks[number]), number
+                chain.table, chain.number = chain.cursor.read(self.blocks[number]), number
             except BaseException:
                 chain.cursor.close()
                 raise
-            self.meter.add("bytes_read", int(self.index.blocks.size[first : number + 1].sum()))
+            self.meter.add("bytes_read", int(self.blocks.size[first : number + 1].sum()))
         table, self._idle[key] = chain.table, chain
         self._close(list(self._idle)[:-_OPEN_CHAINS])
         return table

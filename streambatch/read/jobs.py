@@ -5,15 +5,14 @@ import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-
-import numpy as np
+from itertools import pairwise, starmap
 
 from streambatch.core.columns import Ints, Table
 from streambatch.core.errors import DataError
-from streambatch.core.ranges import edges_of
-from streambatch.formats.base import SEEKABLE
-from streambatch.formats.reader import BlockReader, Request
+from streambatch.core.ranges import changes
+from streambatch.core.stats import Meter
 from streambatch.read.shelf import Shelf
+from streambatch.sources.base import BlockMap, Reader, Request
 
 logger = logging.getLogger("streambatch")
 
@@ -22,13 +21,14 @@ _REQUESTS_AHEAD = 128
 
 @dataclass(eq=False)
 class Job:
-    """Copy records from a few blocks to a shelf. Record i is row `within[i]` of `blocks[block[i]]`."""
+    """Read the records `ids`, which lie in the blocks `blocks`, into these `rows` of a shelf."""
 
-    reader: BlockReader
+    reader: Reader
+    map: BlockMap
+    meter: Meter
     shelf: Shelf
     blocks: Ints
-    block: Ints
-    within: Ints
+    ids: Ints
     rows: Ints
     request: Request | None = None
     after: Future[None] | None = None
@@ -37,25 +37,17 @@ class Job:
 
     @property
     def seekable(self) -> bool:
-        return bool(self.reader.index.blocks.chain[self.blocks[0]] == SEEKABLE)
+        return bool(self.map.chains[self.blocks[0]] < 0)
 
     @property
     def stored_size(self) -> int:
-        return int(self.reader.index.blocks.size[self.blocks].sum())
+        return int((self.map.sizes if self.map.stored_sizes is None else self.map.stored_sizes)[self.blocks].sum())
 
-    def shelve(self, table: Table, first: int, last: int) -> None:
-        """Shelve the wanted records of `blocks[first:last]`, which is what the table holds."""
-        counts = self.reader.index.blocks.records[self.blocks[first:last]]
-        edges = edges_of(counts)
-        if any(len(column) != edges[-1] for column in table.values()):
-            shard = self.reader.shard(self.reader.index.blocks.shard.item(self.blocks.item(first)))
-            raise DataError(f"shard {shard.location} does not hold the records that its index lists; index it again")
-        mine = slice(*np.searchsorted(self.block, (first, last)))
-        wanted = edges[self.block[mine] - first] + self.within[mine]
-        if len(wanted) < edges[-1]:
-            table = {name: column.take(wanted) for name, column in table.items()}
-        with self.reader.meter.timing("decode"):
-            self.shelf.add(self.rows[mine], table, borrow=self.shelf.loose and len(counts) == edges[-1])
+    def shelve(self, table: Table, mine: slice) -> None:
+        with self.meter.timing("decode"):
+            self.shelf.add(
+                self.rows[mine], table, borrow=self.shelf.loose and bool((self.map.counts[self.blocks] == 1).all())
+            )
 
 
 class Crew:
@@ -76,7 +68,7 @@ class Crew:
         self._unrequested: deque[Job] = deque()
         self._requested: set[Job] = set()
         self._bytes = self._blocks = 0
-        self._chains: dict[tuple[BlockReader, int, int], Future[None]] = {}
+        self._chains: dict[tuple[Reader, int], Future[None]] = {}
         self._closed = False
 
     def submit(self, job: Job) -> None:
@@ -84,8 +76,7 @@ class Crew:
             with self._lock:
                 self._unrequested.append(job)
         else:
-            blocks, first = job.reader.index.blocks, job.blocks.item(0)
-            key = job.reader, blocks.shard.item(first), blocks.chain.item(first)
+            key = job.reader, job.map.chains.item(job.blocks.item(0))
             self._chains = {chain: done for chain, done in self._chains.items() if not done.done()}
             job.after, self._chains[key] = self._chains.get(key), job.done
         self._pool.submit(self._run, job)
@@ -135,7 +126,7 @@ class Crew:
                 if not room and (until is None or until.request):
                     return
                 job = self._unrequested[0]
-                job.request = Request(job.reader, job.blocks)
+                job.request = job.reader.request(job.ids)
                 self._requested.add(self._unrequested.popleft())
                 self._bytes, self._blocks = self._bytes + job.stored_size, self._blocks + len(job.blocks)
 
@@ -144,8 +135,8 @@ class Crew:
         if job.request is None:
             return
         try:
-            job.shelve(job.request.table(), 0, len(job.blocks))
-        except (DataError, OSError):
+            job.shelve(job.request.result(), slice(None))
+        except DataError:
             if not self._skip:
                 raise
             self._follow(job)
@@ -156,14 +147,14 @@ class Crew:
 
     def _follow(self, job: Job) -> None:
         """Read the job's blocks one by one."""
-        for position, number in enumerate(job.blocks.tolist()):
+        for mine in starmap(slice, pairwise(changes(job.map.holding(job.ids)).tolist())):
             if self._closed:
                 return
             try:
-                job.shelve(job.reader.read(number), position, position + 1)
-            except (DataError, OSError) as error:
+                job.shelve(job.reader.read(job.ids[mine]), mine)
+            except DataError as error:
                 if not self._skip:
                     raise
-                lost = job.rows[job.block == position]
+                lost = job.rows[mine]
                 job.shelf.lost[lost] = True
                 logger.warning("skipping %d record(s): %s", len(lost), error)

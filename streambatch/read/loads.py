@@ -9,7 +9,6 @@ import numpy as np
 
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, expand, runs_of
-from streambatch.formats.base import SEEKABLE
 from streambatch.plan.cut import Batches
 from streambatch.plan.draw import stable_order
 from streambatch.plan.lanes import Feed, Segment
@@ -65,7 +64,7 @@ class LoadPlanner:
 
     @cached_property
     def is_local(self) -> bool:
-        return all(part.index.shards[0].location.is_local for part in self.subsets.parts)
+        return not any(part.source.is_remote for part in self.subsets.parts)
 
     def has_room(self, sizes: Sequence[int]) -> bool:
         """Whether to start another load while loads of these sizes are in memory or on their way."""
@@ -88,9 +87,9 @@ class LoadPlanner:
         sizes, shares_block = np.zeros(len(places), np.int64), np.zeros(len(places), bool)
         for source, where, ids in self.subsets.locate(places):
             part = self.subsets.parts[source]
-            blocks, numbers = part.index.blocks, part.blocks_of(ids)
-            sizes[where] = blocks.raw_size[numbers] // blocks.records[numbers]
-            shares_block[where] = (blocks.records[numbers] > 1) | (blocks.chain[numbers] != SEEKABLE)
+            blocks, numbers = part.source.blocks, part.source.blocks.holding(ids)
+            sizes[where] = blocks.sizes[numbers] // blocks.counts[numbers]
+            shares_block[where] = (blocks.counts[numbers] > 1) | (blocks.chains[numbers] >= 0)
         edges = edges_of(np.array([len(batch) for batch in segment.batches]))
         load = edges_of(sizes)[edges[:-1]] // max(1, self.buffer_size // _LOADS_PER_BUFFER)
         for first, last in pairwise(changes(load).tolist()):
@@ -117,7 +116,7 @@ class LoadPlanner:
 
 def _stock(part: Subset, needed: Ints, upcoming: Ints, held: Ints) -> Stock:
     """All arguments are ids in increasing order, and only `held` is free of repeats."""
-    blocks, block_edges = part.index.blocks, part.block_edges
+    blocks, block_edges = part.source.blocks, part.source.blocks.edges
     coming = runs_of(block_edges, np.delete(needed, _occurrences(held, needed)))
     coming = coming[changes(coming)[:-1]]
     free = _between(block_edges[coming], block_edges[coming + 1], upcoming)
@@ -125,7 +124,7 @@ def _stock(part: Subset, needed: Ints, upcoming: Ints, held: Ints) -> Stock:
     ids = _distinct(np.sort(np.concatenate([needed, kept])) if len(kept) else needed)
     numbers, inherited = runs_of(block_edges, ids), _occurrences(held, ids)
     edges = changes(numbers)
-    size = (np.diff(edges) * blocks.raw_size[numbers[edges[:-1]]] // blocks.records[numbers[edges[:-1]]]).sum()
+    size = (np.diff(edges) * blocks.sizes[numbers[edges[:-1]]] // blocks.counts[numbers[edges[:-1]]]).sum()
     fetched = np.delete(np.arange(len(ids)), inherited)
     return Stock(ids, int(size), fetched, numbers[fetched], inherited, kept)
 

@@ -10,8 +10,6 @@ import numpy as np
 from streambatch.core.columns import Ints, Table
 from streambatch.core.ranges import changes, edges_of
 from streambatch.core.stats import Meter
-from streambatch.formats.base import SEEKABLE
-from streambatch.formats.reader import BlockReader
 from streambatch.plan.lanes import Feed
 from streambatch.read.jobs import Crew, Job
 from streambatch.read.loads import Load, LoadPlanner, Stock
@@ -80,9 +78,10 @@ class Prefetcher:
 
     def __init__(self, planner: LoadPlanner, crew: Crew, meter: Meter) -> None:
         self.planner, self.crew = planner, crew
+        self.meter = meter
         self._brief = planner.on_demand and planner.is_local
         self._job_size = crew.kept_job_size if self._brief else crew.job_size
-        self.readers = [BlockReader(part.index, part.decoding, part.cache, meter) for part in planner.subsets.parts]
+        self.readers = [part.source.open(meter) for part in planner.subsets.parts]
 
     def close(self) -> None:
         for reader in self.readers:
@@ -116,12 +115,12 @@ class Prefetcher:
 
     def _jobs(self, source: int, stock: Stock, shelf: Shelf) -> Iterator[Job]:
         """A job for each chain, and for each few megabytes of seekable blocks."""
-        part, reader, edges = self.planner.subsets.parts[source], self.readers[source], changes(stock.blocks)
-        blocks, numbers = part.index.blocks, stock.blocks[edges[:-1]]
-        within = stock.ids[stock.fetched] - part.block_edges[stock.blocks]
-        position, chains = np.repeat(np.arange(len(numbers)), np.diff(edges)), blocks.chain[numbers]
-        before = edges_of(blocks.raw_size[numbers])
+        blocks, edges = self.planner.subsets.parts[source].source.blocks, changes(stock.blocks)
+        numbers, ids = stock.blocks[edges[:-1]], stock.ids[stock.fetched]
+        chains, before = blocks.chains[numbers], edges_of(blocks.sizes[numbers])
         by_size = before[:-1] * -(-before.item(-1) // self._job_size) // max(1, before.item(-1))
-        for first, last in pairwise(changes(chains, np.where(chains == SEEKABLE, by_size, blocks.shard[numbers]))):
+        for first, last in pairwise(changes(chains, np.where(chains < 0, by_size, 0))):
             mine = slice(edges[first], edges[last])
-            yield Job(reader, shelf, numbers[first:last], position[mine] - first, within[mine], stock.fetched[mine])
+            yield Job(
+                self.readers[source], blocks, self.meter, shelf, numbers[first:last], ids[mine], stock.fetched[mine]
+            )

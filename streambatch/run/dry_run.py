@@ -8,7 +8,6 @@ import numpy as np
 
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import edges_of
-from streambatch.formats.base import SEEKABLE
 from streambatch.plan import draw
 from streambatch.plan.cut import Batches
 from streambatch.plan.lanes import Feed
@@ -94,13 +93,14 @@ def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
         held.append(load.size)
         most = max(most, sum(held))
         for source, stock in load.stocks.items():
-            blocks, numbers = pipeline.subsets.parts[source].index.blocks, np.unique(stock.blocks)
-            seekable = blocks.chain[numbers] == SEEKABLE
-            read += int(blocks.size[numbers[seekable]].sum())
+            blocks, numbers = pipeline.subsets.parts[source].source.blocks, np.unique(stock.blocks)
+            sizes = blocks.sizes if blocks.stored_sizes is None else blocks.stored_sizes
+            seekable = blocks.chains[numbers] < 0
+            read += int(sizes[numbers[seekable]].sum())
             for number in numbers[~seekable].tolist():  # a chain is read from its start, or from where it was left
-                start = blocks.chain_start(number)
+                start = int(np.argmax(blocks.chains == blocks.chains[number]))
                 first = reached.get((source, start), start)
-                read += int(blocks.size[first if first <= number + 1 else start : number + 1].sum())
+                read += int(sizes[first if first <= number + 1 else start : number + 1].sum())
                 reached[source, start] = number + 1
     return np.concatenate(figures, axis=1), read, most
 

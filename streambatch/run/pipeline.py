@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import Any
 
-from streambatch import formats
 from streambatch.core import memory
 from streambatch.core.stats import Meter
 from streambatch.plan.planner import Planner
@@ -31,10 +30,6 @@ class Pipeline:
     skip: bool
     identity: dict[str, Any]
 
-    def __post_init__(self) -> None:
-        for part in self.subsets.parts:  # or every forked worker would import its reader anew in every epoch
-            formats.get(part.index.format, part.index.fields, part.decoding)
-
     @cached_property
     def loads(self) -> LoadPlanner:
         catalog = self.planner.catalog
@@ -49,8 +44,8 @@ class Pipeline:
         if not self.assembler.is_vectorised:
             return 1
         catalog, ranks = self.planner.catalog, position.legs[0].ranks
-        blocks = [part.index.blocks for part in self.subsets.parts]
-        record = max(int(b.raw_size.sum() // b.records.sum()) for b in blocks)
+        blocks = [part.source.blocks for part in self.subsets.parts]
+        record = max(int(b.sizes.sum() // b.counts.sum()) for b in blocks)
         steps = self.planner.deal(position).steps(0) + position.steps - position.legs[-1].steps
         return min(max(_BUNDLE_BYTES * steps * ranks // max(1, record * catalog.epoch_size), 1), 64)
 

@@ -11,7 +11,7 @@ from streambatch.collate.collate import Collate
 from streambatch.core.arguments import byte_size, listed, one_of, whole_number
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array
-from streambatch.formats.base import LARGE_RECORD, SEEKABLE
+from streambatch.formats.base import LARGE_RECORD
 from streambatch.index.merge import narrowest
 from streambatch.mixture import Mixture
 from streambatch.plan.catalog import Catalog
@@ -56,7 +56,7 @@ def prepare(
     bounds = plain_buckets(buckets, size)
 
     mixture = source if isinstance(source, Mixture) else _alone(source)
-    subsets = Subsets([records._subset for records in mixture.sources])
+    subsets = Subsets([records.subset for records in mixture.sources])
     if not subsets.edges[-1]:
         raise ValueError("the source has no records; check its slice, split or filter")
     names = named_lengths(length, size, mixture, subsets)
@@ -208,14 +208,13 @@ def catalog_of(mixture: Mixture, subsets: Subsets, rules: Rules, lengths: Sequen
 def _runs(parts: Sequence[Subset], first: int, rules: Rules) -> Runs:
     columns, chains_before = [], 0
     for part in parts:
-        blocks, counts = part.index.blocks, part.per_block()
-        seekable = blocks.chain == SEEKABLE
-        chains = np.unique(blocks.shard << 32 | np.where(seekable, 0, blocks.chain), return_inverse=True)[1]
-        stored = blocks.raw_size * counts // blocks.records
+        blocks, counts = part.source.blocks, part.per_block()
+        seekable = blocks.chains < 0
+        stored = blocks.sizes * counts // blocks.counts
         sizes = np.maximum(stored, stored * 3 // 4 + _BOOKKEEPING * counts)
-        alone = seekable & (blocks.records == 1) & (blocks.raw_size >= LARGE_RECORD)
-        columns.append((counts, sizes, np.where(seekable, -1, chains + chains_before), alone))
-        chains_before += len(blocks)
+        alone = seekable & (blocks.counts == 1) & (blocks.sizes >= LARGE_RECORD)
+        columns.append((counts, sizes, np.where(seekable, -1, blocks.chains + chains_before), alone))
+        chains_before += len(counts)
     counts, sizes, chains, alone = map(np.concatenate, zip(*columns, strict=True))
     # A record that is split lies in many batches, and fetching it for each would read it many times.
     may_wait = bool(rules.measures) and rules.buckets is not None and not rules.splits

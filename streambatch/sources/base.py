@@ -24,11 +24,13 @@ class BlockMap:
         counts: The number of records in each block, at least one.
         sizes: About how many bytes each block takes in memory.
         chains: -1 for a block that can be read alone. Neighbours that can only be read front to back share a number.
+        stored_sizes: The bytes that are fetched for each block, if compression makes them fewer.
     """
 
     counts: Ints
     sizes: Ints
     chains: Ints
+    stored_sizes: Ints | None = None
 
     @classmethod
     def of(cls, counts: Ints, sizes: Ints) -> Self:
@@ -59,6 +61,8 @@ class Reader(ABC):
     @abstractmethod
     def read(self, ids: Ints) -> Table:
         """A column for each field, with a row for each id. The ids increase, and none comes twice.
+
+        Only a source with `random_access` gets them as a batch has them: in any order, and perhaps with repeats.
 
         Raises `DataError` for damaged data, which is the only error that `on_error="skip"` passes over.
         """

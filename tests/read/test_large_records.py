@@ -22,7 +22,7 @@ def record(number, dtype="float32"):
 @pytest.fixture(scope="module")
 def noise(tmp_path_factory):
     folder = write(tmp_path_factory.mktemp("noise") / "data", map(record, range(COUNT)), shard_size="3MB")
-    assert raw_frames.are_all(sb.Records(folder)._subset.index.blocks)
+    assert raw_frames.are_all(sb.Records(folder).index.blocks)
     return folder
 
 
@@ -62,7 +62,7 @@ def test_records_that_a_mixture_repeats_from_load_to_load_are_read_once(noise):
     loader = sb.DataLoader(sb.BatchStream(mixture, 3, shuffle=False, buffer_size="1MB"))
     ids = checked_ids(loader, sb.Collate())
     assert len(ids) == 40
-    assert loader.stats().bytes_read == records._subset.index.blocks.size[np.unique(ids)].sum()
+    assert loader.stats().bytes_read == records.index.blocks.size[np.unique(ids)].sum()
 
 
 def test_a_mixture_widens_them(noise, tmp_path):
@@ -76,7 +76,7 @@ def test_a_mixture_widens_them(noise, tmp_path):
 
 @pytest.mark.parametrize("place", [4, 15, 2000, 17 + 131_072, 20 + 2 * 131_072 + 1, -1])
 def test_a_flipped_bit_in_the_framing_or_the_content_is_noticed(noise, tmp_path, place):
-    index = sb.Records(shutil.copytree(noise, tmp_path / "data"))._subset.index
+    index = sb.Records(shutil.copytree(noise, tmp_path / "data")).index
     number = int(index.blocks.size.argmax())
     block, shard = index.blocks[number], tmp_path / "data" / index.shards.names[index.blocks.shard[number]]
     data = bytearray(shard.read_bytes())
