@@ -1,7 +1,13 @@
-"""The kinds of shard that can be read, each behind the interface in `base`."""
+"""The registry of formats, each of which is one module behind the interface in `base`.
+
+Everywhere else a format is a string. It is a name from the registry, followed by the format's options if it has any,
+as in "tokens?dtype=uint16&eos=50256". An index stores that string, so other options give another index.
+"""
 
 from collections.abc import Mapping
 from importlib import import_module
+from typing import NamedTuple, Protocol, runtime_checkable
+from urllib.parse import parse_qsl
 
 from streambatch.core.arguments import listed
 from streambatch.core.errors import DataError
@@ -9,20 +15,75 @@ from streambatch.core.schema import Field
 from streambatch.formats.base import Format
 from streambatch.formats.decoding import Decoding
 
-# Imported on first use, so that reading tars never waits for pyarrow's Parquet reader.
-_HOMES = {
-    "streambatch": ("tar_own", "OwnTar"),
-    "webdataset": ("tar_foreign", "ForeignTar"),
-    "jsonl": ("lines", "JsonLines"),
-    "text": ("lines", "TextLines"),
-    "parquet": ("parquet", "Parquet"),
+
+class Entry(NamedTuple):
+    """What is known of a format without importing it, so that reading tars never waits for pyarrow.
+
+    Attributes:
+        home: The module in this package, and the class in it.
+        extensions: The endings of its files' names. `format=` takes these too.
+        magic: A pattern that matches the start of its files, for those whose names say nothing.
+    """
+
+    home: str
+    extensions: tuple[str, ...] = ()
+    magic: bytes | None = None
+
+
+OWN = "streambatch"
+"""The format that `ShardWriter` writes."""
+
+REGISTRY = {
+    OWN: Entry("tar_own.OwnTar"),
+    "parquet": Entry("parquet.Parquet", ("parquet", "parq", "pq"), rb"PAR1"),
+    "webdataset": Entry("tar_foreign.ForeignTar", ("tar", "tgz", "tzst"), rb"(?s).{257}ustar"),
+    "jsonl": Entry("lines.JsonLines", ("jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"), rb'\s*\[?\s*\{\s*["}]'),
+    "text": Entry("lines.TextLines", ("txt", "text")),
 }
 
 
-def get(name: str, fields: Mapping[str, Field], decoding: Decoding) -> Format:
+@runtime_checkable
+class FormatWithOptions(Protocol):
+    """What `format=` takes besides a name. The options reach the format's constructor as keywords, in text."""
+
+    def as_format(self) -> str: ...
+
+
+def named(format: object) -> str:
+    """Check a user's `format=`, and give the string that stands for it."""
+    if isinstance(format, FormatWithOptions):
+        return format.as_format()
+    names = [name for name in REGISTRY if name != OWN]
+    if not isinstance(format, str):
+        raise TypeError(f"format must be one of {listed(names)} or a TokenFile, not {format!r}")
+    found = format if format.partition("?")[0] in names else with_extension(format)
+    if found is None:
+        raise ValueError(f"format={format!r} is not known; give one of {listed(names)}, or a TokenFile")
+    return found
+
+
+def with_extension(extension: str) -> str | None:
+    return next((name for name, entry in REGISTRY.items() if extension in entry.extensions), None)
+
+
+def is_own(format: str) -> bool:
+    """Whether streambatch wrote the shards, which then lie beside their index and hold the same fields in order."""
+    return format == OWN
+
+
+def entry(format: str) -> Entry:
+    found = REGISTRY.get(format.partition("?")[0])
+    if found is None:
+        raise DataError(f"the format {format!r} is not one of {listed(REGISTRY)}; upgrade streambatch to read it")
+    return found
+
+
+def class_of(format: str) -> type[Format]:
+    module, _, name = entry(format).home.rpartition(".")
+    found: type[Format] = getattr(import_module(f"{__name__}.{module}"), name)
+    return found
+
+
+def get(format: str, fields: Mapping[str, Field], decoding: Decoding) -> Format:
     """Make the reader for the format that an index names."""
-    if name not in _HOMES:
-        raise DataError(f"the format {name!r} is not one of {listed(_HOMES)}; upgrade streambatch to read it")
-    module, reader = _HOMES[name]
-    made: Format = getattr(import_module(f"{__name__}.{module}"), reader)(fields, decoding)
-    return made
+    return class_of(format)(fields, decoding, **dict(parse_qsl(format.partition("?")[2])))

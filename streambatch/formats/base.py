@@ -5,15 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streambatch.core.columns import Ints, Table
+from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.formats.decoding import Decoding
 from streambatch.storage import Location
+
+if TYPE_CHECKING:
+    from streambatch.index.merge import Columns
 
 LARGE_RECORD = 32_768
 """A record of this many bytes is a block of its own wherever the shard can seek, so that it can be fetched alone."""
@@ -87,7 +91,7 @@ class Blocks:
         return cls(**{name: np.array([row[i] for row in table], dtypes[name]) for i, name in enumerate(names)})
 
 
-class Piece(NamedTuple):
+class FetchedBlock(NamedTuple):
     """A block with its bytes, which are writable and have passed their checksum."""
 
     shard: Shard
@@ -96,8 +100,8 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Pieces:
-    """Many pieces without an object for each. `data` has their stored bytes end to end, or if `raw`, their raw bytes.
+class FetchedBlocks:
+    """Many blocks with their bytes end to end in `data`: the stored bytes, or if `raw`, the uncompressed ones.
 
     `shards` is keyed by the numbers in `blocks.shard`.
     """
@@ -108,22 +112,25 @@ class Pieces:
     raw: bool = False
 
     @classmethod
-    def of(cls, *pieces: Piece, raw: bool = False) -> Self:
-        shards, blocks, parts = zip(*pieces, strict=True)
+    def of(cls, *fetched: FetchedBlock, raw: bool = False) -> Self:
+        shards, blocks, parts = zip(*fetched, strict=True)
         data = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return cls(dict(enumerate(shards)), Blocks.of([[block] for block in blocks]), data, raw)
 
     @cached_property
     def edges(self) -> Ints:
-        """Where each piece starts in `data`, and where the last one stops."""
+        """Where each block starts in `data`, and where the last one stops."""
         return np.concatenate([[0], (self.blocks.raw_size if self.raw else self.blocks.size).cumsum()])
 
-    def shard(self, piece: int) -> Shard:
-        return self.shards[self.blocks.shard.item(piece)]
+    def shard(self, number: int) -> Shard:
+        return self.shards[self.blocks.shard.item(number)]
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[FetchedBlock]:
         parts = (self.data[start:stop] for start, stop in pairwise(self.edges.tolist()))
-        return map(Piece, map(self.shards.__getitem__, self.blocks.shard.tolist()), self.blocks, parts)
+        return map(FetchedBlock, map(self.shards.__getitem__, self.blocks.shard.tolist()), self.blocks, parts)
+
+
+Piece, Pieces = FetchedBlock, FetchedBlocks
 
 
 class Cursor(ABC):
@@ -142,7 +149,12 @@ class Format(ABC):
 
     `fields` is the dataset's schema from its index, and is empty while that index is being built. Tables hold the
     fields that `decoding` asks for, in the schema's order and with the schema's dtypes.
+
+    Only `scan` and `decode` must be written. `ByteFormat` and `Lines` write them for you, with compression.
     """
+
+    has_keys: ClassVar[bool] = False
+    """Whether every record has a name, which it gives as the field `__key__` when asked."""
 
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         self.fields = fields
@@ -153,8 +165,27 @@ class Format(ABC):
         """Read a whole shard once, in bounded memory, cutting it into blocks of about `block_size` raw bytes."""
 
     @abstractmethod
-    def decode(self, pieces: Pieces) -> Table:
+    def decode(self, fetched: FetchedBlocks) -> Table:
         """Turn a few megabytes of seekable blocks, from any shards, into one table of their records in order."""
 
-    @abstractmethod
-    def open(self, shard: Shard, chain: int) -> Cursor: ...
+    def open(self, shard: Shard, chain: int) -> Cursor:
+        """Start reading a chain. A format whose blocks are all seekable has no need of this."""
+        raise DataError(f"the index says that {shard.location} cannot seek; run `streambatch index --force`")
+
+    def measurable(self, table: Table) -> Table:
+        """What the index should measure of a scanned table: headers in the place of images or audio, say."""
+        return table
+
+    def indexed(self, fields: dict[str, Field], columns: "Columns") -> tuple[dict[str, Field], "Columns"]:
+        """What the index should keep of a shard's measured fields and columns."""
+        return fields, columns
+
+    @classmethod
+    def cache_key(cls) -> object:
+        """A JSON value that changes whenever a scan of the same file would find something else."""
+        return False
+
+    @classmethod
+    def delivered(cls, fields: Mapping[str, Field]) -> Mapping[str, Field]:
+        """The fields that records have, given those that the index has stored."""
+        return fields

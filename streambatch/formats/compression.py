@@ -16,12 +16,12 @@ import zstandard
 from numpy.typing import NDArray
 
 from streambatch.core.errors import DataError
-from streambatch.formats.base import Piece, Shard
+from streambatch.formats.base import FetchedBlock, Shard
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 MAX_WINDOW = 1 << 31
-"""The longest zstd window, which is what `zstd --long=31` writes."""
+"""How far back a zstd frame may refer, which is what `zstd --long=31` writes."""
 
 _CHUNK = 1 << 20
 _MOST_AHEAD = 6
@@ -38,16 +38,16 @@ def sniff(head: bytes) -> Literal["gzip", "zstd"] | None:
     return "zstd" if head.startswith(_ZSTD_MAGIC) or _is_skippable(head) else None
 
 
-def inflate_into(out: Bytes, piece: Piece) -> None:
-    """Fill `out` with the first raw bytes of a piece, without holding the GIL for the work."""
-    shard, filled = piece.shard, 0
+def inflate_into(out: Bytes, block: FetchedBlock) -> None:
+    """Fill `out` with the first raw bytes of a block, without holding the GIL for the work."""
+    shard, filled = block.shard, 0
     if shard.compression is None:
-        out[:] = piece.data
+        out[:] = block.data
         return
     reader = (
-        gzip.GzipFile(fileobj=io.BytesIO(piece.data.data))
+        gzip.GzipFile(fileobj=io.BytesIO(block.data.data))
         if shard.compression == "gzip"
-        else _decompressor().stream_reader(piece.data.data, read_across_frames=True)
+        else _decompressor().stream_reader(block.data.data, read_across_frames=True)
     )
     try:
         while filled < len(out) and (count := reader.readinto(out.data[filled:])):

@@ -15,10 +15,10 @@ import numpy as np
 from streambatch.core.columns import WHOLE, Array, Arrays, Encoded, Ints, Table
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
-from streambatch.formats.base import LARGE_RECORD, Pieces
+from streambatch.formats.base import LARGE_RECORD, FetchedBlocks
 from streambatch.formats.compression import Bytes
 from streambatch.formats.decoding import Decoding
-from streambatch.formats.streams import ByteFormat, Cut, Window, check_counts
+from streambatch.formats.streams import ByteFormat, Cut, Lookahead, check_counts
 
 MAX_LINE = 256 << 20
 MAX_DEPTH = 100
@@ -38,34 +38,37 @@ class _BadLine(Exception):
         self.position = position
 
 
-class _Lines(ByteFormat):
+class Lines(ByteFormat):
+    """The base of formats with a record on each line."""
+
     @abstractmethod
-    def _table(self, lines: Arrays) -> Table: ...
+    def table(self, lines: Arrays) -> Table:
+        """Turn lines of UTF-8, without their endings, into a table with a row for each."""
 
     def _scanned(self, lines: Arrays) -> Table:
         """Make the table of lines that are seen for the first time, and are known only to be UTF-8."""
-        return self._table(lines)
+        return self.table(lines)
 
-    def cut(self, window: Window, block_size: int) -> Iterator[Cut]:
+    def cut(self, ahead: Lookahead, block_size: int) -> Iterator[Cut]:
         number = 1
-        while len(window.peek(1)):
-            raw = window.peek(0)
+        while len(ahead.peek(1)):
+            raw = ahead.peek(0)
             try:
-                raw = _whole_lines(window, block_size)
+                raw = _whole_lines(ahead, block_size)
                 _check_text(raw)
                 lines = find_lines(raw, [])
-                ends = _block_ends(lines) if window.shard.compression is None else [len(lines)]
+                ends = _block_ends(lines) if ahead.shard.compression is None else [len(lines)]
                 cuts = list(self._cuts(lines, ends, len(raw)))
             except _BadLine as error:
                 number += _count_lines(raw[: error.position])
-                raise DataError(f"{window.shard.location}, line {number:,}: {error}") from None
+                raise DataError(f"{ahead.shard.location}, line {number:,}: {error}") from None
             number += _count_lines(raw)
             yield from cuts
 
-    def parse(self, pieces: Pieces) -> Table:
-        lines = find_lines(pieces.data, pieces.edges[:-1].tolist())
-        check_counts(lines.starts, pieces)
-        return self._table(lines)
+    def parse(self, fetched: FetchedBlocks) -> Table:
+        lines = find_lines(fetched.data, fetched.edges[:-1].tolist())
+        check_counts(lines.starts, fetched)
+        return self.table(lines)
 
     def _cuts(self, lines: Arrays, ends: list[int], size: int) -> Iterator[Cut]:
         first = start = 0
@@ -75,24 +78,24 @@ class _Lines(ByteFormat):
             first, start = end, stop
 
 
-class TextLines(_Lines):
-    def _table(self, lines: Arrays) -> Table:
+class TextLines(Lines):
+    def table(self, lines: Arrays) -> Table:
         return {"text": Encoded(lines, bytes.decode)}
 
 
-class JsonLines(_Lines):
+class JsonLines(Lines):
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
         self._decode = _JsonDecoder(fields, decoding)
 
-    def _table(self, lines: Arrays) -> Table:
+    def table(self, lines: Arrays) -> Table:
         return {WHOLE: Encoded(lines, self._decode)}
 
     def _scanned(self, lines: Arrays) -> Table:
         data = lines.data.data
         for start, size in zip(lines.starts.tolist(), lines.sizes().tolist(), strict=True):
             _check_json(str(data[start : start + size], "utf-8"), start)
-        return self._table(lines)
+        return self.table(lines)
 
 
 class _JsonDecoder:
@@ -145,11 +148,11 @@ def _kept(starts: Ints, ends: Ints, keep: Array) -> tuple[Ints, Ints]:
     return starts[keep], ends[keep]
 
 
-def _whole_lines(window: Window, block_size: int) -> Bytes:
+def _whole_lines(ahead: Lookahead, block_size: int) -> Bytes:
     """The lines that end within `block_size` bytes, or else the one line that is longer."""
     size = block_size
     while True:
-        raw = window.peek(size + 1)
+        raw = ahead.peek(size + 1)
         if len(raw) <= size:
             return raw
         text = raw.tobytes()

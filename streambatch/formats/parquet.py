@@ -17,13 +17,13 @@ from streambatch.core.checksum import checksum
 from streambatch.core.columns import ABSENT, Objects, Table
 from streambatch.core.errors import DataError, StorageError
 from streambatch.core.schema import Field
-from streambatch.formats.base import Block, Cursor, Format, Piece, Pieces, Shard
+from streambatch.formats.base import Block, Cursor, FetchedBlock, FetchedBlocks, Format, Shard
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.parquet_columns import join, to_column
-from streambatch.formats.parquet_file import WINDOW, CheckedFile, Footer, Footers, digest
+from streambatch.formats.parquet_file import SPAN, CheckedFile, Footer, Footers, digest
 
 SEEKABLE_BLOCKS = 4
-"""A row group up to this many times the block size is read in one piece."""
+"""A row group up to this many times the block size is read whole."""
 
 _FIRST_ROWS = 16
 _MOST_ROWS = 1 << 16
@@ -44,8 +44,8 @@ class Parquet(Format):
                     rows.validate(full=True)
                     yield block, self._table(rows)
 
-    def decode(self, pieces: Pieces) -> Table:
-        tables = [self._decode(piece) for piece in pieces]
+    def decode(self, fetched: FetchedBlocks) -> Table:
+        tables = [self._decode(one) for one in fetched]
         return {name: join([table[name] for table in tables]) for name in tables[0]}
 
     def open(self, shard: Shard, chain: int) -> Cursor:
@@ -54,8 +54,8 @@ class Parquet(Format):
             groups = range(chain, len(footer.rows))
             return _Chain(self, shard, _Rows(CheckedFile(shard, footer), footer, groups, self._wanted))
 
-    def _decode(self, piece: Piece) -> Table:
-        shard, block, data = piece
+    def _decode(self, one: FetchedBlock) -> Table:
+        shard, block, data = one
         with _explained(shard):
             footer = self._footers.of(shard)
             groups = np.flatnonzero((block.offset <= footer.starts) & (footer.starts < block.offset + block.size))
@@ -80,7 +80,7 @@ class _Rows:
     def __init__(self, file: CheckedFile, footer: Footer, groups: Sequence[int], names: list[str] | None) -> None:
         self._file = file
         self._reader = pq.ParquetFile(
-            file, metadata=footer.metadata, buffer_size=WINDOW, pre_buffer=False, page_checksum_verification=True
+            file, metadata=footer.metadata, buffer_size=SPAN, pre_buffer=False, page_checksum_verification=True
         ).reader
         schema = self._reader.schema_arrow
         if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
@@ -186,7 +186,7 @@ def _scan_chain(shard: Shard, footer: Footer, groups: list[int], block_size: int
     with closing(_Rows(CheckedFile(shard, footer, scanning=True), footer, groups, None)) as reader:
         for rows in reader.sized(count, block_size):
             end = row + len(rows)
-            # Windows do the checking. This only makes the dataset's fingerprint follow the content.
+            # The spans do the checking. This only makes the dataset's fingerprint follow the content.
             content = digest(shard.notes[noted:]) if end == count else footer.checksum
             share = stored * end // count - stored * row // count
             yield Block(row, max(share, 1), _size(rows), len(rows), content, groups[0]), rows

@@ -1,7 +1,7 @@
 """A Parquet file as pyarrow gets to see it: no byte reaches the decoder before it has passed a checksum.
 
 A block has one checksum, which cannot vouch for a few columns of a large row group. So every column chunk is cut
-into windows, and the checksums of the windows and of the footer are kept in the shard's notes.
+into spans, and the checksums of the spans and of the footer are kept in the shard's notes.
 """
 
 import io
@@ -18,7 +18,7 @@ from streambatch.core.checksum import checksum
 from streambatch.core.errors import DataError
 from streambatch.formats.base import Shard
 
-WINDOW = 1 << 20
+SPAN = 1 << 20
 MAX_FOOTER = 1 << 30
 CACHED_FOOTERS = 2048
 CACHED_FOOTER_BYTES = 32 << 20
@@ -39,12 +39,12 @@ def note(shard: Shard, start: int, data: bytes) -> None:
 
 
 def digest(notes: bytearray) -> int:
-    """One checksum for several windows, whatever the order in which pyarrow asked for them."""
+    """One checksum for several spans, whatever the order in which pyarrow asked for them."""
     return checksum(np.unique(np.frombuffer(notes, _NOTE)).tobytes())
 
 
 class Footer:
-    """A file's metadata, with the byte range of each row group and the edges of the windows."""
+    """A file's metadata, with the byte range of each row group and the edges of the spans."""
 
     def __init__(self, data: bytes, start: int) -> None:
         self.size, self.checksum = len(data), checksum(data)
@@ -60,7 +60,7 @@ class Footer:
         self.ends = np.array([max((high for _, high in extents), default=-1) for extents in chunks], np.int64)
         self.chunk_edges = {0, start, start + self.size, *(edge for extent in flat for edge in extent)}
         edges = sorted(self.chunk_edges)
-        steps = [edge for low, high in itertools.pairwise(edges) for edge in range(low, high, WINDOW)]
+        steps = [edge for low, high in itertools.pairwise(edges) for edge in range(low, high, SPAN)]
         self.edges = np.array([*steps, edges[-1]], np.int64)
 
     @classmethod
@@ -139,9 +139,9 @@ class Footers:
 
 
 class CheckedFile(io.RawIOBase):
-    """Serves reads from `held`, bytes at an offset that were checked already, or else from checked windows.
+    """Serves reads from `held`, bytes at an offset that were checked already, or else from checked spans.
 
-    While `scanning`, checksums are noted instead of compared. One window per column that is being read stays in
+    While `scanning`, checksums are noted instead of compared. One span per column that is being read stays in
     memory, and for a remote file the one after it.
     """
 
@@ -151,7 +151,7 @@ class CheckedFile(io.RawIOBase):
         self._shard, self._footer, self._scanning = shard, footer, scanning
         self._held_start, self._held = held[0], memoryview(held[1])
         self._position = 0
-        self._windows: dict[int, bytes] = {}
+        self._spans: dict[int, bytes] = {}
         self._ahead: dict[int, Future[bytes]] = {}
 
     def readable(self) -> bool:
@@ -172,9 +172,9 @@ class CheckedFile(io.RawIOBase):
         edges, parts = self._footer.edges, []
         for number in range(edges.searchsorted(start, "right") - 1, edges.searchsorted(end)):
             low, high = edges[number : number + 2].tolist()
-            data = self._windows.pop(number, None) or self._load(number)
+            data = self._spans.pop(number, None) or self._load(number)
             if end < high:
-                self._windows[number] = data
+                self._spans[number] = data
             parts.append(data if start <= low and high <= end else memoryview(data)[max(start - low, 0) : end - low])
         return b"".join(parts)
 
@@ -182,7 +182,7 @@ class CheckedFile(io.RawIOBase):
         for future in self._ahead.values():
             future.cancel()
         self._ahead.clear()
-        self._windows.clear()
+        self._spans.clear()
         super().close()
 
     def _load(self, number: int) -> bytes:

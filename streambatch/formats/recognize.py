@@ -4,21 +4,19 @@ import codecs
 import io
 import re
 import zlib
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
+from typing import Protocol
 
 import zstandard
 
+from streambatch import formats
 from streambatch.core.errors import DataError
 from streambatch.formats.base import Shard
 from streambatch.formats.compression import MAX_WINDOW, sniff
 from streambatch.storage import Location
 
-FORMATS = {
-    **dict.fromkeys(("tar", "tgz", "tzst"), "webdataset"),
-    **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"), "jsonl"),
-    **dict.fromkeys(("txt", "text"), "text"),
-    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
-}
+FORMATS = {suffix: name for name, entry in formats.REGISTRY.items() for suffix in entry.extensions}
 
 _HEAD = 1 << 18
 _COMPRESSED = r"gz|gzip|zst|zstd"
@@ -27,38 +25,79 @@ _OTHER_TABLES = ("csv", "tsv", "xls", "xlsx", "arrow", "feather", "tfrecord", "a
 _NUMBERED = r"[-_.]\d+(-of-\d+)?"
 
 
+class Found(Protocol):
+    """A file whose format is known."""
+
+    @property
+    def location(self) -> Location: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def format(self) -> str: ...
+
+
 def extension(name: str) -> str:
     """The last suffix that says neither how the file is compressed nor which of several it is, or ""."""
     name = re.sub(rf"({_NUMBERED})?(\.({_COMPRESSED}|{_OTHERWISE_COMPRESSED}))?$", "", name.lower(), count=1)
     return PurePosixPath(name).suffix[1:]
 
 
+def is_named_like(name: str, format: str | None = None) -> bool:
+    """Whether a file has an extension of this format, or of any."""
+    suffix = extension(name)
+    return suffix in formats.entry(format).extensions if format else formats.with_extension(suffix) is not None
+
+
 def format_of(location: Location, size: int, *, named: bool) -> str | None:
     """The format of a file, or None if it is no shard. A file that the user `named` is text if it is nothing else."""
     name = location.name.lower()
     suffix = extension(name)
+    by_name = formats.with_extension(suffix)
     if re.search(rf"\.(tbz2?|txz)$|\.({_OTHERWISE_COMPRESSED})$", name) and (
-        named or suffix in (*FORMATS, "tbz", "tbz2", "txz")
+        named or by_name or suffix in ("tbz", "tbz2", "txz")
     ):
         raise DataError(f"{location} is compressed in a way that cannot be read; unpack it, or use gzip or zstd")
-    if suffix in FORMATS:
-        return FORMATS[suffix]
-    if named and suffix in _OTHER_TABLES:
+    if by_name or (suffix and not named):
+        return by_name
+    if suffix in _OTHER_TABLES:
         raise DataError(
-            f"{location} is a .{suffix} file, but only tar, JSON Lines, text and Parquet are read in place; "
+            f"{location} is a .{suffix} file, which is not read in place; "
             "convert it to Parquet, or pass its records to ShardWriter"
         )
-    if suffix and not named:
-        return None
     head = _head(location, size)
-    if head.startswith(b"PAR1"):
-        return "parquet"
-    if head[257:262] == b"ustar":
-        return "webdataset"
-    if re.match(rb'\s*\[?\s*\{\s*["}]', head):
-        return "jsonl"
+    for format, entry in formats.REGISTRY.items():
+        if entry.magic and re.match(entry.magic, head):
+            return format
     is_part = size and b"\0" not in head and re.search(rf"\.({_COMPRESSED})$|^part-\d+", name)
     return "text" if named or is_part else None
+
+
+def is_plain_text(format: str) -> bool:
+    """Whether this is the format that any notes or transcripts have too, so that it says little about a folder."""
+    return format == "text"
+
+
+def side_files(files: Sequence[Found], map: Callable[..., Iterable[bool]] = map) -> dict[Location, str]:
+    """Which of a folder's files only describe the others, each with the reason. `map` may look at several at once."""
+    tars = {_stem(file) for file in files if file.format == "webdataset"}
+    reasons = {
+        file.location: "describes the tar of the same name"
+        for file in files
+        if _stem(file) in tars and extension(file.location.name) in ("parquet", "json")
+    }
+    files = [file for file in files if file.location not in reasons]
+    doubtful = [file for file in files if file.location.name.lower().endswith(".json")]
+    certain = {file.format for file in files if not file.location.name.lower().endswith(".json")}
+    if certain:
+        answers = map(lambda file: is_json_document(file.location, file.size, among_lines="jsonl" in certain), doubtful)
+        reasons |= {file.location: "a JSON document" for file, yes in zip(doubtful, answers, strict=True) if yes}
+    return reasons
+
+
+def _stem(file: Found) -> tuple[Location, str]:
+    return file.location.parent, file.location.name.partition(".")[0]
 
 
 def is_json_document(location: Location, size: int, *, among_lines: bool) -> bool:

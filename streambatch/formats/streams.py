@@ -13,21 +13,21 @@ from streambatch.core import memory
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Ints, Table
 from streambatch.core.errors import DataError
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, Format, Piece, Pieces, Shard
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, FetchedBlock, FetchedBlocks, Format, Shard
 from streambatch.formats.compression import Bytes, RawStream, inflate_into
 
 _STEP = 4 << 20
 
 
 class Cut(NamedTuple):
-    """The first `size` bytes of a window are one block, with `records` records that `table` holds."""
+    """The first `size` bytes of a `Lookahead` are one block, with `records` records that `table` holds."""
 
     size: int
     records: int
     table: Table
 
 
-class Window:
+class Lookahead:
     """The part of a shard's raw bytes that a scan has reached. `offset` counts the bytes that are behind it."""
 
     def __init__(self, stream: RawStream) -> None:
@@ -56,8 +56,11 @@ class Window:
             size -= count
 
     def stored_offset(self) -> int:
-        """About how many stored bytes are behind the window."""
+        """About how many stored bytes are behind it."""
         return self._stream.stored.position * self.offset // max(self.offset + len(self._data), 1)
+
+
+Window = Lookahead
 
 
 class ByteFormat(Format):
@@ -68,25 +71,25 @@ class ByteFormat(Format):
     """
 
     @abstractmethod
-    def cut(self, window: Window, block_size: int) -> Iterator[Cut]:
+    def cut(self, ahead: Lookahead, block_size: int) -> Iterator[Cut]:
         """Go through one shard to its end, yielding a `Cut` for each block.
 
-        Look ahead with `window.peek`, and leave bytes out with `window.skip`. After each yield the window has moved
+        Look ahead with `ahead.peek`, and leave bytes out with `ahead.skip`. After each yield `ahead` has moved
         past the cut; one without records makes no block. Being a generator, this can count lines in a local variable
-        and report them with `window.shard`. Refuse a record above `MAX_BLOCK` rather than peeking further, and
-        where `window.shard.compression` is None, give a record of `LARGE_RECORD` bytes a block of its own.
+        and report them with `ahead.shard`. Refuse a record above `MAX_BLOCK` rather than peeking further, and
+        where `ahead.shard.compression` is None, give a record of `LARGE_RECORD` bytes a block of its own.
         """
 
     @abstractmethod
-    def parse(self, pieces: Pieces) -> Table:
+    def parse(self, fetched: FetchedBlocks) -> Table:
         """Turn the raw bytes of blocks that `cut` once made into one table, which may view them.
 
-        Nothing separates the pieces, so a shard's last line may run straight into the next piece's first.
+        Nothing separates the blocks, so a shard's last line may run straight into the next block's first.
         """
 
     def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
         with closing(RawStream(shard)) as stream:
-            blocks = self._blocks(Window(stream), block_size)
+            blocks = self._blocks(Lookahead(stream), block_size)
             held = next(blocks, None)
             alone, counted = True, 0
             for following in blocks:
@@ -102,56 +105,56 @@ class ByteFormat(Format):
                     block = block._replace(checksum=stream.stored.hash.intdigest(), chain=SEEKABLE)
             yield block, table
 
-    def decode(self, pieces: Pieces) -> Table:
-        blocks = pieces.blocks
+    def decode(self, fetched: FetchedBlocks) -> Table:
+        blocks = fetched.blocks
         for extreme in (int(blocks.raw_size.argmin()), int(blocks.raw_size.argmax())):
-            _check_size(pieces.shard(extreme), blocks[extreme])
-        plain = not any(shard.compression for shard in pieces.shards.values())
-        if pieces.raw or (plain and (blocks.size == blocks.raw_size).all()):
-            return self.parse(replace(pieces, raw=True))
-        raw = replace(pieces, data=memory.borrow(int(blocks.raw_size.sum())), raw=True)
-        for piece, (start, stop) in zip(pieces, pairwise(raw.edges.tolist()), strict=True):
-            if piece.shard.compression is None and len(piece.data) != stop - start:
-                raise changed(piece.shard, piece.block.offset)
-            inflate_into(raw.data[start:stop], piece)
+            _check_size(fetched.shard(extreme), blocks[extreme])
+        plain = not any(shard.compression for shard in fetched.shards.values())
+        if fetched.raw or (plain and (blocks.size == blocks.raw_size).all()):
+            return self.parse(replace(fetched, raw=True))
+        raw = replace(fetched, data=memory.borrow(int(blocks.raw_size.sum())), raw=True)
+        for one, (start, stop) in zip(fetched, pairwise(raw.edges.tolist()), strict=True):
+            if one.shard.compression is None and len(one.data) != stop - start:
+                raise changed(one.shard, one.block.offset)
+            inflate_into(raw.data[start:stop], one)
         return self.parse(raw)
 
     def open(self, shard: Shard, chain: int) -> Cursor:
         return _StreamCursor(self, RawStream(shard))
 
-    def _blocks(self, window: Window, block_size: int) -> Iterator[tuple[Block, Table]]:
+    def _blocks(self, ahead: Lookahead, block_size: int) -> Iterator[tuple[Block, Table]]:
         counted = 0
-        for size, records, table in self.cut(window, block_size):
-            block = Block(window.offset, size, size, records, checksum(window.peek(size).data))
-            _check_size(window.shard, block)
-            window.skip(size)
-            if records and window.shard.compression:
-                block = block._replace(size=max(window.stored_offset() - counted, 1), chain=0)
+        for size, records, table in self.cut(ahead, block_size):
+            block = Block(ahead.offset, size, size, records, checksum(ahead.peek(size).data))
+            _check_size(ahead.shard, block)
+            ahead.skip(size)
+            if records and ahead.shard.compression:
+                block = block._replace(size=max(ahead.stored_offset() - counted, 1), chain=0)
                 counted += block.size
             if records:
                 yield block, table
         # A container's own checks come at its very end.
-        while rest := len(window.peek(_STEP)):
-            window.skip(rest)
+        while rest := len(ahead.peek(_STEP)):
+            ahead.skip(rest)
 
 
 class _StreamCursor(Cursor):
     def __init__(self, format: ByteFormat, stream: RawStream) -> None:
         self._format = format
         self._stream = stream
-        self._window = Window(stream)
+        self._ahead = Lookahead(stream)
 
     def read(self, block: Block) -> Table:
-        window, shard = self._window, self._stream.shard
-        if block.offset < window.offset:
+        ahead, shard = self._ahead, self._stream.shard
+        if block.offset < ahead.offset:
             raise ValueError(f"the block at byte {block.offset:,} of {shard.location} lies behind the cursor")
         _check_size(shard, block)
-        window.skip(block.offset - window.offset)
-        raw = window.peek(block.raw_size)
-        window.skip(len(raw))
+        ahead.skip(block.offset - ahead.offset)
+        raw = ahead.peek(block.raw_size)
+        ahead.skip(len(raw))
         if len(raw) != block.raw_size or checksum(raw.data) != block.checksum:
             raise changed(shard, block.offset)
-        return self._format.parse(Pieces.of(Piece(shard, block, raw), raw=True))
+        return self._format.parse(FetchedBlocks.of(FetchedBlock(shard, block, raw), raw=True))
 
     def close(self) -> None:
         self._stream.close()
@@ -165,11 +168,11 @@ def changed(shard: Shard, offset: int) -> DataError:
     )
 
 
-def check_counts(begins: Ints, pieces: Pieces, per_record: int = 1) -> None:
-    """Make sure that every raw piece holds as many of these offsets as its records call for."""
-    wrong = begins.searchsorted(pieces.edges[1:]) != pieces.blocks.records.cumsum() * per_record
+def check_counts(begins: Ints, fetched: FetchedBlocks, per_record: int = 1) -> None:
+    """Make sure that every raw block holds as many of these offsets as its records call for."""
+    wrong = begins.searchsorted(fetched.edges[1:]) != fetched.blocks.records.cumsum() * per_record
     if wrong.any():
-        raise changed(pieces.shard(piece := int(wrong.argmax())), pieces.blocks.offset.item(piece))
+        raise changed(fetched.shard(number := int(wrong.argmax())), fetched.blocks.offset.item(number))
 
 
 def _check_size(shard: Shard, block: Block) -> None:

@@ -11,7 +11,7 @@ from support.tars import COMPRESSORS, tar
 from streambatch import DataError, formats
 from streambatch.core.columns import KEY, to_records
 from streambatch.core.schema import Field
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Pieces, Shard
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, FetchedBlocks, Shard
 from streambatch.formats.compression import RawStream, sniff
 from streambatch.formats.decoding import Decoding
 from streambatch.storage import Location
@@ -111,7 +111,7 @@ def test_a_wrong_raw_size_is_refused(tmp_path, compression, raw_size):
     shard = tars.shard_at(tmp_path / "a", COMPRESSORS[compression](RAW))
     block = tars.scan(shard)[0][0]._replace(raw_size=raw_size)
     with pytest.raises(DataError):
-        READER.decode(Pieces.of(tars.piece(shard, block)))
+        READER.decode(FetchedBlocks.of(tars.piece(shard, block)))
 
 
 @pytest.mark.parametrize("compression", ["gzip", "zstd"])

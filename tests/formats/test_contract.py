@@ -16,7 +16,7 @@ from support.tars import piece
 import streambatch as sb
 from streambatch import formats
 from streambatch.core.columns import to_records
-from streambatch.formats.base import SEEKABLE, Pieces
+from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
 from streambatch.index import open_index
 
@@ -77,7 +77,7 @@ def test_any_blocks_can_be_read_without_the_others(dataset):
     numbers = list(range(len(index.blocks)))[::-3]
     pairs = [(index.shards[index.blocks.shard[number]], index.blocks[number]) for number in numbers]
     if all(block.chain == SEEKABLE for _, block in pairs):
-        found = to_records(reader.decode(Pieces.of(*[piece(*pair) for pair in pairs])))
+        found = to_records(reader.decode(FetchedBlocks.of(*[piece(*pair) for pair in pairs])))
     else:
         found = []
         for shard, block in pairs:

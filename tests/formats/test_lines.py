@@ -16,7 +16,7 @@ from support.tars import piece, shard_at
 from streambatch import DataError, formats
 from streambatch.core.columns import WHOLE, Encoded, to_records
 from streambatch.formats import lines
-from streambatch.formats.base import LARGE_RECORD, Pieces
+from streambatch.formats.base import LARGE_RECORD, FetchedBlocks
 from streambatch.formats.decoding import Decoding
 from streambatch.index import open_index
 
@@ -58,7 +58,7 @@ def test_a_last_line_does_not_run_into_the_next_shard(tmp_path):
     shards = [shard_at(tmp_path / name, name.encode()) for name in ("a", "b")]
     reader = formats.get("text", {}, Decoding())
     pieces = [piece(shard, block) for shard in shards for block, _ in reader.scan(shard, 100)]
-    assert to_records(reader.decode(Pieces.of(*pieces))) == [{"text": "a"}, {"text": "b"}]
+    assert to_records(reader.decode(FetchedBlocks.of(*pieces))) == [{"text": "a"}, {"text": "b"}]
 
 
 @pytest.mark.parametrize("block_size", [7, 64, 1 << 20])

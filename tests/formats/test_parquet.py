@@ -17,7 +17,7 @@ from support.tars import piece, shard_at
 from streambatch import DataError, formats
 from streambatch.core.columns import Arrays, Encoded, Objects, Scalars, to_records
 from streambatch.formats import parquet_file
-from streambatch.formats.base import SEEKABLE, Pieces
+from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.parquet_columns import to_column
 from streambatch.index import open_index, scan
@@ -56,7 +56,7 @@ COLUMNS = {
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(scan, "BLOCK_SIZE", 1000)
-    monkeypatch.setattr(parquet_file, "WINDOW", 2000)
+    monkeypatch.setattr(parquet_file, "SPAN", 2000)
 
 
 def corpus(count=600):
@@ -94,7 +94,7 @@ def test_shards_with_different_schemas_read_as_one(tmp_path):
     put(tmp_path / "2.parquet", parquet({"y": pa.array([], I32)}))
     index = open_index(tmp_path)
     pieces = [piece(index.shards[number], index.blocks[number]) for number in range(2)]
-    records = to_records(formats.get("parquet", index.fields, Decoding()).decode(Pieces.of(*pieces)))
+    records = to_records(formats.get("parquet", index.fields, Decoding()).decode(FetchedBlocks.of(*pieces)))
     assert plain(records) == [{"x": [1], "y": 1, "old": "a"}, {"x": [2**40], "y": 2**40}]
     assert records[0]["x"].dtype == np.int64
     assert read(tmp_path, fields=("old",)) == [{"old": "a"}, {}]

@@ -12,7 +12,7 @@ import zstandard
 
 from streambatch import ShardWriter, formats
 from streambatch.core.columns import to_records
-from streambatch.formats.base import SEEKABLE, Pieces
+from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
 from streambatch.index import open_index
 from support.tars import npy, piece, tar
@@ -59,7 +59,7 @@ def tables(index, **decoding):
     for (number, chain), run in itertools.groupby(blocks, lambda pair: (pair[0], pair[1].chain)):
         shard = index.shards[number]
         if chain == SEEKABLE:
-            yield reader.decode(Pieces.of(*[piece(shard, block) for _, block in run]))
+            yield reader.decode(FetchedBlocks.of(*[piece(shard, block) for _, block in run]))
         else:
             with closing(reader.open(shard, chain)) as cursor:
                 yield from (cursor.read(block) for _, block in run)
