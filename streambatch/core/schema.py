@@ -1,18 +1,20 @@
-"""Fields as they are found out: value by value, then shard by shard.
+"""What a field holds, and the one way to merge the fields of several records, shards or datasets.
 
-Until a whole dataset has been seen its fields are *drafts*, whose dtype may be one that numpy lacks: "null" (only
+Until all of a dataset has been seen its fields are *provisional*, and may have a dtype that numpy lacks: "null" (only
 nulls so far), "empty" (only empty lists), "int" (Python ints that a float holds exactly) or "bigint" (Python ints
-that it may not). `settle` turns a draft into the field that readers get.
+that it may not). `settle` turns a provisional field into the one that readers get.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any, Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from streambatch.core.columns import Array
+from streambatch.core.arguments import listed
+
+FieldPath: TypeAlias = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Field:
 
     `dtype` is a numpy name such as "int32" (arrays and numbers). In `shape`, `None` is an axis that varies.
     `tensor` is the torch dtype of arrays that were written as tensors. `optional` means absent or null somewhere.
+    `path` has the keys that lead to a field inside a nested record, such as `("obs", "image")` for "obs.image".
     """
 
     kind: Literal["array", "number", "text", "bytes", "json", "other"]
@@ -28,6 +31,7 @@ class Field:
     shape: tuple[int | None, ...] | None = None
     tensor: str | None = None
     optional: bool = False
+    path: FieldPath | None = None
 
 
 NULL = Field("json", "null", optional=True)
@@ -38,84 +42,112 @@ BOOL, INT, BIGINT, FLOAT = (Field("number", dtype) for dtype in ("bool", "int", 
 EXACT = 2**53
 """Every int up to this size is also a float."""
 
-_MOST_LIST_AXES = 8
 _WIDER = {("int", "bigint"): "bigint", ("int", "float64"): "float64", ("int", "int64"): "int64"}
 _WIDER |= {("bigint", "int64"): "int64"}
 _SETTLED = {"null": None, "empty": "int64", "int": "int64", "bigint": "int64"}
 
 
-def settle(draft: Field) -> Field:
-    return replace(draft, dtype=_SETTLED.get(draft.dtype or "", draft.dtype))
+def settle(field: Field) -> Field:
+    return replace(field, dtype=_SETTLED.get(field.dtype or "", field.dtype))
 
 
 def agree(a: Field, b: Field) -> Field | None:
-    """The draft that holds the values of both unchanged (ints may become equal floats), if there is one."""
+    """The field that holds the values of both unchanged (ints may become equal floats), if there is one."""
     if a == b:
         return a
-    optional = a.optional or b.optional
+    optional, path = a.optional or b.optional, b.path if a.path is None else a.path
     for one, other in ((a, b), (b, a)):
         if one.dtype == "null":
-            return replace(other, optional=True)
+            return replace(other, optional=True, path=path)
     for one, other in ((a, b), (b, a)):
-        if one.dtype == "empty" and other.kind == "json":
-            return replace(other, optional=optional)
-        if one.dtype == "empty" and other.shape:
-            return replace(other, shape=(0 if other.shape[0] == 0 else None, *other.shape[1:]), optional=optional)
+        if one.dtype == "empty" and (other.kind == "json" or other.shape):
+            shape = other.shape and (0 if other.shape[0] == 0 else None, *other.shape[1:])
+            return replace(other, shape=shape, optional=optional, path=path)
     if (a.kind, a.tensor, len(a.shape or ())) != (b.kind, b.tensor, len(b.shape or ())):
         return None
     dtype, pair = a.dtype, (a.dtype or "", b.dtype or "")
     if a.dtype != b.dtype and not (dtype := _WIDER.get(pair) or _WIDER.get((pair[1], pair[0]))):
         return None
     shape = a.shape and tuple(x if x == y else None for x, y in zip(a.shape, b.shape or (), strict=True))
-    return Field(a.kind, dtype, shape, a.tensor, optional)
+    return replace(a, dtype=dtype, shape=shape, optional=optional, path=path)
 
 
 def merge(a: Field, b: Field) -> Field:
     """Like `agree`, but always with an answer: a wider dtype, else "json" if both are JSON values, else "other"."""
-    if agreed := agree(a, b):
-        return agreed
-    if a.kind == b.kind and a.dtype and b.dtype and not (a.tensor or b.tensor):
-        dtypes = np.dtype(settle(a).dtype), np.dtype(settle(b).dtype)
-        wider = np.promote_types(*dtypes)
-        lossless = dtypes[0].kind == dtypes[1].kind or (wider.kind == "i" and "b" not in {d.kind for d in dtypes})
-        if lossless and (agreed := agree(replace(a, dtype=wider.name), replace(b, dtype=wider.name))):
-            return agreed
-    plain = all(f.kind not in ("bytes", "other") and not f.tensor for f in (a, b))
-    return Field("json" if plain else "other", optional=a.optional or b.optional)
+    if merged := agree(a, b) or _widened(a, b):
+        return merged
+    plain = all(field.kind not in ("bytes", "other") and not field.tensor for field in (a, b))
+    return Field("json" if plain else "other", optional=a.optional or b.optional, path=a.path)
+
+
+def _widened(a: Field, b: Field) -> Field | None:
+    """The field with a dtype that holds the numbers of both, if they differ only in the width of ints or floats."""
+    if a.kind != b.kind or not (a.dtype and b.dtype) or a.tensor or b.tensor:
+        return None
+    dtypes = np.dtype(settle(a).dtype), np.dtype(settle(b).dtype)
+    wider, kinds = np.promote_types(*dtypes), {dtype.kind for dtype in dtypes}
+    lossless = len(kinds) == 1 or (wider.kind == "i" and "b" not in kinds)
+    return agree(replace(a, dtype=wider.name), replace(b, dtype=wider.name)) if lossless else None
+
+
+class MergedFields:
+    """Merges the fields of many records or shards, in time that does not depend on the fields that each one lacks."""
+
+    def __init__(self, schemas: Iterable[Mapping[str, Field]] = ()) -> None:
+        self._fields: dict[str, Field] = {}
+        self._times_seen: Counter[str] = Counter()
+        self._added = 0
+        for fields in schemas:
+            self.add(fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def add(self, fields: Mapping[str, Field]) -> None:
+        for name, field in fields.items():
+            self._fields[name] = merge(self._fields.get(name, field), field)
+        self._times_seen.update(fields.keys())
+        self._added += 1
+
+    def fields(self) -> dict[str, Field]:
+        """In order of first appearance. A field that was ever missing is optional."""
+        return {
+            name: field if self._times_seen[name] == self._added else replace(field, optional=True)
+            for name, field in self._fields.items()
+        }
+
+
+def merge_alike(a: Mapping[str, Field], b: Mapping[str, Field], *, stored: bool = False) -> dict[str, Field]:
+    """The fields of two datasets whose records can share a batch.
+
+    They may differ in sizes and in the width of their ints or floats. With `stored` they are to be read as one dataset
+    of own shards, whose members are told apart by position and read in one dtype, so only sizes may differ.
+    Raises a `ValueError` that says how "the first" and "the second" differ, to which the caller adds the remedy.
+    """
+    if (list(a) != list(b)) if stored else (a.keys() != b.keys()):
+        raise ValueError(f"the first has the fields {listed(a)} and the second {listed(b)}")
+    merged = {}
+    for name, first in a.items():
+        second = b[name]
+        if first.path != second.path:
+            raise ValueError(f"{name!r} lies inside a dict or tuple in one of them only")
+        field = agree(first, second) or (None if stored else _batched_together(first, second))
+        if field is None:
+            raise ValueError(f"{name!r} is {describe(first)} in the first and {describe(second)} in the second")
+        merged[name] = field
+    return merged
+
+
+def _batched_together(a: Field, b: Field) -> Field | None:
+    """A batch does not tell tensors from arrays, or numbers from arrays without axes."""
+    a, b = (replace(field, tensor=None) if field.tensor == field.dtype else field for field in (a, b))
+    if {(a.kind, a.shape), (b.kind, b.shape)} == {("number", None), ("array", ())}:
+        b = replace(b, kind=a.kind, shape=a.shape)
+    return agree(a, b) or _widened(a, b)
 
 
 def merge_schemas(a: Mapping[str, Field], b: Mapping[str, Field]) -> dict[str, Field]:
-    """The fields of two runs of records together, in order of first appearance."""
-    return {name: merge(a.get(name, NULL), b.get(name, NULL)) for name in {**a, **b}}
-
-
-def as_array(value: list[Any] | tuple[Any, ...]) -> tuple[Array, str] | None:
-    """A rectangular list of numbers as an array and its draft dtype. None for any other list."""
-    items, shape, types = value, [len(value)], set(map(type, value))
-    while types and types <= {list, tuple}:
-        lengths = set(map(len, items))
-        if len(lengths) > 1 or len(shape) == _MOST_LIST_AXES:
-            return None
-        shape += lengths
-        items = list(chain.from_iterable(items))
-        types = set(map(type, items))
-    if types <= {int}:
-        try:
-            array = np.array(items, np.int64).reshape(shape)
-        except OverflowError:
-            return None
-        return array, int_dtype(array) if value else "empty"
-    if types <= {int, float, np.float64}:
-        if int in types and any(type(item) is int and abs(item) > EXACT for item in items):
-            return None
-    elif len(types) > 1 or not issubclass(types.pop(), bool | np.bool_ | np.integer | np.floating):
-        return None
-    array = np.array(items).reshape(shape)
-    return array, array.dtype.name
-
-
-def int_dtype(ints: Array) -> str:
-    return "int" if not ints.size or (int(ints.min()) >= -EXACT and int(ints.max()) <= EXACT) else "bigint"
+    return MergedFields([a, b]).fields()
 
 
 def describe(field: Field) -> str:

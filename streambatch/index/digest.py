@@ -15,7 +15,7 @@ from typing import Any
 
 import xxhash
 
-from streambatch.index.measure import is_tensor
+from streambatch.core.values import is_tensor
 
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 import xxhash
 
 from streambatch.core import schema
-from streambatch.core.arguments import listed
 from streambatch.core.columns import Array
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
@@ -51,25 +49,18 @@ def join(indexes: Sequence[StoredIndex]) -> Index:
 
 
 def _fields(parts: Sequence[StoredIndex]) -> dict[str, Field]:
-    """Own shards are read by the position of their members, so they must have the same fields in the same order."""
-    first, fields = parts[0], _drafts(parts[0])
+    first, fields = parts[0], parts[0].provisional_fields()
     for part in parts[1:]:
-        drafts = _drafts(part)
         if part.format != first.format:
             raise _unlike(first, part, f"their formats are {first.format!r} and {part.format!r}")
-        if part.format == OWN_FORMAT:
-            if list(drafts) != list(fields):
-                raise _unlike(first, part, f"one has the fields {listed(fields)} and the other {listed(drafts)}")
-            for name, draft in drafts.items():
-                if not schema.agree(fields[name], draft):
-                    kinds = f"{schema.describe(fields[name])} in one and {schema.describe(draft)} in the other"
-                    raise _unlike(first, part, f"{name!r} is {kinds}")
-        fields = schema.merge_schemas(fields, drafts)
-    return {name: schema.settle(draft) for name, draft in fields.items()}
-
-
-def _drafts(index: StoredIndex) -> dict[str, Field]:
-    return reduce(schema.merge_schemas, [index.shards.drafts[shard] for shard in np.unique(index.blocks.shard)])
+        if part.format != OWN_FORMAT:
+            fields = schema.MergedFields([fields, part.provisional_fields()]).fields()
+            continue
+        try:
+            fields = schema.merge_alike(fields, part.provisional_fields(), stored=True)
+        except ValueError as error:
+            raise _unlike(first, part, str(error)) from None
+    return {name: schema.settle(field) for name, field in fields.items()}
 
 
 def _unlike(one: StoredIndex, other: StoredIndex, difference: str) -> DataError:

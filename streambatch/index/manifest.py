@@ -11,6 +11,7 @@ import numpy as np
 
 from streambatch.core.checksum import checksum
 from streambatch.core.errors import DataError
+from streambatch.core.paths import name_of
 from streambatch.core.schema import Field
 from streambatch.index.merge import Measure
 from streambatch.storage import Location
@@ -141,7 +142,11 @@ def _section(entry: dict[str, Any], end: int) -> Section:
 
 
 def fields_to_json(fields: Mapping[str, Field]) -> list[dict[str, Any]]:
-    return [{"name": name, **vars(field)} for name, field in fields.items()]
+    """Fingerprints are made of this, so a field without a path has no key for it."""
+    return [
+        {"name": name} | {key: value for key, value in vars(field).items() if value is not None or key != "path"}
+        for name, field in fields.items()
+    ]
 
 
 def fields_from_json(entries: list[dict[str, Any]]) -> dict[str, Field]:
@@ -152,7 +157,9 @@ def fields_from_json(entries: list[dict[str, Any]]) -> dict[str, Field]:
         require(all(name is None or re.fullmatch(r"[a-z]\w*", name) for name in (dtype, tensor)), "a field's dtype")
         require(all(size is None or 0 <= typed(size, int) < 2**48 for size in shape or ()), f"shape {shape!r}")
         axes = None if shape is None else tuple(shape)
-        fields[typed(entry["name"], str)] = Field(kind, dtype, axes, tensor, typed(entry["optional"], bool))
+        name, path = typed(entry["name"], str), tuple(typed(entry["path"], list)) if "path" in entry else None
+        require(path is None or (name_of(path) == name and set(map(type, path)) <= {str, int}), f"the path {path!r}")
+        fields[name] = Field(kind, dtype, axes, tensor, typed(entry["optional"], bool), path)
     return fields
 
 

@@ -1,9 +1,7 @@
 """Finding out a shard's fields and per-record columns from its records, whatever its format."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ import numpy as np
 from streambatch.core import schema
 from streambatch.core.columns import ABSENT, KEY, WHOLE, Array, Arrays, Coded, Column, Scalars, Table, to_records
 from streambatch.core.schema import Field
+from streambatch.core.values import array_field, classify, int_dtype
 from streambatch.index.merge import NO_TEXT, Columns, Keys, Measure, Merger, Path, check_field_count
 
 SHORT_TEXT = 64
@@ -120,7 +119,7 @@ class _Node:
             self._draft = array_field(column.data.dtype, column.shapes.shape[1], column.tensor)
         elif isinstance(column, Scalars):
             dtype = column.data.dtype
-            self._draft = Field("number", schema.int_dtype(column.data) if dtype == np.int64 else dtype.name)
+            self._draft = Field("number", int_dtype(column.data) if dtype == np.int64 else dtype.name)
         else:
             for row, value in enumerate(column.values()):
                 if value is not ABSENT:
@@ -129,38 +128,21 @@ class _Node:
         self._whole, self._seen = column, len(column)
 
     def _measure(self, row: int, value: Any) -> Field:
-        kind = type(value)
-        if kind is int or kind is float:
-            self._values[row] = value
-            return number_field(value)
-        if kind is np.ndarray and value.ndim and value.dtype.kind in "biufc":
-            self._shapes[row] = value.shape
-            return array_field(value.dtype, value.ndim)
-        if isinstance(value, int | float) and not isinstance(value, np.generic):
-            self._values[row] = value
-            return number_field(value)
-        if isinstance(value, str):
-            self._measure_text(row, value)
-            return schema.TEXT
-        if isinstance(value, bytes | bytearray):
+        if len(self._path) > 1 and isinstance(value, list | tuple):
             self._shapes[row] = (len(value),)
-            return schema.BYTES
-        if isinstance(value, np.ndarray | np.generic):
-            if value.dtype.kind not in "biufc":
-                return schema.OTHER
-            self._measure_array(row, value)
-            return array_field(value.dtype, value.ndim)
-        if isinstance(value, list | tuple):
-            found = schema.as_array(value) if len(self._path) == 1 else None
-            self._shapes[row] = found[0].shape if found else (len(value),)
-            return array_field(found[1], found[0].ndim) if found else schema.JSON
-        if isinstance(value, dict):
-            self._measure_object(row, value)
             return schema.JSON
-        if is_tensor(value):
+        field, value = classify(value)
+        if field.kind == "array":
             self._measure_array(row, value)
-            return tensor_field(value.dtype, value.ndim)
-        return schema.NULL if value is None else schema.OTHER
+        elif field is schema.TEXT:
+            self._measure_text(row, value)
+        elif isinstance(value, int | float):
+            self._values[row] = value
+        elif isinstance(value, dict):
+            self._measure_object(row, value)
+        elif field is schema.BYTES or field is schema.JSON:
+            self._shapes[row] = (len(value),)
+        return field
 
     def _measure_text(self, row: int, text: str) -> None:
         raw = text.encode("utf-8", "surrogatepass")
@@ -233,32 +215,3 @@ def _values(found: dict[int, Any], rows: int) -> Array | None:
     column = np.full(rows, np.nan)
     column[list(found)] = values
     return column
-
-
-def number_field(value: int | float) -> Field:
-    if isinstance(value, float):
-        return schema.FLOAT
-    if isinstance(value, bool):
-        return schema.BOOL
-    if -schema.EXACT <= value <= schema.EXACT:
-        return schema.INT
-    return schema.BIGINT if -(2**63) <= value < 2**63 else schema.JSON
-
-
-@lru_cache(1024)
-def array_field(dtype: np.dtype[Any] | str, ndim: int, tensor: str | None = None) -> Field:
-    """The draft of one array, with its axes left open. Equal arguments give the same object."""
-    name = dtype if isinstance(dtype, str) else dtype.name
-    return schema.EMPTY if name == "empty" else Field("array", name, (None,) * ndim, tensor)
-
-
-@lru_cache(1024)
-def tensor_field(dtype: Any, ndim: int) -> Field:
-    name = str(dtype).removeprefix("torch.")
-    in_numpy = name != "bfloat16" and name in np.sctypeDict
-    return array_field(name if in_numpy else f"uint{8 * dtype.itemsize}", ndim, name)
-
-
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)

@@ -11,7 +11,7 @@ from streambatch.core.arguments import listed, suggestion
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array
 from streambatch.core.errors import DataError
-from streambatch.core.schema import Field
+from streambatch.core.schema import Field, MergedFields
 from streambatch.formats.base import Shard
 from streambatch.index.manifest import Manifest, Section, reporting_damage, require
 from streambatch.index.measure import SHORT_TEXT
@@ -98,6 +98,10 @@ class StoredIndex(Index):
             return data if int(data.max()) >= 2**63 else data.astype(np.int64)
         narrow = field and measure.of == "value" and field.dtype in ("float16", "float32")
         return data.astype(field.dtype) if field and narrow else data
+
+    def provisional_fields(self) -> dict[str, Field]:
+        """The fields before they were settled, for merging with those of more records."""
+        return MergedFields(self.shards.drafts[shard] for shard in np.unique(self.blocks.shard).tolist()).fields()
 
     def length_names(self) -> list[str]:
         """The names that have a length, though perhaps not in every record."""

@@ -11,12 +11,10 @@ import numpy as np
 from streambatch.core import schema
 from streambatch.core.columns import Array
 from streambatch.core.schema import Field
-from streambatch.index.measure import array_field, is_tensor, number_field, tensor_field
-
-MAX_NESTING = 100
+from streambatch.core.values import MAX_NESTING, array_field, classify, number_field, to_numpy
 
 Member: TypeAlias = tuple[bytes, bytes, Any, Field]
-"""A member's extension and payload, then the value to measure and its draft field."""
+"""A member's extension and payload, then the value to measure and its provisional field."""
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -29,39 +27,34 @@ class AsJson:
 
 
 def encode(value: Any, earlier: Field) -> Member:
-    """Encode a value for a field whose values so far have had the draft `earlier`."""
-    kind = type(value)
+    """Encode a value for a field whose values so far have had the provisional field `earlier`."""
+    if isinstance(value, AsJson):
+        return _json(value.value)
     if earlier.kind == "json" and earlier.dtype is None and isinstance(value, str | int | float | list | tuple):
         return _json(value)
-    if kind is np.ndarray:
-        return _array(value)
-    if kind is int or kind is float or kind is bool:
-        return _number(value, earlier)
-    if isinstance(value, str):
-        return b"txt", utf8(value), value, schema.TEXT
-    if isinstance(value, bytes | bytearray | memoryview):
+    field, plain = classify(value)
+    if field is schema.TEXT:
+        return b"txt", utf8(value), value, field
+    if field is schema.BYTES:
         data = bytes(value)
-        return b"bin", data, data, schema.BYTES
-    if isinstance(value, list | tuple):
-        return _list(value, earlier)
-    if isinstance(value, dict | AsJson):
-        return _json(value.value if isinstance(value, AsJson) else value)
-    if value is None:
-        return b"json", b"null", None, schema.NULL
-    return _uncommon(value, earlier)
-
-
-def _uncommon(value: Any, earlier: Field) -> Member:
-    if is_tensor(value):
-        return _tensor(value)
+        return b"bin", data, data, field
+    if field.tensor:
+        return b"npy", _tensor_bytes(value), value, field
     if isinstance(value, np.generic) and earlier.kind == "number" and value.dtype.kind in "biuf":
         return _number(value.item(), earlier)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("is a masked array, whose mask would be lost; write its .data and .mask as two fields")
     if isinstance(value, np.ndarray | np.generic):
         return _array(np.asarray(value))
-    if isinstance(value, int | float):
-        return _number(int(value) if isinstance(value, int) else float(value), earlier)
+    if field.kind == "array":
+        cast = _exactly(plain, earlier) if field.dtype == "int" else None
+        return (b"npy", _array(plain)[1], plain, field) if cast is None else _array(cast)
+    if isinstance(value, int | float):  # A subclass, such as an enum, is stored as its number.
+        return _number(
+            value if field is schema.BOOL else float(value) if field is schema.FLOAT else int(value), earlier
+        )
+    if field.kind == "json":
+        return _json(value)
     raise TypeError(
         f"is a {type(value).__name__}, which cannot be stored; "
         "convert it to an array, a tensor, a number, text, bytes or a JSON value"
@@ -81,13 +74,13 @@ def utf8(text: str) -> bytes:
 def _number(value: int | float, earlier: Field) -> Member:
     if earlier.shape == () and (scalar := _exactly(np.array(value), earlier)) is not None:
         return _array(scalar)
-    draft = number_field(value)
-    if draft is schema.INT or draft is schema.BIGINT:
-        return b"json", b"%d" % value, value, draft
-    if draft is schema.JSON:
+    field = number_field(value)
+    if field is schema.INT or field is schema.BIGINT:
+        return b"json", b"%d" % value, value, field
+    if field is schema.JSON:
         raise ValueError(f"is an int of {int(value).bit_length()} bits, beyond int64; write it as text")
-    text = repr(value) if draft is schema.FLOAT and math.isfinite(value) else _to_json(value)
-    return b"json", text.encode(), value, draft
+    text = repr(value) if field is schema.FLOAT and math.isfinite(value) else _to_json(value)
+    return b"json", text.encode(), value, field
 
 
 def _exactly(array: Array, earlier: Field) -> Array | None:
@@ -98,16 +91,6 @@ def _exactly(array: Array, earlier: Field) -> Array | None:
     with np.errstate(over="ignore"):
         cast = array.astype(earlier.dtype)
     return cast if cast.tolist() == array.tolist() or np.isnan(array).all() else None
-
-
-def _list(value: list[Any] | tuple[Any, ...], earlier: Field) -> Member:
-    found = schema.as_array(value)
-    if found is None:
-        return _json(value)
-    array, dtype = found
-    if dtype == "int" and (cast := _exactly(array, earlier)) is not None:
-        return _array(cast)
-    return b"npy", _array(array)[1], array, array_field(dtype, array.ndim)
 
 
 def _array(array: Array) -> Member:
@@ -127,20 +110,17 @@ def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
 
 
-def _tensor(tensor: Any) -> Member:
+def _tensor_bytes(tensor: Any) -> bytes:
     import torch
 
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         raise TypeError("is a sparse, quantized, nested or meta tensor; write a dense tensor")
-    draft = tensor_field(tensor.dtype, tensor.ndim)
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    plain = tensor if draft.dtype == draft.tensor else tensor.view(getattr(torch, str(draft.dtype)))
-    return b"npy", _array(plain.numpy())[1], tensor, draft
+    return _array(to_numpy(tensor))[1]
 
 
 def _json(value: Any) -> Member:
     if value is None:
-        return encode(None, schema.NULL)
+        return b"json", b"null", None, schema.NULL
     _check_json(value, 0)
     return b"json", _to_json(value).encode(), value, schema.JSON
 
