@@ -5,7 +5,6 @@ half written or damaged is a miss, and a replaced dataset simply asks for other 
 a tally file, to which every writer appends a byte per page. The folder is scanned only when the tally passes the limit.
 """
 
-import fcntl
 import logging
 import os
 import re
@@ -20,6 +19,7 @@ import xxhash
 
 from streambatch.core.arguments import byte_size
 from streambatch.storage.location import Location
+from streambatch.storage.user_cache import cache_folder, locked
 
 DEFAULT_SIZE = "20GB"
 _PAGE = 4096
@@ -42,7 +42,7 @@ class BlockCache:
         if isinstance(cache, cls):
             return cache
         if cache is True:
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "streambatch")
+            cache = cache_folder()
         folder, size = cache if isinstance(cache, tuple | list) and len(cache) == 2 else (cache, DEFAULT_SIZE)
         if not isinstance(folder, str | os.PathLike):
             raise TypeError(f'cache must be True, a folder, or a pair such as ("/scratch", "100GB"), not {cache!r}')
@@ -96,17 +96,13 @@ class BlockCache:
             lost_count = used == pages
             if used * _PAGE <= self.limit and not lost_count:
                 return True
-            try:
-                fcntl.flock(tally, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The kernel releases it when a process dies.
-            except BlockingIOError:
-                return lost_count
-            try:
+            with locked(self.folder, wait=False) as may_evict:
+                if not may_evict:
+                    return lost_count
                 if lost_count or os.fstat(tally.fileno()).st_size >= used:
                     tally.truncate(self._evict(pages) + pages)
                 else:  # Another has just evicted, and wiped out the first count.
                     tally.write(bytes(pages))
-            finally:
-                fcntl.flock(tally, fcntl.LOCK_UN)  # Closing would not do if a child has been forked meanwhile.
             return True
 
     def _evict(self, wanted: int) -> int:

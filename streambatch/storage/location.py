@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any, BinaryIO
 
 from streambatch.storage.address import WEB, Address
-from streambatch.storage.local import LocalFile, LocalStore
+from streambatch.storage.local import LocalStore
+from streambatch.storage.open_files import LocalFile
 from streambatch.storage.store import Stat, Store
 
 _LOCAL = LocalStore()
@@ -88,7 +89,7 @@ class Location:
             self._store().read_into(self._address, out.cast("B"), _checked(start, None)[0])
 
     def local_file(self) -> LocalFile:
-        """This local file, kept open for many reads."""
+        """This local file for many reads. It stays open between them as far as the process's budget allows."""
         return LocalFile(self._address)
 
     def open(self) -> BinaryIO:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import logging
+import os
 import random
 import tempfile
 from abc import abstractmethod
@@ -10,19 +11,19 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, BinaryIO, TypeVar
 
 from fsspec.asyn import get_loop
 
 from streambatch.core.errors import DataError, StorageError
-from streambatch.storage import failures, patterns
+from streambatch.storage import failures, open_files, patterns
 from streambatch.storage.address import Address
 from streambatch.storage.reader import RangeReader
 from streambatch.storage.store import Listing, Stat, Store
 
 T = TypeVar("T")
 
-IN_FLIGHT = 128
 ATTEMPTS = 12
 _WARN_AT_ATTEMPT = 7
 _BYTES_PER_TIMEOUT = 1_000_000
@@ -40,7 +41,6 @@ class RemoteStore(Store):
         self.options = options
         self.timeout = timeout
         self._loop = get_loop()
-        self._slots = asyncio.Semaphore(IN_FLIGHT)
 
     @abstractmethod
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
@@ -110,7 +110,7 @@ class RemoteStore(Store):
         """Make a request until it succeeds or fails for good. A driver's error may quote secrets, so none escapes."""
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                async with self._slots, asyncio.timeout(self.timeout) as deadline:
+                async with _slots(os.getpid(), open_files.share()), asyncio.timeout(self.timeout) as deadline:
                     _attempt.set((attempt, deadline))
                     return await request()
             except (DataError, StorageError):
@@ -145,6 +145,12 @@ class RemoteStore(Store):
 
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+
+@cache
+def _slots(process: int, count: int) -> asyncio.Semaphore:
+    """The requests that a process may have in flight, to all stores together."""
+    return asyncio.Semaphore(count)
 
 
 def _result(future: Future[T]) -> T:

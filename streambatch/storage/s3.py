@@ -12,9 +12,9 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from streambatch.core.errors import StorageError
-from streambatch.storage import failures, patterns, replies
+from streambatch.storage import failures, open_files, patterns, replies
 from streambatch.storage.address import Address
-from streambatch.storage.remote import IN_FLIGHT, RemoteStore
+from streambatch.storage.remote import RemoteStore
 from streambatch.storage.store import Listing, Stat, cut_short
 
 PART_SIZE = 16 << 20
@@ -45,7 +45,7 @@ class S3Store(RemoteStore):
     def __init__(self, driver: Any, options: Mapping[str, Any], timeout: float) -> None:
         super().__init__(driver, options, timeout)
         config = {
-            "max_pool_connections": IN_FLIGHT,
+            "max_pool_connections": open_files.share(),
             "retries": {"total_max_attempts": 1},
             "connect_timeout": timeout,
             "read_timeout": timeout,
