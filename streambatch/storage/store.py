@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple
 
-from streambatch.core.errors import DataError
+from streambatch.core.errors import DataError, StorageError
 from streambatch.storage.address import Address
 
 
@@ -63,3 +63,9 @@ def cut_short(file: Address, needed: int) -> DataError:
     return DataError(
         f"{file} has fewer than the {needed:,} bytes expected: it was cut short or replaced; copy or write it again"
     )
+
+
+def is_storage_failure(error: BaseException) -> bool:
+    """Whether bytes could not be had, as opposed to being damaged, which pyarrow and bz2 report as `OSError` too."""
+    from_the_system = isinstance(error, OSError) and error.errno is not None
+    return from_the_system or isinstance(error, StorageError | PermissionError | FileNotFoundError | MemoryError)
