@@ -1,0 +1,66 @@
+"""How an index that is open relates to its dataset after someone has appended to that, or overwritten it.
+
+An append keeps every shard and every id, and removes the old index file. The new file starts with the same rows, so a
+reader that misses its own takes them from there.
+"""
+
+from typing import Any
+
+from streambatch.core.columns import Array
+from streambatch.core.errors import DataError, StorageError
+from streambatch.index import store
+from streambatch.index.manifest import OWN_FORMAT, is_own_file
+from streambatch.index.merge import Measure
+from streambatch.index.stored import StoredIndex
+from streambatch.storage import Location
+
+_EARLIER = "earlier"
+
+
+def earlier_versions(index: StoredIndex) -> dict[str, int]:
+    """The fingerprint that the dataset had before each append, and how many records it had then."""
+    return dict(index.manifest.notes.get(_EARLIER, {}))
+
+
+def notes_after_append(index: StoredIndex) -> dict[str, Any]:
+    """The notes for the manifest that takes the place of this index's."""
+    return {**index.manifest.notes, _EARLIER: {**earlier_versions(index), index.fingerprint: index.manifest.records}}
+
+
+def column_after_append(index: StoredIndex, measure: Measure) -> Array | None:
+    """A column that cannot be read from the index's own file. None if no other index has taken its place."""
+    folder = index.file.parent
+    present = _present(folder) if index.format == OWN_FORMAT else None
+    if present is None or present.file == index.file:
+        return None
+    if present.shards.names[: len(index.shards)] != index.shards.names:
+        raise _overwritten(folder)
+    stored = index.manifest.columns[measure]
+    if stored is None or present.manifest.columns.get(measure) is None:
+        raise StorageError(
+            f"{folder} was appended to after it was opened, and its index cannot hold {'.'.join(measure.path)!r} for "
+            "the new records; open it again"
+        )
+    return present.column(measure)[: index.manifest.records].astype(stored[0])
+
+
+def missing_shard(shard: Location) -> DataError | StorageError:
+    """The error for a shard that has gone. After an overwrite all have, which is no damage to be skipped."""
+    present = _present(shard.parent) if is_own_file(shard.name) else None
+    if present is not None and shard.name not in present.shards.names:
+        return _overwritten(shard.parent)
+    return DataError(f"shard {shard} is missing; restore it, or write or index the dataset again")
+
+
+def _present(folder: Location) -> StoredIndex | None:
+    try:
+        return store.load(folder)
+    except (FileNotFoundError, DataError):
+        return None
+
+
+def _overwritten(folder: Location) -> StorageError:
+    return StorageError(
+        f"{folder} was overwritten after it was opened, so the records that were being read have gone; open it again "
+        "to read the new ones, and write to another folder while a dataset is in use"
+    )
