@@ -186,6 +186,11 @@ class Format(ABC):
         return False
 
     @classmethod
+    def second_scan(cls, fields: Mapping[str, Field]) -> Mapping[str, Field]:
+        """For a format that infers types: the fields to scan all shards with again, if a first scan's disagree."""
+        return {}
+
+    @classmethod
     def delivered(cls, fields: Mapping[str, Field]) -> Mapping[str, Field]:
         """The fields that records have, given those that the index has stored."""
         return fields

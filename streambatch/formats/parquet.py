@@ -3,23 +3,28 @@
 A chain has the number of its first row group, and a chain's block has the number of its first row as its offset.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streambatch.core.arguments import listed
 from streambatch.core.checksum import checksum
-from streambatch.core.columns import ABSENT, Objects, Table
-from streambatch.core.errors import DataError, StorageError
+from streambatch.core.columns import Table, join_tables
 from streambatch.core.schema import Field
-from streambatch.formats.base import Block, Cursor, FetchedBlock, FetchedBlocks, Format, Shard
+from streambatch.formats.arrow_tables import (
+    ArrowTables,
+    check_names,
+    explained,
+    range_columns,
+    size_of,
+    without_dictionaries,
+)
+from streambatch.formats.base import Block, Cursor, FetchedBlock, FetchedBlocks, Shard
 from streambatch.formats.decoding import Decoding
-from streambatch.formats.parquet_columns import join, to_column
 from streambatch.formats.parquet_file import SPAN, CheckedFile, Footer, Footers, digest
 
 SEEKABLE_BLOCKS = 4
@@ -29,49 +34,45 @@ _FIRST_ROWS = 16
 _MOST_ROWS = 1 << 16
 
 
-class Parquet(Format):
+class Parquet(ArrowTables):
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
         self._footers = Footers()
-        self._wanted = decoding.choose(fields)
 
     def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
-        with _explained(shard):
+        with explained(shard, "Parquet"):
             footer = Footer.scan(shard)
             for groups in _runs(footer, block_size):
                 small = _scan_seekable(shard, footer, groups, block_size)
                 for block, rows in [small] if small else _scan_chain(shard, footer, groups, block_size):
                     rows.validate(full=True)
-                    yield block, self._table(rows)
+                    yield block, self._table(rows, footer, groups[0], 0 if small else block.offset)
 
     def decode(self, fetched: FetchedBlocks) -> Table:
-        tables = [self._decode(one) for one in fetched]
-        return {name: join([table[name] for table in tables]) for name in tables[0]}
+        return join_tables([self._decode(one) for one in fetched])
 
     def open(self, shard: Shard, chain: int) -> Cursor:
-        with _explained(shard):
+        with explained(shard, "Parquet"):
             footer = self._footers.of(shard)
             groups = range(chain, len(footer.rows))
-            return _Chain(self, shard, _Rows(CheckedFile(shard, footer), footer, groups, self._wanted))
+            rows = _Rows(CheckedFile(shard, footer), footer, groups, self.wanted)
+            return _Chain(shard, rows, partial(self._table, footer=footer, group=chain))
 
     def _decode(self, one: FetchedBlock) -> Table:
         shard, block, data = one
-        with _explained(shard):
+        with explained(shard, "Parquet"):
             footer = self._footers.of(shard)
             groups = np.flatnonzero((block.offset <= footer.starts) & (footer.starts < block.offset + block.size))
             file = CheckedFile(shard, footer, (block.offset, data))
-            with closing(_Rows(file, footer, groups.tolist(), self._wanted)) as rows:
-                return self._table(rows.take(block.records))
+            with closing(_Rows(file, footer, groups.tolist(), self.wanted)) as rows:
+                return self._table(rows.take(block.records), footer, groups.item(0))
 
-    def _table(self, rows: Any) -> Table:
-        present = set(rows.schema.names)
-        names = rows.schema.names if self._wanted is None else self._wanted
-        return {
-            name: to_column(rows.column(name), self.fields.get(name))
-            if name in present
-            else Objects.of([ABSENT] * rows.num_rows)
-            for name in names
-        }
+    def _table(self, rows: Any, footer: Footer, group: int, offset: int = 0) -> Table:
+        """The table of rows that start `offset` rows into a row group."""
+        arrays = dict(zip(rows.schema.names, rows.columns, strict=True))
+        if footer.ranges:
+            arrays |= range_columns(footer.ranges, sum(footer.rows[:group]) + offset, len(rows), sum(footer.rows))
+        return self.table(arrays, len(rows))
 
 
 class _Rows:
@@ -83,8 +84,7 @@ class _Rows:
             file, metadata=footer.metadata, buffer_size=SPAN, pre_buffer=False, page_checksum_verification=True
         ).reader
         schema = self._reader.schema_arrow
-        if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
-            raise pa.ArrowInvalid(f"several columns are named {listed(repeated)}")
+        check_names(schema.names)
         wanted = set(schema.names if names is None else names)
         columns = [number for number, path in enumerate(self._reader.column_paths) if path[0] in wanted]
         groups = [group for group in groups if footer.rows[group]]
@@ -98,7 +98,7 @@ class _Rows:
             batch = next(self._batches, None)
             if batch is None or len(batch) > count:
                 raise pa.ArrowInvalid("a row group does not have the rows that the footer promises")
-            parts.append(_without_dictionaries(batch))
+            parts.append(without_dictionaries(batch))
             count -= len(batch)
         return _joined(parts)
 
@@ -107,8 +107,8 @@ class _Rows:
         step, parts, size = _FIRST_ROWS, [], 0
         while count:
             parts.append(self.take(min(step, count)))
-            count, size = count - len(parts[-1]), size + _size(parts[-1])
-            step = min(max(step * block_size // (4 * _size(parts[-1])), 1), 4 * step, _MOST_ROWS)
+            count, size = count - len(parts[-1]), size + size_of(parts[-1])
+            step = min(max(step * block_size // (4 * size_of(parts[-1])), 1), 4 * step, _MOST_ROWS)
             if size >= block_size or not count:
                 yield _joined(parts)
                 parts, size = [], 0
@@ -119,35 +119,21 @@ class _Rows:
 
 
 class _Chain(Cursor):
-    def __init__(self, parquet: Parquet, shard: Shard, rows: _Rows) -> None:
-        self._parquet, self._shard, self._rows = parquet, shard, rows
+    def __init__(self, shard: Shard, rows: _Rows, to_table: Callable[..., Table]) -> None:
+        self._shard, self._rows, self._to_table = shard, rows, to_table
         self._position = 0
 
     def read(self, block: Block) -> Table:
         if block.offset < self._position:
             raise ValueError(f"row {block.offset:,} of a row group of {self._shard.location} lies behind the cursor")
-        with _explained(self._shard):
+        with explained(self._shard, "Parquet"):
             while self._position < block.offset:
                 self._position += len(self._rows.take(min(block.offset - self._position, max(block.records, 64))))
             self._position += block.records
-            return self._parquet._table(self._rows.take(block.records))
+            return self._to_table(self._rows.take(block.records), offset=block.offset)
 
     def close(self) -> None:
         self._rows.close()
-
-
-def _size(batch: Any) -> int:
-    """A row of bits or nulls counts as a number does, so that no block has an unbounded number of them."""
-    size: int = max(batch.nbytes, 8 * len(batch))
-    return size
-
-
-def _without_dictionaries(batch: Any) -> Any:
-    """Every batch of a categorical column carries all of its categories, which would count towards its size."""
-    for number, kind in enumerate(batch.schema.types):
-        if pa.types.is_dictionary(kind):
-            batch = batch.set_column(number, batch.schema.names[number], batch.column(number).dictionary_decode())
-    return batch
 
 
 def _joined(batches: list[Any]) -> Any:
@@ -177,7 +163,7 @@ def _scan_seekable(shard: Shard, footer: Footer, groups: list[int], block_size: 
     data, count = shard.location.read(start, end), sum(footer.rows[group] for group in groups)
     with closing(_Rows(CheckedFile(shard, footer, (start, data), scanning=True), footer, groups, None)) as reader:
         rows = next(reader.sized(count, limit))
-    return (Block(start, end - start, _size(rows), count, checksum(data)), rows) if len(rows) == count else None
+    return (Block(start, end - start, size_of(rows), count, checksum(data)), rows) if len(rows) == count else None
 
 
 def _scan_chain(shard: Shard, footer: Footer, groups: list[int], block_size: int) -> Iterator[tuple[Block, Any]]:
@@ -189,18 +175,5 @@ def _scan_chain(shard: Shard, footer: Footer, groups: list[int], block_size: int
             # The spans do the checking. This only makes the dataset's fingerprint follow the content.
             content = digest(shard.notes[noted:]) if end == count else footer.checksum
             share = stored * end // count - stored * row // count
-            yield Block(row, max(share, 1), _size(rows), len(rows), content, groups[0]), rows
+            yield Block(row, max(share, 1), size_of(rows), len(rows), content, groups[0]), rows
             row = end
-
-
-@contextmanager
-def _explained(shard: Shard) -> Iterator[None]:
-    try:
-        yield
-    except (StorageError, FileNotFoundError, PermissionError, MemoryError):
-        raise
-    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
-        raise DataError(
-            f"{shard.location} cannot be read as Parquet: {str(error).strip()!r}; "
-            "restore the file or leave it out of the source"
-        ) from error

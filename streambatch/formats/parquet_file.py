@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from streambatch.core.checksum import checksum
 from streambatch.core.errors import DataError
+from streambatch.formats.arrow_tables import named_ranges
 from streambatch.formats.base import Shard
 
 SPAN = 1 << 20
@@ -49,6 +50,7 @@ class Footer:
     def __init__(self, data: bytes, start: int) -> None:
         self.size, self.checksum = len(data), checksum(data)
         self.metadata = pq.read_metadata(pa.BufferReader(data))
+        self.ranges = named_ranges(self.metadata.schema.to_arrow_schema())
         groups = [self.metadata.row_group(number) for number in range(self.metadata.num_row_groups)]
         self.rows: list[int] = [group.num_rows for group in groups]
         columns = range(self.metadata.num_columns)

@@ -17,9 +17,9 @@ from support.tars import piece, shard_at
 from streambatch import DataError, formats
 from streambatch.core.columns import Arrays, Encoded, Objects, Scalars, to_records
 from streambatch.formats import parquet_file
+from streambatch.formats.arrow_columns import to_column
 from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
-from streambatch.formats.parquet_columns import to_column
 from streambatch.index import open_index, scan
 
 I32 = pa.int32()

@@ -1,7 +1,6 @@
 """Arrow arrays as columns, without Python per record wherever the type and the absence of nulls allow it."""
 
-import itertools
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,12 @@ from streambatch.core.columns import Array, Arrays, Column, Encoded, Ints, Objec
 from streambatch.core.schema import Field
 
 _types = pa.types
+_SAMPLE = 1000
 
 
 def to_column(array: Any, field: Field | None) -> Column:
     """Convert an array to what `field` says, or without a field to the closest column that its values fit."""
-    kind = field.kind if field else None
+    array, kind = plain_array(array), field.kind if field else None
     if not array.null_count and not (field and field.optional):
         column = _plain_column(array, field)
         return Objects.of(array.to_pylist()) if column is None else column
@@ -24,6 +24,47 @@ def to_column(array: Any, field: Field | None) -> Column:
         return Objects.of(array.to_pylist())
     values = iter(present.values())
     return Objects.of([next(values) if valid else None for valid in array.is_valid().to_pylist()])
+
+
+def plain_array(array: Any) -> Any:
+    """One contiguous array, without a dictionary or a type whose meaning depends on which libraries are imported."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    if _types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    return array.storage if isinstance(array.type, pa.ExtensionType) else array
+
+
+def field_of(array: Any) -> Field:
+    """The field of a whole column, which is taken to be as regular as its first rows are."""
+    sample = plain_array(array[:_SAMPLE])
+    column = _plain_column(sample.drop_null() if sample.null_count else sample, None)
+    if isinstance(column, Arrays):
+        field = Field("array", column.dtype.name, _fixed_axes(array.type))
+    elif isinstance(column, Scalars):
+        field = Field("number", column.data.dtype.name)
+    elif isinstance(column, Encoded):
+        field = Field("bytes" if column.decode is bytes else "text")
+    else:
+        field = Field("json" if _types.is_nested(sample.type) or _types.is_null(sample.type) else "other")
+    return replace(field, optional=array.null_count > 0)
+
+
+def _fixed_axes(kind: Any) -> tuple[int | None, ...]:
+    if tensor := _tensor_shape(kind):
+        return tuple(tensor)
+    kind = getattr(kind, "storage_type", kind)
+    return (getattr(kind, "list_size", None), *_fixed_axes(kind.value_type)) if _is_list(kind) else ()
+
+
+def holds_arrays(kind: Any) -> bool:
+    """Whether this is a list of numbers, however deep, or a struct with such a member."""
+    kind = getattr(kind, "storage_type", kind)
+    if _types.is_struct(kind):
+        return any(holds_arrays(member.type) for member in kind)
+    if not _is_list(kind):
+        return False
+    return _is_number(kind.value_type) or (_is_list(kind.value_type) and holds_arrays(kind.value_type))
 
 
 def _plain_column(array: Any, field: Field | None) -> Column | None:
@@ -116,27 +157,3 @@ def _with_fixed_axes(shapes: Ints, shape: tuple[int | None, ...]) -> Ints:
         shapes = np.pad(shapes, ((0, 0), (0, len(shape) - shapes.shape[1])))
         shapes[shapes[:, 0] == 0, 1:] = [size or 0 for size in shape[1:]]
     return shapes
-
-
-def join(columns: Sequence[Column]) -> Column:
-    """One column with the rows of several that `to_column` made for the same field."""
-    first = columns[0]
-    if len(columns) == 1:
-        return first
-    if scalars := [column.data for column in columns if isinstance(column, Scalars)]:
-        if len(scalars) == len(columns):
-            return Scalars(np.concatenate(scalars))
-    elif isinstance(first, Arrays) and all(isinstance(column, Arrays) for column in columns):
-        return _join_arrays(columns)
-    elif isinstance(first, Encoded) and all(isinstance(column, Encoded) for column in columns):
-        return Encoded(_join_arrays([column.raw for column in columns if isinstance(column, Encoded)]), first.decode)
-    return Objects.of([value for column in columns for value in column.values()])
-
-
-def _join_arrays(parts: Sequence[Any]) -> Arrays:
-    bases = itertools.accumulate((len(part.data) for part in parts), initial=0)
-    return Arrays(
-        np.concatenate([part.data for part in parts]),
-        np.concatenate([part.starts + base for part, base in zip(parts, bases, strict=False)]),
-        np.concatenate([part.shapes for part in parts]),
-    )
