@@ -47,7 +47,7 @@ class DataLoader:
         self.dataset = stream
         self.device = None if device is None else torch.device(device)
         self.pin_memory = bool(torch_options.pop("pin_memory", False))
-        self._workers = Workers(stream._pipeline, torch_options)
+        self._workers = Workers(stream.pipeline, torch_options)
         self.num_workers = self._workers.loader.num_workers
         self._stats, self._meter = Stats(), Meter()
         self._newest: Pass | None = None
@@ -97,7 +97,7 @@ class DataLoader:
         rank, ranks = self.dataset._ranks.get()
         progress, workers = self.dataset._progress, max(1, self.num_workers)
         # Planned before the pass begins: an error keeps a loaded position, and workers inherit the plan.
-        steps = self.dataset._pipeline.steps_left(progress.upcoming().on(ranks, workers), rank)
+        steps = self.dataset.pipeline.steps_left(progress.upcoming().on(ranks, workers), rank)
         self._newest = current = progress.begin(ranks, workers)
         self._move_to(current.start.epoch)
         self._stats, self._meter = Stats(), Meter()
@@ -112,7 +112,7 @@ class DataLoader:
         if self.num_workers:
             source = self._workers.batches(current.start, rank, stats)
         else:
-            source = self.dataset._pipeline.batches(current.start, rank, 0, meter)
+            source = self.dataset.pipeline.batches(current.start, rank, 0, meter)
         with closing(source):
             batches = on_device(source, self.device, self.pin_memory)
             started = time.perf_counter()

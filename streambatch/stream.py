@@ -67,7 +67,7 @@ class BatchStream(IterableDataset[Any]):
         on_error: Literal["raise", "skip"] = "raise",
     ) -> None:
         self._ranks = Ranks(rank, world_size)
-        self._pipeline = prepare(
+        self.pipeline = prepare(
             source,
             batch_size,
             length=length,
@@ -83,7 +83,8 @@ class BatchStream(IterableDataset[Any]):
             lanes=lanes,
             on_error=on_error,
         )
-        self._progress = Progress(self._pipeline.identity)
+        self._pipeline = self.pipeline
+        self._progress = Progress(self.pipeline.identity)
         self._board = Noticeboard(3)
         self._loaded_by = 0
         self._passes_in_worker = 0
@@ -105,7 +106,7 @@ class BatchStream(IterableDataset[Any]):
         rank, ranks = self._ranks.get()
         position = self._progress.latest()
         position = position.on(ranks, position.legs[-1].workers if position.legs else 1)
-        return position.steps - position.legs[-1].steps + self._pipeline.planner.deal(position).steps(rank)
+        return position.steps - position.legs[-1].steps + self.pipeline.planner.deal(position).steps(rank)
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: torchdata takes a state between this call and the first batch.
@@ -130,10 +131,10 @@ class BatchStream(IterableDataset[Any]):
         return self._deliver(self._progress.begin(ranks, worker.num_workers), rank, turn, worker.num_workers)
 
     def _deliver(self, current: Pass, rank: int, worker: int, workers: int) -> Iterator[Any]:
-        left = self._pipeline.steps_left(current.start, rank)
-        batches = self._pipeline.batches(current.start, rank, worker, Meter())
+        left = self.pipeline.steps_left(current.start, rank)
+        batches = self.pipeline.batches(current.start, rank, worker, Meter())
         # Several batches in a row are made in less time than with torch's messages between them.
-        burst = min(self._pipeline.bundle_size(current.start), _BURST) if get_worker_info() else 1
+        burst = min(self.pipeline.bundle_size(current.start), _BURST) if get_worker_info() else 1
         for batch in chain.from_iterable(iter(lambda: list(islice(batches, burst)), [])):
             current.taken += workers
             if workers == 1 and current.taken == left:
@@ -142,7 +143,7 @@ class BatchStream(IterableDataset[Any]):
 
     def _finish(self, current: Pass) -> None:
         """Record the steps of rank 0, which has the most, so that every rank's state is the same."""
-        current.taken, current.finished = self._pipeline.steps_left(current.start, 0), True
+        current.taken, current.finished = self.pipeline.steps_left(current.start, 0), True
 
     def state_dict(self) -> dict[str, Any]:
         """The position in this process, for torchdata's `StatefulDataLoader`. With `sb.DataLoader`, ask the loader."""
@@ -170,13 +171,13 @@ class BatchStream(IterableDataset[Any]):
             )
         if not self._progress.chosen or self.epoch <= start.epoch:
             return
-        if (worker - self._first_worker) % workers < self._pipeline.steps_left(start.on(ranks, workers), rank):
+        if (worker - self._first_worker) % workers < self.pipeline.steps_left(start.on(ranks, workers), rank):
             raise ValueError(
                 f"this state is from within epoch {start.epoch}, but the stream is set to epoch {self.epoch}; "
                 f"call set_epoch({start.epoch}) to finish it, or do not load the state"
             )
         # torchdata goes on with the worker after the one that gave the last batch.
-        steps = self._pipeline.steps_left(Position(start.epoch).on(ranks, workers), rank)
+        steps = self.pipeline.steps_left(Position(start.epoch).on(ranks, workers), rank)
         self._progress.loaded, self._first_worker = None, (self._first_worker + steps) % workers
 
     def _announce(self) -> None:

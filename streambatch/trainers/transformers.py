@@ -120,6 +120,6 @@ class Trainer(transformers.Trainer):
                     "Trainer gathers predictions only from batches of equal size, which a BatchStream does not give "
                     "every rank; for compute_metrics or predict() on several ranks, pass an ordinary dataset"
                 )
-            if not dataloader.dataset._pipeline.planner.rules.even_steps:
+            if not dataloader.dataset.pipeline.planner.rules.even_steps:
                 raise ValueError("Trainer gathers the loss at every step, so its streams need even_steps=True")
         return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **kwargs)

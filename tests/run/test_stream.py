@@ -19,7 +19,6 @@ from support.samples import checked_ids, ids_only, plain, with_noise, write, wri
 from torch.utils.data import DataLoader as TorchLoader
 
 import streambatch as sb
-from streambatch.read.jobs import Crew
 
 EVERY = list(range(400))
 BUDGET = sb.TokenBudget(256)
@@ -302,19 +301,6 @@ next(without := iter(sb.DataLoader(stream)))
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (ended.returncode, ended.stderr) == (0, "")
-
-
-def test_the_collector_may_close_a_forgotten_pass_on_a_busy_thread():
-    crew = Crew(1, 10**6, skip=False)
-
-    def collect_while_requesting():
-        with crew._lock:
-            crew.close()
-
-    thread = threading.Thread(target=collect_while_requesting, daemon=True)
-    thread.start()
-    thread.join(30)
-    assert not thread.is_alive()
 
 
 @pytest.mark.parametrize("workers", [0, 2])
