@@ -34,23 +34,22 @@ class Arena:
         self._copies = [Copy()]
 
     @property
-    def latest(self) -> Copy:
+    def latest_copy(self) -> Copy:
         return self._copies[-1]
 
     def view(self, dtype: np.dtype[np.generic]) -> Array:
         return self._bytes.view(dtype)
 
-    def settle(self) -> None:
-        """Finish all copies."""
+    def finish_copies(self) -> None:
         for copy in self._copies:
             copy.finish()
 
     def append(self, column: Arrays) -> Ints:
-        """Make room for the arrays, and return the element at which each will start once `latest` has finished."""
+        """Make room for the arrays, and return the element at which each will start once `latest_copy` is done."""
         item, source = column.data.itemsize, column.data.view(np.uint8)
         starts, sizes = column.starts * item, column.sizes() * item
         low, high, total, longest = int(starts.min()), int((starts + sizes).max()), int(sizes.sum()), int(sizes.max())
-        if high - low <= total + total // 8:
+        if high - low <= total + total // 8:  # with so little between them, one copy of it all is quickest
             start = self._claim(high - low, longest, partial(np.concatenate, [source[low:high]]))
             return (starts + (start - low)) // item
         if total >= _COPY_SINGLY * len(sizes):
@@ -73,7 +72,7 @@ class Arena:
         """The start of `size` bytes for `fill`. Spare bytes after them let a batch read all rows at its full width."""
         start, self._used = self._used, -(-(self._used + size) // 64) * 64
         if self._used + spare > len(self._bytes):
-            self.settle()
+            self.finish_copies()
             old, self._bytes = self._bytes, _reserve(2 * (self._used + spare))
             self._bytes[:start] = old[:start]
         self._copies = [copy for copy in self._copies if copy.work]

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from streambatch.core.columns import Ints, Table, take
 
 
@@ -33,24 +31,25 @@ class Load:
 
     def divided(self, batches: int) -> Iterator["Load"]:
         """The same batches in loads of so many each, which share this one's memory."""
-        if len(self.spans) <= batches:
-            yield self
-            return
-        edges = [span.start for span in self.spans[::batches]] + [len(self.places)]
-        row_edges = [np.searchsorted(where, edges).tolist() for where, _ in self.tables]
-        for number, start in enumerate(edges[:-1]):
-            mine, tables = slice(start, edges[number + 1]), []
-            for (where, table), cuts in zip(self.tables, row_edges, strict=True):
-                rows = slice(cuts[number], cuts[number + 1])
-                if rows.start < rows.stop:
-                    tables.append((where[rows] - start, take(table, rows)))
-            spans = self.spans[number * batches : (number + 1) * batches]
-            yield Load(
-                self.places[mine],
-                self.pieces[mine],
-                self.repeats[mine],
-                self.sources[mine],
-                self.ids[mine],
-                [slice(span.start - start, span.stop - start) for span in spans],
-                tables,
-            )
+        return (self.part(first, first + batches) for first in range(0, len(self.spans), batches))
+
+    def part(self, first: int, end: int) -> "Load":
+        """The load of the batches from `first` up to `end`."""
+        spans = self.spans[first:end]
+        if len(spans) == len(self.spans):
+            return self
+        start, stop = spans[0].start, spans[-1].stop
+        tables = []
+        for where, table in self.tables:
+            rows = slice(*where.searchsorted((start, stop)).tolist())
+            if rows.start < rows.stop:
+                tables.append((where[rows] - start, take(table, rows)))
+        return Load(
+            self.places[start:stop],
+            self.pieces[start:stop],
+            self.repeats[start:stop],
+            self.sources[start:stop],
+            self.ids[start:stop],
+            [slice(span.start - start, span.stop - start) for span in spans],
+            tables,
+        )

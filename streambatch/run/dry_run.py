@@ -9,11 +9,11 @@ import numpy as np
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import edges_of
 from streambatch.plan import draw
-from streambatch.plan.cut import Batches
 from streambatch.plan.lanes import Feed
-from streambatch.plan.packing import PIECE_SHIFT, PLACE_MASK
 from streambatch.plan.position import Position
 from streambatch.plan.sizes import Pack
+from streambatch.read.load import Load
+from streambatch.read.needs import size_of
 from streambatch.run.pipeline import Pipeline
 
 _SAMPLE = 1_000_000
@@ -86,15 +86,15 @@ def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
     planner, figures, read, most = pipeline.loads, [], 0, 0
     held: list[int] = []
     reached: dict[tuple[int, int], int] = {}
-    for load in planner.loads(feed):
-        figures.append(np.array(list(_measured(pipeline, load.batches))))
+    for load, needs in planner.loads(feed):
+        figures.append(np.array(list(_measured(pipeline, load))))
         while not planner.has_room(held):
             del held[0]
-        held.append(load.size)
+        held.append(size_of(needs))
         most = max(most, sum(held))
-        for source, stock in load.stocks.items():
-            blocks, numbers = pipeline.subsets.parts[source].source.blocks, np.unique(stock.blocks)
-            sizes = blocks.sizes if blocks.stored_sizes is None else blocks.stored_sizes
+        for source, need in needs.items():
+            blocks, numbers = pipeline.subsets.sources[source].blocks, np.unique(need.blocks)
+            sizes = blocks.fetched_sizes
             seekable = blocks.chains[numbers] < 0
             read += int(sizes[numbers[seekable]].sum())
             for number in numbers[~seekable].tolist():  # a chain is read from its start, or from where it was left
@@ -105,20 +105,20 @@ def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
     return np.concatenate(figures, axis=1), read, most
 
 
-def _measured(pipeline: Pipeline, batches: Batches) -> Iterator[Array]:
+def _measured(pipeline: Pipeline, load: Load) -> Iterator[Array]:
     """The batches' records, then for each length field their longest, real and padded lengths."""
-    rules, places = pipeline.planner.rules, np.concatenate(batches)
-    records = np.array([len(batch) for batch in batches])
+    rules, places = pipeline.planner.rules, load.places
+    records = np.array([span.stop - span.start for span in load.spans])
     starts = edges_of(records)[:-1]
     yield records
-    for measure, stored in zip(rules.measures, pipeline.planner.catalog.lengths(places & PLACE_MASK), strict=True):
+    for measure, stored in zip(rules.measures, pipeline.planner.catalog.lengths(places), strict=True):
         lengths = stored.astype(np.float64)
         if isinstance(rules.size, Pack):
-            lengths = np.minimum(lengths - (places >> PIECE_SHIFT) * rules.size.length, rules.size.length)
+            lengths = np.minimum(lengths - load.pieces * rules.size.length, rules.size.length)
         longest, real = np.maximum.reduceat(lengths, starts), np.add.reduceat(lengths, starts)
         yield from (longest, real)
         if isinstance(rules.size, Pack):
-            yield np.full(len(batches), rules.size.rows * rules.size.length)
+            yield np.full(len(records), rules.size.rows * rules.size.length)
         else:
             yield real if measure.concat else records * rules.padded(measure, longest)
 

@@ -1,7 +1,6 @@
 """One consumer's share of a pass: plan, read, assemble."""
 
 import atexit
-import os
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,9 +12,10 @@ from streambatch.core import memory
 from streambatch.core.stats import Meter
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
-from streambatch.read.jobs import Crew
-from streambatch.read.loads import LoadPlanner
-from streambatch.read.prefetch import Prefetcher
+from streambatch.read.ahead import ReadAhead
+from streambatch.read.needs import LoadPlanner
+from streambatch.read.prefetch import delivery
+from streambatch.read.threads import ReadingThreads
 from streambatch.run.assemble import Assembler
 from streambatch.sources.subset import Subsets
 
@@ -55,7 +55,7 @@ class Pipeline:
         count = len(range(worker, self.steps_left(position, rank), workers))
         if not count:
             return
-        crew = self._crew(workers)
+        threads = ReadingThreads(self.loads, workers, self.skip)
         assemble = partial(self.assembler.batches, epoch=position.epoch, meter=meter)
         with ExitStack() as stack:
             atexit.register(stack.close)  # a pass still open at the end would be closed when its modules are gone
@@ -63,16 +63,9 @@ class Pipeline:
             stack.callback(memory.release_spare)
             feeds = []
             for feed in self.planner.deal(position).feeds(rank, workers, step + worker):
-                prefetcher = Prefetcher(self.loads, crew, meter)
-                stack.callback(prefetcher.close)
-                feeds.append(chain.from_iterable(map(assemble, prefetcher.read(feed))))
-            stack.callback(crew.close)
+                reader = ReadAhead(self.loads, threads, meter)
+                stack.callback(reader.close)
+                feeds.append(chain.from_iterable(map(assemble, map(delivery, reader.read(feed)))))
+            stack.callback(threads.close)
             for batches in islice(cycle(feeds), count):
                 yield next(batches)
-
-    def _crew(self, workers: int) -> Crew:
-        """The consumer's own thread reads too, if it has a core for that. Remote reads also wait for the network."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = min(max(cores // workers - 1, 1 if self.loads.is_local else 2), 4)
-        helps = cores // workers > 1 or self.loads.on_demand
-        return Crew(threads, self.planner.rules.buffer_size, self.skip, helps)

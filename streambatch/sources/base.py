@@ -42,6 +42,10 @@ class BlockMap:
         """The id of each block's first record, and then the number of records."""
         return edges_of(self.counts)
 
+    @property
+    def fetched_sizes(self) -> Ints:
+        return self.sizes if self.stored_sizes is None else self.stored_sizes
+
     def holding(self, ids: Ints) -> Ints:
         """The block of each of these records."""
         return np.searchsorted(self.edges, ids, "right") - 1
@@ -85,6 +89,7 @@ class Source(ABC):
         is_remote: Whether reading waits for a network, so that more requests should be under way at once.
         random_access: Whether any record is as quick to reach as any other, as in memory. Such a source is one
             block. It is shuffled fully, and read only when a batch is due, on the thread that makes the batch.
+        runs_user_code: Whether reading calls the user's own code, which may be slow and may draw random numbers.
     """
 
     fields: Mapping[str, Field]
@@ -92,6 +97,7 @@ class Source(ABC):
     fingerprint: str
     is_remote: bool = False
     random_access: bool = False
+    runs_user_code: bool = False
 
     def __len__(self) -> int:
         return self.blocks.edges.item(-1)

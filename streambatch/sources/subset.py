@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array, Ints
-from streambatch.core.ranges import edges_of
+from streambatch.core.ranges import changes, edges_of
 from streambatch.core.schema import Field
 from streambatch.core.shared_array import SharedArray
+from streambatch.plan.draw import stable_order
 from streambatch.plan.packing import PLACE_MASK
 from streambatch.sources.base import Source
 
@@ -80,27 +82,46 @@ class Subset:
 
 
 class Subsets:
-    """A stream's subsets laid end to end. A place is a position in that sequence."""
+    """The members of a mixture, or a stream's one subset, laid end to end. A place is a position in that sequence.
+
+    Members that select from the same source, such as filters of one dataset, are read together.
+    """
 
     def __init__(self, parts: Sequence[Subset]) -> None:
         self.parts = tuple(parts)
         self.edges = edges_of(np.array([len(part) for part in parts]))
+        self.sources = list({id(part.source): part.source for part in parts}.values())
+        self._source_of_part = np.array([self.sources.index(part.source) for part in parts])
+        self.is_remote = any(source.is_remote for source in self.sources)
 
     def lengths(self, name: str, axis: int = 0) -> Array:
-        parts = [part.lengths(name, axis) for part in self.parts]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        columns = [source.lengths(name, axis) for source in self.sources]
+        selected = [part.select(columns[source]) for part, source in zip(self.parts, self._source_of_part, strict=True)]
+        return selected[0] if len(selected) == 1 else np.concatenate(selected)
 
-    def locate(self, places: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-        """For each part that has some of these places: its number, where in `places` they are, and their ids."""
-        places = places & PLACE_MASK
+    def identify(self, places: Ints) -> tuple[Ints, Ints]:
+        """For each place, the number of its subset and its id there."""
         if len(self.parts) == 1:
-            yield 0, np.arange(len(places)), self.parts[0].ids(places)
+            return np.zeros_like(places), self.parts[0].ids(places)
+        numbers, ids = np.searchsorted(self.edges, places, "right") - 1, np.empty_like(places)
+        for number, where in _positions_by_key(numbers):
+            ids[where] = self.parts[number].ids(places[where] - self.edges[number])
+        return numbers, ids
+
+    def by_source(self, numbers: Ints, ids: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+        """Sort what `identify` gave by source: its number in `sources`, its records' positions, and their ids."""
+        if len(self.sources) == 1:
+            yield 0, np.arange(len(ids)), ids
             return
-        numbers = np.searchsorted(self.edges, places, "right") - 1
-        for number in np.unique(numbers).tolist():
-            where = np.flatnonzero(numbers == number)
-            yield number, where, self.parts[number].ids(places[where] - self.edges[number])
+        for source, where in _positions_by_key(self._source_of_part[numbers]):
+            yield source, where, ids[where]
 
     def describe(self, place: int) -> str:
-        number, _, ids = next(self.locate(np.array([place])))
-        return self.parts[number].describe(ids.item())
+        numbers, ids = self.identify(np.array([place & PLACE_MASK]))
+        return self.parts[numbers.item()].describe(ids.item())
+
+
+def _positions_by_key(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    order = stable_order(keys)
+    for start, stop in pairwise(changes(keys[order]).tolist()):
+        yield keys.item(order[start]), order[start:stop]

@@ -12,6 +12,7 @@ class View(Source):
         self.base = base
         self.fields, self.blocks, self.fingerprint = base.fields, base.blocks, base.fingerprint
         self.is_remote, self.random_access = base.is_remote, base.random_access
+        self.runs_user_code = base.runs_user_code
 
     def convert(self, table: Table, ids: Ints) -> Table:
         """Turn the base's columns for these records into this view's. It runs on the reading threads."""

@@ -1,4 +1,4 @@
-"""Holds the records of one load, copied out of their blocks so that headers and others' records take no memory."""
+"""Holds the records of one load, copied out of their blocks so that headers and other records take no memory."""
 
 import threading
 
@@ -16,14 +16,16 @@ from streambatch.core.columns import (
     Scalars,
     Table,
     owned,
+    take,
 )
 from streambatch.read.arena import Arena
 
 
-class Shelf:
+class TableBuilder:
     """A table of `count` rows that threads fill in any order. `expected` is about how many bytes will arrive.
 
-    A `loose` shelf keeps every value as an object of its own, which suits few and large records.
+    The arrays of a field lie in one arena, so that a batch is one gather from it. A `loose` table instead keeps each
+    array apart, which suits few and large records. `lost` marks the rows of damaged records that were skipped.
     """
 
     def __init__(self, count: int, expected: int, loose: bool) -> None:
@@ -34,9 +36,9 @@ class Shelf:
         self._filled = np.zeros(count, bool)
         self._lock = threading.Lock()
 
-    def add(self, rows: Ints, table: Table, borrow: bool = False) -> None:
-        """Put a table's records into increasing `rows`. With `borrow`, they may go on using the table's memory."""
-        if borrow and len(rows) == self.count:
+    def add(self, rows: Ints, table: Table, copy: bool = True) -> None:
+        """Put a table's records into increasing `rows`. Without `copy`, they may go on using the table's memory."""
+        if not copy and len(rows) == self.count:
             self.table = table
             return
         with self._lock:
@@ -45,19 +47,20 @@ class Shelf:
             for name, column in table.items():
                 if name not in self.table:
                     self.table[name] = self._blank(name, column)
-                if not self._add_vectorised(name, rows, column, borrow):
+                if not self._add_vectorised(name, rows, column, copy):
                     values = column.values()
-                    values = values if borrow else [owned(value) for value in values]
+                    values = [owned(value) for value in values] if copy else values
                     self._as_objects(name).items[rows] = Objects.of(values).items
             self._filled[rows] = True
-            copies = [arena.latest for arena in self._arenas.values()]
-        for copy in copies:  # outside the lock, so that threads copy side by side
-            copy.finish()
+            copies = [arena.latest_copy for arena in self._arenas.values()]
+        for pending in copies:  # outside the lock, so that threads copy side by side
+            pending.finish()
 
     def take(self, rows: Ints) -> Table:
-        return {name: column.take(rows) for name, column in self.table.items()}
+        return take(self.table, rows)
 
     def _blank(self, name: str, like: Column) -> Column:
+        """An unfilled column for values like these. A field that earlier rows lack must be able to say `ABSENT`."""
         arrays = like.raw if isinstance(like, Encoded) else like
         if not self._filled.any():
             if isinstance(like, Scalars):
@@ -65,6 +68,7 @@ class Shelf:
             if isinstance(like, Ragged) and self.loose:
                 return Loose([np.empty(0, like.dtype)] * self.count, self._no_shapes(like), like.dtype, like.tensor)
             if isinstance(arrays, Arrays) and not self.loose:
+                # Pages that are never used cost nothing, whereas growing an arena copies it.
                 likely = (int(arrays.sizes().sum()) * arrays.data.itemsize // len(arrays) + 128) * self.count
                 arena = self._arenas[name] = Arena(max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16)))
                 starts = np.zeros(self.count, np.int64)
@@ -75,7 +79,8 @@ class Shelf:
     def _no_shapes(self, like: Ragged) -> Ints:
         return np.zeros((self.count, like.shapes.shape[1]), np.int64)
 
-    def _add_vectorised(self, name: str, rows: Ints, column: Column, borrow: bool) -> bool:
+    def _add_vectorised(self, name: str, rows: Ints, column: Column, copy: bool) -> bool:
+        """Returns false, and adds nothing, if the column is of another kind or dtype than the rows so far."""
         held = self.table[name]
         if isinstance(held, Scalars) and isinstance(column, Scalars) and held.data.dtype == column.data.dtype:
             held.data[rows] = column.data
@@ -88,9 +93,9 @@ class Shelf:
             return False
         if isinstance(held, Loose):
             for row, view in zip(rows.tolist(), column.views(), strict=True):
-                held.arrays[row] = view if borrow else view.copy()
+                held.arrays[row] = view.copy() if copy else view
         else:
-            assert isinstance(column, Arrays)  # only a loose shelf gives loose arrays, and only to another
+            assert isinstance(column, Arrays)  # only a loose table gives loose arrays, and only to another
             held.starts[rows] = self._arenas[name].append(column)
             held.data = self._arenas[name].view(held.dtype)
         held.shapes[rows] = column.shapes
@@ -100,7 +105,7 @@ class Shelf:
         held = self.table[name]
         if not isinstance(held, Objects):
             if name in self._arenas:
-                self._arenas.pop(name).settle()
+                self._arenas.pop(name).finish_copies()
             rows, items = np.flatnonzero(self._filled), np.full(self.count, ABSENT, object)
             items[rows] = Objects.of(held.take(rows).values()).items
             held = self.table[name] = Objects(items)

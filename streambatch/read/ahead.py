@@ -1,0 +1,138 @@
+"""Reads a consumer's records ahead of it, a load at a time."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from streambatch.core.columns import Ints, Table, join_tables
+from streambatch.core.errors import DataError
+from streambatch.core.ranges import changes, edges_of
+from streambatch.core.stats import Meter
+from streambatch.plan.lanes import Feed
+from streambatch.read.load import Load
+from streambatch.read.needs import LoadPlanner, Need, Needs, size_of
+from streambatch.read.table_builder import TableBuilder
+from streambatch.read.threads import Job, ReadingThreads, log_skipped
+from streambatch.sources.base import Reader
+
+_BYTES_AT_ONCE = 2_000_000
+
+
+@dataclass
+class _LoadUnderWay:
+    load: Load
+    needs: Needs
+    tables: dict[int, TableBuilder]
+    jobs: list[Job]
+
+    def take_over(self, previous: "_LoadUnderWay") -> None:
+        """Fill in the records that the previous load has read for this one."""
+        for source in self.tables.keys() & previous.tables.keys():
+            need, table, old = self.needs[source], self.tables[source], previous.tables[source]
+            old_rows = np.searchsorted(previous.needs[source].ids, need.ids[need.inherited])
+            lost = old.lost[old_rows]
+            table.lost[need.inherited[lost]] = True
+            if not lost.all():
+                table.add(need.inherited[~lost], old.take(old_rows[~lost]), copy=not old.loose)
+
+    def finished(self) -> Load:
+        tables = []
+        for source, table in self.tables.items():
+            where, rows = self.needs[source].where, self.needs[source].rows
+            if table.lost.any():
+                where, rows = where[~table.lost[rows]], rows[~table.lost[rows]]
+            if len(rows):
+                tables.append((where, table.take(rows)))
+        return replace(self.load, tables=tables)
+
+
+class ReadAhead:
+    """Hands over one load while it reads the next. Drop a load before asking for another, or three are in memory."""
+
+    def __init__(self, planner: LoadPlanner, threads: ReadingThreads, meter: Meter) -> None:
+        self._planner, self._threads, self._meter = planner, threads, meter
+        self._sources = planner.subsets.sources
+        self._readers = [source.open(meter) for source in self._sources]
+        # Large local records are read quickly, and stay in the memory that they were read into.
+        self._large_and_local = planner.on_demand and not planner.subsets.is_remote
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.close()
+
+    def read(self, feed: Feed) -> Iterator[Load]:
+        loads = self._read_ahead(feed)
+        if not any(source.random_access for source in self._sources):
+            return loads
+        return (self._completed(part) for load in loads for part in load.divided(self._batches_at_once(load)))
+
+    def _read_ahead(self, feed: Feed) -> Iterator[Load]:
+        planned = self._planner.loads(feed)
+        queue: deque[_LoadUnderWay] = deque()
+        while True:
+            while self._planner.has_room([size_of(one.needs) for one in queue]) and (following := next(planned, None)):
+                queue.append(self._start(*following))
+            if not queue:
+                return
+            # While it waits, the consumer takes on jobs of later loads only if those are too quick to hold it up.
+            spare_jobs = [job for one in queue for job in one.jobs if self._large_and_local and job.chain < 0]
+            self._threads.finish(queue[0].jobs, spare_jobs)
+            del spare_jobs
+            yield queue[0].finished()
+            if len(queue) > 1:
+                queue[1].take_over(queue[0])
+            queue.popleft()
+
+    def _start(self, load: Load, needs: Needs) -> _LoadUnderWay:
+        loose = self._planner.on_demand
+        tables = {source: TableBuilder(len(need.ids), need.size, loose) for source, need in needs.items()}
+        jobs = [job for source, need in needs.items() for job in self._jobs(source, need, tables[source])]
+        self._threads.submit(jobs)
+        return _LoadUnderWay(load, needs, tables, jobs)
+
+    def _jobs(self, source: int, need: Need, table: TableBuilder) -> Iterator[Job]:
+        """A job for each chain, and for each few megabytes of other blocks."""
+        blocks, edges = self._sources[source].blocks, changes(need.blocks)
+        numbers, ids = need.blocks[edges[:-1]], need.ids[need.fetched]
+        chains, bytes_before = blocks.chains[numbers], edges_of(blocks.sizes[numbers])
+        total = bytes_before.item(-1)
+        count = -(-total // self._threads.job_size(copies=not self._large_and_local))
+        job_of_block = np.where(chains < 0, bytes_before[:-1] * count // max(1, total), 0)
+        for first, end in pairwise(changes(chains, job_of_block).tolist()):
+            mine = slice(edges[first], edges[end])
+            yield Job(
+                self._readers[source], blocks, numbers[first:end], ids[mine], table, need.fetched[mine], self._meter
+            )
+
+    def _batches_at_once(self, load: Load) -> int:
+        """Small batches are made more quickly together. A user's code runs for one at a time, when that is due."""
+        sources = [source for source in self._sources if source.random_access]
+        if any(source.runs_user_code for source in sources):
+            return 1
+        record_size = max(source.blocks.sizes.sum() // len(source) for source in sources if len(source))
+        return max(1, int(_BYTES_AT_ONCE * len(load.spans) // max(1, record_size * len(load.places))))
+
+    def _completed(self, load: Load) -> Load:
+        """Add the records of sources with random access."""
+        tables = list(load.tables)
+        for source, where, ids in self._planner.subsets.by_source(load.sources, load.ids):
+            if self._sources[source].random_access:
+                tables += self._read_now(self._readers[source], where, ids)
+        return replace(load, tables=tables)
+
+    def _read_now(self, reader: Reader, where: Ints, ids: Ints) -> list[tuple[Ints, Table]]:
+        try:
+            return [(where, reader.read(ids))]
+        except DataError:
+            if not self._threads.skip:
+                raise
+        readable = {}
+        for row in range(len(ids)):
+            try:
+                readable[row] = reader.read(ids[row : row + 1])
+            except DataError as error:
+                log_skipped(1, error)
+        return [(where[list(readable)], join_tables(list(readable.values())))] if readable else []

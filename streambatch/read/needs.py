@@ -1,0 +1,148 @@
+"""Works out which records a consumer holds for each load, and which of them it must fetch. No I/O happens here."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+
+import numpy as np
+
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, changes, edges_of, expand, runs_of
+from streambatch.plan.draw import stable_order
+from streambatch.plan.lanes import Feed, Segment
+from streambatch.plan.packing import PIECE_SHIFT, PLACE_MASK
+from streambatch.read.load import Load
+from streambatch.sources.base import BlockMap
+from streambatch.sources.subset import Subsets
+
+_LOADS_PER_BUFFER = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Need:
+    """What one load needs of one source. Its records are held in a table with a row for each of `ids`.
+
+    Attributes:
+        ids: The records to hold, in increasing order.
+        size: About how many bytes they take.
+        fetched, blocks: The rows that must be read, and the block of each.
+        inherited: The rows whose records the previous load has already.
+        kept: The ids that are held for the sake of later loads.
+        where, rows: The positions in the load of this source's records, and the row of each.
+    """
+
+    ids: Ints
+    size: int
+    fetched: Ints
+    blocks: Ints
+    inherited: Ints
+    kept: Ints
+    where: Ints
+    rows: Ints
+
+
+Needs = dict[int, Need]
+"""A `Need` for each source that is read ahead, by its number in `Subsets.sources`."""
+
+
+def size_of(needs: Needs) -> int:
+    return sum(need.size for need in needs.values())
+
+
+@dataclass(frozen=True)
+class LoadPlanner:
+    """Divides a consumer's batches into loads. Records that a later load needs are kept, so no block is read twice.
+
+    Attributes:
+        on_demand: Whether records are so large that a load is a few batches, rather than all from one buffer.
+        repeats: Whether a record may be needed again after its batch, as in a mixture.
+    """
+
+    subsets: Subsets
+    buffer_size: int
+    on_demand: bool
+    repeats: bool
+
+    def has_room(self, sizes: Sequence[int]) -> bool:
+        """Whether to start another load while loads of these sizes are in memory or on their way."""
+        if len(sizes) < 2 or not self.on_demand:
+            return len(sizes) < 2
+        return len(sizes) < (_LOADS_PER_BUFFER if self.subsets.is_remote else 3) and sum(sizes) < self.buffer_size
+
+    def loads(self, feed: Feed) -> Iterator[tuple[Load, Needs]]:
+        """Each load, still without its tables, and what it takes to fill them."""
+        needs: Needs = {}
+        for segment, following in pairwise(chain(feed, [Segment([])])):
+            items = np.concatenate(segment.batches)
+            places = items & PLACE_MASK
+            spans = [slice(*span) for span in pairwise(accumulate(map(len, segment.batches), initial=0))]
+            whole = Load(places, items >> PIECE_SHIFT, np.zeros_like(places), *self.subsets.identify(places), spans, [])
+            later = np.concatenate([segment.waiting, *following.batches]) & PLACE_MASK
+            for load, upcoming in self._divided(whole, later) if self.on_demand else [(whole, later)]:
+                needs = self._needs(load, upcoming, needs)
+                yield load, needs
+
+    def _divided(self, whole: Load, later: Ints) -> Iterator[tuple[Load, Ints]]:
+        """Loads of a fraction of a buffer, each with the later places that cannot be fetched alone."""
+        places = np.concatenate([whole.places, later])
+        sizes, shares_block = np.zeros(len(places), np.int64), np.zeros(len(places), bool)
+        for source, where, ids in self.subsets.by_source(*self.subsets.identify(places)):
+            blocks = self.subsets.sources[source].blocks
+            numbers = blocks.holding(ids)
+            sizes[where] = blocks.sizes[numbers] // blocks.counts[numbers]
+            shares_block[where] = (blocks.counts[numbers] > 1) | (blocks.chains[numbers] >= 0)
+        bytes_before = edges_of(sizes)[[span.start for span in whole.spans]]
+        for first, end in pairwise(changes(bytes_before // max(1, self.buffer_size // _LOADS_PER_BUFFER)).tolist()):
+            rest = slice(whole.spans[end - 1].stop, None)
+            yield whole.part(first, end), places[rest][shares_block[rest]]
+
+    def _needs(self, load: Load, later: Ints, previous: Needs) -> Needs:
+        subsets, needs = self.subsets, {}
+        due = {source: (where, ids) for source, where, ids in subsets.by_source(load.sources, load.ids)}
+        upcoming = {source: ids for source, _, ids in subsets.by_source(*subsets.identify(later))}
+        for source in sorted(due.keys() | upcoming.keys()):
+            if subsets.sources[source].random_access:
+                continue
+            held = NOTHING
+            if source in previous:  # Looking ahead finds neither repeats nor large records, so any held one may serve.
+                held = previous[source].ids if self.repeats or self.on_demand else previous[source].kept
+            where, ids = due.get(source, (NOTHING, NOTHING))
+            needs[source] = _need(subsets.sources[source].blocks, where, ids, upcoming.get(source, NOTHING), held)
+        return needs
+
+
+def _need(blocks: BlockMap, where: Ints, due: Ints, upcoming: Ints, held: Ints) -> Need:
+    """What it takes to have the ids `due` now and `upcoming` later, when the increasing ids `held` are at hand."""
+    order, upcoming = stable_order(due), np.sort(upcoming)
+    needed = due[order]
+    to_read = runs_of(blocks.edges, np.delete(needed, _occurrences(held, needed)))
+    to_read = to_read[changes(to_read)[:-1]]
+    # An upcoming record costs nothing to keep if its block is read anyway, or if it is held already.
+    free = np.concatenate(
+        [_between(blocks.edges[to_read], blocks.edges[to_read + 1], upcoming), _occurrences(held, upcoming)]
+    )
+    kept = _distinct(upcoming[np.sort(free)])
+    ids = _distinct(np.sort(np.concatenate([needed, kept])) if len(kept) else needed)
+
+    numbers, inherited = runs_of(blocks.edges, ids), _occurrences(held, ids)
+    edges = changes(numbers)
+    size = (np.diff(edges) * blocks.sizes[numbers[edges[:-1]]] // blocks.counts[numbers[edges[:-1]]]).sum()
+    fetched = np.delete(np.arange(len(ids)), inherited)
+    rows = np.empty_like(due)
+    rows[order] = np.arange(len(needed)) if ids is needed else runs_of(ids, needed)
+    return Need(ids, int(size), fetched, numbers[fetched], inherited, kept, where, rows)
+
+
+def _between(starts: Ints, stops: Ints, ascending: Ints) -> Ints:
+    """The positions of the values that lie in any of these ranges."""
+    firsts = ascending.searchsorted(starts)
+    return expand(firsts, ascending.searchsorted(stops) - firsts)
+
+
+def _occurrences(wanted: Ints, ascending: Ints) -> Ints:
+    """The positions of the values that are among `wanted`."""
+    return _between(wanted, wanted + 1, ascending) if len(wanted) else NOTHING
+
+
+def _distinct(ascending: Ints) -> Ints:
+    return ascending[changes(ascending)[:-1]] if (ascending[1:] == ascending[:-1]).any() else ascending
