@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
-import numpy as np
-
-from streambatch.core.arguments import listed, one_of, whole_number
-from streambatch.core.schema import Field
+from streambatch.core.arguments import one_of, whole_number
+from streambatch.core.schema import Field, merge_alike
 from streambatch.records import Records
 
 
@@ -62,37 +60,11 @@ def mix(
 def _common_fields(parts: Sequence[Records]) -> dict[str, Field]:
     common = parts[0].fields
     for number, part in enumerate(parts[1:], 1):
-        if part.fields.keys() != common.keys():
+        try:
+            common = merge_alike(common, part.fields)
+        except ValueError as error:
             raise ValueError(
-                f"source {number} has the fields {listed(part.fields)} but source 0 has {listed(common)}; "
-                "choose the same ones in each with Records(..., fields=[...])"
-            )
-        for name, field in part.fields.items():
-            if _family(field) != _family(common[name]):
-                raise ValueError(
-                    f"{name!r} is {_family(field)} in source {number} but {_family(common[name])} in source 0; "
-                    "store it alike in both, or leave it out with Records(..., fields=[...])"
-                )
-            common[name] = _merged(common[name], field)
+                f"source 0 and source {number} cannot be mixed: {error}; store them alike, choose the same fields in "
+                "each with Records(..., fields=[...]), or give fields the same name with records.rename(...)"
+            ) from None
     return common
-
-
-def _family(field: Field) -> str:
-    """Fields can be mixed if they differ at most in their sizes and in the width of their integers or floats."""
-    if field.dtype is None or field.kind not in ("array", "number"):
-        return field.kind
-    if field.tensor not in (None, field.dtype):
-        return f"{len(field.shape or ())}-d {field.tensor}"
-    kinds = {"i": "integer", "u": "integer", "f": "float"}
-    return f"{len(field.shape or ())}-d {kinds.get(np.dtype(field.dtype).kind, field.dtype)}"
-
-
-def _merged(first: Field, second: Field) -> Field:
-    merged = replace(first, optional=first.optional or second.optional)
-    if first.dtype and second.dtype and first.dtype != second.dtype:
-        merged = replace(merged, dtype=np.result_type(first.dtype, second.dtype).name, tensor=None)
-    if first.shape and second.shape:
-        merged = replace(
-            merged, shape=tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
-        )
-    return merged

@@ -13,11 +13,10 @@ from streambatch.core.errors import DataError
 from streambatch.core.ranges import changes
 from streambatch.core.stats import Meter
 from streambatch.formats import raw_frames
-from streambatch.formats.base import SEEKABLE, Block, Blocks, Cursor, Format, Pieces, Shard
+from streambatch.formats.base import SEEKABLE, Block, Blocks, Cursor, FetchedBlocks, Format, Shard
 from streambatch.storage import BlockCache, Location
 
 _OPEN_CHAINS = 40
-_OPEN_FILES = 32
 _SHARDS_REMEMBERED = 1024
 
 
@@ -53,12 +52,12 @@ class Fetch:
     def table(self) -> Table:
         try:
             with self._reader.meter.timing("fetch"):
-                pieces = self._unframed() or self._stored()
+                fetched = self._unframed() or self._stored()
         finally:
             self.cancel()
             self._sources = {}
         with self._reader.meter.timing("decode"):
-            return self._reader.format.decode(pieces)
+            return self._reader.format.decode(fetched)
 
     def cancel(self) -> None:
         """Drop the requests. Another thread may be inside `table`, which then raises."""
@@ -66,38 +65,38 @@ class Fetch:
             if isinstance(source, Future):
                 source.cancel()
 
-    def _unframed(self) -> Pieces | None:
+    def _unframed(self) -> FetchedBlocks | None:
         """The raw bytes, if all blocks are local frames of raw content. `_stored` reports any damage."""
         reader, blocks = self._reader, self._blocks
         framed = all(shard.compression == "zstd" for shard in self._shards.values())
         if self._sources or reader.cache or not framed or not raw_frames.are_all(blocks):
             return None
-        pieces = Pieces(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
+        fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
         try:
-            if not raw_frames.read_contents(pieces, reader.file):
+            if not raw_frames.read_contents(fetched, reader.file):
                 return None
         except FileNotFoundError:
             return None
         reader.meter.add("bytes_read", int(blocks.size.sum()))
-        return pieces
+        return fetched
 
-    def _stored(self) -> Pieces:
+    def _stored(self) -> FetchedBlocks:
         reader, blocks = self._reader, self._blocks
-        pieces = Pieces(self._shards, blocks, memory.borrow(int(blocks.size.sum())))
-        data, edges, checksums = pieces.data.data, pieces.edges.tolist(), blocks.checksum.tolist()
+        fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.size.sum())))
+        data, edges, checksums = fetched.data.data, fetched.edges.tolist(), blocks.checksum.tolist()
         for first, end, shard, start, _ in self._spans():
             source = self._sources.get(first)
             self._receive(data[edges[first] : edges[end]], source, shard, start)
             if isinstance(source, bytes):  # the cache has checked it
                 continue
             reader.meter.add("bytes_read", edges[end] - edges[first])
-            for piece in range(first, end):
-                part = data[edges[piece] : edges[piece + 1]]
-                if checksum(part) != checksums[piece]:
-                    _read_again(self._shards[shard].location, blocks[piece], part)
+            for block in range(first, end):
+                part = data[edges[block] : edges[block + 1]]
+                if checksum(part) != checksums[block]:
+                    _read_again(self._shards[shard].location, blocks[block], part)
                 if reader.cache:
-                    reader.cache.put(checksums[piece], part)
-        return pieces
+                    reader.cache.put(checksums[block], part)
+        return fetched
 
     def _receive(self, out: memoryview, source: bytes | Future[bytes] | None, shard: int, start: int) -> None:
         try:
@@ -144,7 +143,7 @@ class BlockReader:
     ) -> None:
         self.format, self.blocks, self.cache, self.meter = format, blocks, cache, meter or Meter()
         self.shard = shard = lru_cache(_SHARDS_REMEMBERED)(shards.__getitem__)
-        self.file = lru_cache(_OPEN_FILES)(lambda number: shard(number).location.local_file())
+        self.file = lru_cache(_SHARDS_REMEMBERED)(lambda number: shard(number).location.local_file())
         self._idle: dict[tuple[int, int], _Chain] = {}
         self._failures: dict[tuple[int, int], tuple[int, int, Exception]] = {}
 

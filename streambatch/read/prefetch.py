@@ -1,7 +1,8 @@
 """The form in which `run.assemble` takes a load."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,15 @@ class Portion(NamedTuple):
     table: Table
 
 
-class Delivery(NamedTuple):
+@dataclass
+class Delivery:
     places: Ints
     spans: list[slice]
     portions: list[Portion]
     load: Load
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.places, self.spans, self.portions))
 
     def singly(self) -> Iterator["Delivery"]:
         return map(delivery, self.load.each_batch())
