@@ -191,6 +191,11 @@ class Format(ABC):
         return {}
 
     @classmethod
+    def stands_alone(cls, shard: Shard) -> bool:
+        """Whether what a scan found of this shard holds in any dataset, which is not so after a `second_scan`."""
+        return True
+
+    @classmethod
     def delivered(cls, fields: Mapping[str, Field]) -> Mapping[str, Field]:
         """The fields that records have, given those that the index has stored."""
         return fields
