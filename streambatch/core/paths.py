@@ -38,7 +38,7 @@ def flatten(record: Any, known: Paths | None = None) -> tuple[dict[str, Any], di
 
     def add(path: FieldPath, value: Any) -> None:
         parts = _parts(value)
-        if parts and (path in parents or _holds_arrays(value, len(path))):
+        if parts and (path in parents or _holds_arrays(value, path[0], len(path))):
             for key, part in parts:
                 add((*path, key), part)
             return
@@ -57,7 +57,7 @@ def flatten(record: Any, known: Paths | None = None) -> tuple[dict[str, Any], di
                 flat[key] = value
             else:
                 add((key,), value)
-    elif isinstance(record, tuple) or (isinstance(record, list) and _holds_arrays(tuple(record), 0)):
+    elif isinstance(record, tuple) or (isinstance(record, list) and _holds_arrays(tuple(record), 0, 0)):
         for position, value in enumerate(record):
             add((position,), value)
     else:
@@ -106,11 +106,11 @@ def _parts(value: Any) -> Iterable[tuple[str | int, Any]]:
     return list(value.items()) if isinstance(value, Mapping) and all(isinstance(key, str) for key in value) else []
 
 
-def _holds_arrays(value: Any, depth: int) -> bool:
+def _holds_arrays(value: Any, field: str | int, depth: int) -> bool:
     if depth > MAX_NESTING:
-        raise ValueError(f"a record is nested more than {MAX_NESTING} deep, or contains itself; flatten it")
+        raise ValueError(f"field {field!r} is nested more than {MAX_NESTING} deep, or contains itself; flatten it")
     inner = (part for _, part in _parts(value) if type(part) not in _PLAIN)
-    return any(is_array(part) or _holds_arrays(part, depth + 1) for part in inner)
+    return any(is_array(part) or _holds_arrays(part, field, depth + 1) for part in inner)
 
 
 def fields_of(records: Iterable[Any]) -> dict[str, Field]:

@@ -24,6 +24,7 @@ class Field:
     `dtype` is a numpy name such as "int32" (arrays and numbers). In `shape`, `None` is an axis that varies.
     `tensor` is the torch dtype of arrays that were written as tensors. `optional` means absent or null somewhere.
     `path` has the keys that lead to a field inside a nested record, such as `("obs", "image")` for "obs.image".
+    `codec` says that the values are the bytes of files, and of what type: an extension, or a kind such as "image/*".
     """
 
     kind: Literal["array", "number", "text", "bytes", "json", "other"]
@@ -32,6 +33,7 @@ class Field:
     tensor: str | None = None
     optional: bool = False
     path: FieldPath | None = None
+    codec: str | None = None
 
 
 NULL = Field("json", "null", optional=True)
@@ -63,7 +65,7 @@ def agree(a: Field, b: Field) -> Field | None:
         if one.dtype == "empty" and (other.kind == "json" or other.shape):
             shape = other.shape and (0 if other.shape[0] == 0 else None, *other.shape[1:])
             return replace(other, shape=shape, optional=optional, path=path)
-    if (a.kind, a.tensor, len(a.shape or ())) != (b.kind, b.tensor, len(b.shape or ())):
+    if (a.kind, a.tensor, a.codec, len(a.shape or ())) != (b.kind, b.tensor, b.codec, len(b.shape or ())):
         return None
     dtype, pair = a.dtype, (a.dtype or "", b.dtype or "")
     if a.dtype != b.dtype and not (dtype := _WIDER.get(pair) or _WIDER.get((pair[1], pair[0]))):
@@ -74,10 +76,14 @@ def agree(a: Field, b: Field) -> Field | None:
 
 def merge(a: Field, b: Field) -> Field:
     """Like `agree`, but always with an answer: a wider dtype, else "json" if both are JSON values, else "other"."""
-    if merged := agree(a, b) or _widened(a, b):
+    if merged := agree(a, b):
+        return merged
+    if a.codec != b.codec:
+        return merge(replace(a, codec="*/*"), replace(b, codec="*/*"))
+    if merged := _widened(a, b):
         return merged
     plain = all(field.kind not in ("bytes", "other") and not field.tensor for field in (a, b))
-    return Field("json" if plain else "other", optional=a.optional or b.optional, path=a.path)
+    return Field("json" if plain else "other", optional=a.optional or b.optional, path=a.path, codec=a.codec)
 
 
 def _widened(a: Field, b: Field) -> Field | None:
@@ -139,7 +145,9 @@ def merge_alike(a: Mapping[str, Field], b: Mapping[str, Field], *, stored: bool 
 
 
 def _batched_together(a: Field, b: Field) -> Field | None:
-    """A batch does not tell tensors from arrays, or numbers from arrays without axes."""
+    """A batch does not tell tensors from arrays, numbers from arrays without axes, or one codec from another."""
+    if a.codec != b.codec:
+        a, b = replace(a, codec=None), replace(b, codec=None)
     a, b = (replace(field, tensor=None) if field.tensor == field.dtype else field for field in (a, b))
     if {(a.kind, a.shape), (b.kind, b.shape)} == {("number", None), ("array", ())}:
         b = replace(b, kind=a.kind, shape=a.shape)
@@ -153,7 +161,7 @@ def merge_schemas(a: Mapping[str, Field], b: Mapping[str, Field]) -> dict[str, F
 def describe(field: Field) -> str:
     """A field in a few words, such as "int32 array [*, 80]"."""
     field = settle(field)
-    words = field.dtype or field.kind
+    words = field.dtype or (f"{field.kind} ({field.codec})" if field.codec else field.kind)
     if field.kind == "array":
         axes = ", ".join("*" if size is None else str(size) for size in field.shape or ())
         words = f"{field.tensor} tensor [{axes}]" if field.tensor else f"{field.dtype} array [{axes}]"

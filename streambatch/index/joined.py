@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
+from streambatch import formats
 from streambatch.core import schema
 from streambatch.core.columns import Array
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.formats.base import Block, Blocks
-from streambatch.index.manifest import OWN_FORMAT
 from streambatch.index.model import Index
 from streambatch.index.stored import StoredIndex
 
@@ -53,14 +53,14 @@ def _fields(parts: Sequence[StoredIndex]) -> dict[str, Field]:
     for part in parts[1:]:
         if part.format != first.format:
             raise _unlike(first, part, f"their formats are {first.format!r} and {part.format!r}")
-        if part.format != OWN_FORMAT:
+        if not formats.is_own(part.format):
             fields = schema.MergedFields([fields, part.provisional_fields()]).fields()
             continue
         try:
             fields = schema.merge_alike(fields, part.provisional_fields(), stored=True)
         except ValueError as error:
             raise _unlike(first, part, str(error)) from None
-    return {name: schema.settle(field) for name, field in fields.items()}
+    return dict(formats.class_of(first.format).delivered({name: schema.settle(one) for name, one in fields.items()}))
 
 
 def _unlike(one: StoredIndex, other: StoredIndex, difference: str) -> DataError:

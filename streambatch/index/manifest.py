@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 import numpy as np
 
+from streambatch import formats
 from streambatch.core.checksum import checksum
 from streambatch.core.errors import DataError
 from streambatch.core.paths import name_of
@@ -18,7 +19,7 @@ from streambatch.storage import Location
 
 VERSION = 1
 MANIFEST = "streambatch.json"
-OWN_FORMAT = "streambatch"
+OWN_FORMAT = formats.OWN
 MAX_RECORDS = 10**11
 
 _MAX_MANIFEST = 32 << 20
@@ -27,6 +28,7 @@ _OWN_FILE = re.compile(
     rf"streambatch\.json|{_INDEX_FILE}|streambatch-part-[\w.-]+\.json|\.streambatch-[0-9a-f]{{16}}\.tmp"
     r"|streambatch-([\w.-]+-)?[0-9a-f]{12}-\d{5,}\.tar(\.zst)?"
 )
+_ALWAYS = ("kind", "dtype", "shape", "tensor", "optional")
 _KINDS = get_args(get_type_hints(Field)["kind"])
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64|128)|complex(64|128|256)")
 _COLUMN_DTYPE = re.compile(r"\|(b1|[ui]1|S[1-9]\d?)|<([ui][248]|f8)")
@@ -103,7 +105,7 @@ def _parse(body: dict[str, Any]) -> Manifest:
     records = typed(body["records"], int)
     require(0 <= records <= MAX_RECORDS, f"it claims {records} records")
     require(re.fullmatch(_INDEX_FILE, body["index"]["name"]), f"it names the index {body['index']['name']!r}")
-    require(body["format"] in (OWN_FORMAT, "webdataset", "jsonl", "text", "parquet"), f"format {body['format']!r}")
+    formats.entry(typed(body["format"], str))
     index = _section(body["index"], 2**62)
     columns: dict[Measure, tuple[np.dtype[Any], Section] | None] = {}
     for entry in body["columns"]:
@@ -142,11 +144,16 @@ def _section(entry: dict[str, Any], end: int) -> Section:
 
 
 def fields_to_json(fields: Mapping[str, Field]) -> list[dict[str, Any]]:
-    """Fingerprints are made of this, so a field without a path has no key for it."""
+    """Most fields have no path or codec, and then no key for it."""
     return [
-        {"name": name} | {key: value for key, value in vars(field).items() if value is not None or key != "path"}
+        {"name": name} | {key: value for key, value in vars(field).items() if value is not None or key in _ALWAYS}
         for name, field in fields.items()
     ]
+
+
+def records_identity(format: str, fields: Mapping[str, Field]) -> bytes:
+    """The start of a fingerprint. A codec changes no stored value, so finding one out must not outdate a state."""
+    return json.dumps([format, fields_to_json({name: replace(f, codec=None) for name, f in fields.items()})]).encode()
 
 
 def fields_from_json(entries: list[dict[str, Any]]) -> dict[str, Field]:
@@ -159,7 +166,8 @@ def fields_from_json(entries: list[dict[str, Any]]) -> dict[str, Field]:
         axes = None if shape is None else tuple(shape)
         name, path = typed(entry["name"], str), tuple(typed(entry["path"], list)) if "path" in entry else None
         require(path is None or (name_of(path) == name and set(map(type, path)) <= {str, int}), f"the path {path!r}")
-        fields[name] = Field(kind, dtype, axes, tensor, typed(entry["optional"], bool), path)
+        codec = typed(entry["codec"], str) if "codec" in entry else None
+        fields[name] = Field(kind, dtype, axes, tensor, typed(entry["optional"], bool), path, codec)
     return fields
 
 

@@ -10,6 +10,7 @@ from streambatch.core import schema
 from streambatch.core.columns import ABSENT, KEY, WHOLE, Array, Arrays, Coded, Column, Scalars, Table, to_records
 from streambatch.core.schema import Field
 from streambatch.core.values import array_field, classify, int_dtype
+from streambatch.formats import codecs
 from streambatch.index.merge import NO_TEXT, Columns, Keys, Measure, Merger, Path, check_field_count
 
 SHORT_TEXT = 64
@@ -40,7 +41,7 @@ class Measurer:
             (nodes.get(name) or self._node(name)).add(row, value)
         self._next_row()
 
-    def add_drafted(self, values: Iterable[tuple[str, Any, Field]]) -> None:
+    def add_classified(self, values: Iterable[tuple[str, Any, Field]]) -> None:
         """Add a record whose kinds the caller has decided, as `(name, value, draft)` for each field."""
         nodes, row = self._nodes, self._rows
         for name, value, draft in values:
@@ -110,6 +111,8 @@ class _Node:
     def add(self, row: int, value: Any, decided: Field | None = None) -> None:
         found = self._measure(row, value)
         draft = decided or found
+        if draft.codec:
+            self._measure_object(row, codecs.headers(draft.codec, value))
         if draft is not self._last:
             self._draft, self._last = schema.merge(self._draft or draft, draft), draft
         self._seen += 1

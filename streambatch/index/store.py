@@ -22,17 +22,19 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from streambatch import formats
 from streambatch.core.columns import Array, Ints
+from streambatch.core.errors import DataError
 from streambatch.core.schema import Field, settle
 from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Blocks, Shard
 from streambatch.index.manifest import (
     MANIFEST,
-    OWN_FORMAT,
     Manifest,
     Section,
     fields_from_json,
     fields_to_json,
     read_manifest,
+    records_identity,
     reporting_damage,
     require,
     typed,
@@ -94,7 +96,7 @@ class IndexBuilder:
         fields = {name: settle(draft) for name, draft in merger.fields.items()}
         blocks = np.ascontiguousarray(np.concatenate(self._blocks, axis=1))
         table = json.dumps({**self._table, "schemas": [fields_to_json(dict(pairs)) for pairs in self._schemas]})
-        fingerprint = xxhash.xxh3_128(json.dumps([self._format, fields_to_json(fields)]).encode())
+        fingerprint = xxhash.xxh3_128(records_identity(self._format, fields))
         fingerprint.update(blocks.tobytes())
         with tempfile.SpooledTemporaryFile(1 << 20) as spool:
             shards_at = _append(spool, [np.frombuffer(table.encode(), np.uint8)])
@@ -149,7 +151,12 @@ def save(
 def load(folder: Location, name: str = MANIFEST) -> StoredIndex:
     """Open an index in two requests. Raises `FileNotFoundError` only if there is no manifest."""
     manifest = read_manifest(folder / name)
-    shards, blocks = read_sections(folder / manifest.index_name, manifest.shards, manifest.blocks)
+    try:
+        shards, blocks = read_sections(folder / manifest.index_name, manifest.shards, manifest.blocks)
+    except DataError:
+        if read_manifest(folder / name).index_name == manifest.index_name:
+            raise
+        return load(folder, name)  # A commit has replaced the index between the two requests.
     return _open(folder, manifest, shards.tobytes(), blocks.copy())  # the copy is aligned
 
 
@@ -195,7 +202,8 @@ def _open(folder: Location, manifest: Manifest, table: bytes, rows: Array) -> St
         arrays = dict(zip(_BLOCK_ROWS, rows.view("<i8").reshape(len(_BLOCK_ROWS), -1), strict=True))
         blocks = Blocks(**arrays | {"checksum": arrays["checksum"].view("<u8")})
         _check_blocks(blocks, np.array(shards.sizes, np.int64), manifest)
-    return StoredIndex(manifest.format, manifest.fields, shards, blocks, manifest.fingerprint, file, manifest)
+    fields = formats.class_of(manifest.format).delivered(manifest.fields)
+    return StoredIndex(manifest.format, fields, shards, blocks, manifest.fingerprint, file, manifest)
 
 
 def _shard_table(folder: Location, table: dict[str, Any], format: str) -> ShardTable:
@@ -205,7 +213,7 @@ def _shard_table(folder: Location, table: dict[str, Any], format: str) -> ShardT
     require(set(compressions) <= {None, "gzip", "zstd"}, "a shard has an unknown compression")
     for name in names:
         if not _RELATIVE.fullmatch(name):
-            require(is_absolute(name) and format != OWN_FORMAT, f"the shard {name!r} lies outside the dataset")
+            require(is_absolute(name) and not formats.is_own(format), f"the shard {name!r} lies outside the dataset")
     schemas = [fields_from_json(entries) for entries in table["schemas"]]
     notes = [base64.b64decode(text) if text else b"" for text in encoded]
     return ShardTable(folder, names, sizes, compressions, stamps, notes, [schemas[number] for number in numbers])
@@ -218,10 +226,9 @@ def _check_blocks(blocks: Blocks, shard_sizes: Ints, manifest: Manifest) -> None
     require(within(blocks.shard, 0, len(shard_sizes) - 1), "a block has no shard")
     require((np.diff(blocks.shard) >= 0).all(), "its blocks are out of order")
     require(within(blocks.raw_size, 0, MAX_BLOCK), f"a block claims more than {MAX_BLOCK} bytes")
-    most = MAX_BLOCK if manifest.format == "parquet" else blocks.raw_size  # only Parquet has records of no bytes
-    require(within(blocks.records, 1, most), "a block claims more records than it can hold, or none")
+    require(within(blocks.records, 1, blocks.raw_size), "a block claims more records than it can hold, or none")
     require(int(blocks.records.sum()) == manifest.records, f"its blocks do not hold {manifest.records} records")
-    require(within(blocks.chain, SEEKABLE, SEEKABLE if manifest.format == OWN_FORMAT else 2**40), "a block's chain")
+    require(within(blocks.chain, SEEKABLE, SEEKABLE if formats.is_own(manifest.format) else 2**40), "a block's chain")
     sizes, seekable = shard_sizes[blocks.shard], blocks.chain == SEEKABLE
     require(within(blocks.size, 0, MAX_BLOCK * 2), "a block claims an impossible size")
     require(within(blocks.offset[seekable], 0, (sizes - blocks.size)[seekable]), "a block lies outside its shard")

@@ -116,7 +116,14 @@ class StoredIndex(Index):
         """Fetch one column as it is stored."""
         stored = self.manifest.columns[measure]
         assert stored is not None
-        data = read_sections(self.file, stored[1])[0].view(stored[0])
+        try:
+            data = read_sections(self.file, stored[1])[0].view(stored[0])
+        except DataError:
+            from streambatch.index.appended import column_after_append  # It imports this module.
+
+            if (later := column_after_append(self, measure)) is None:
+                raise
+            return later
         return data if len(data) == self.manifest.records else data.repeat(self.manifest.records)
 
     def _find(self, name: str, of: int | str) -> Measure | None:

@@ -4,12 +4,14 @@ import re
 import struct
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from streambatch.core import schema
 from streambatch.core.arguments import listed
 from streambatch.core.columns import KEY, WHOLE
-from streambatch.core.schema import Field
+from streambatch.core.paths import flatten, paths_of
+from streambatch.core.schema import Field, FieldPath
 from streambatch.formats.base import MAX_BLOCK
 from streambatch.index.merge import check_field_count
 from streambatch.writer.values import encode, utf8
@@ -17,7 +19,8 @@ from streambatch.writer.values import encode, utf8
 MAX_NAME = 1024
 """The most bytes in a key or in a field's name."""
 
-Drafted = list[tuple[str, Any, Field]]
+Classified = list[tuple[str, Any, Field]]
+"""A record as the name, value and provisional field of each member."""
 
 _PADDING = [bytes(-size % 512) for size in range(512)]
 _OWNER, _TIME, _USTAR = b"0000444\0" + b"0000000\0" * 2, b"00000000000\0", bytes(100) + b"ustar\x0000"
@@ -30,60 +33,75 @@ class RecordEncoder:
     """Holds what the records so far have in common. A record that is refused changes nothing."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
-        self._fields = {name: _unshaped(draft) for name, draft in fields.items()}
+        self._fields = {name: _unshaped(field) for name, field in fields.items()}
+        self.payloads: list[bytes] = []
+        """The encoded values of the latest record."""
+        self._paths = paths_of(fields)
         self._last: dict[str, Field] = {}
         self._suffixes = {name: f".{name}.".encode() for name in fields}
 
-    def encode(self, key: bytes, record: Mapping[str, Any]) -> tuple[bytes, Drafted]:
+    def encode(self, key: bytes, record: Mapping[str, Any]) -> tuple[bytes, Classified]:
         """The record's bytes in a tar, and its values for the `Measurer`."""
         fields, suffixes = self._fields, self._suffixes
+        record, paths = flatten(record, self._paths)
         if not fields:
             suffixes = _suffixes(record)
             fields = dict.fromkeys(suffixes, schema.NULL)
         elif len(record) - (KEY in record) != len(fields):
             raise _other_fields(record, fields)
+        elif paths != self._paths and record.keys() >= fields.keys():
+            moved = [name for name in fields if paths.get(name) != self._paths.get(name)]
+            raise ValueError(f"it does not nest {listed(moved)} as earlier records do; give all records one structure")
         parts: list[bytes] = []
-        drafted: Drafted = []
+        classified: Classified = []
         changes = {}
         for name, earlier in fields.items():
             if name not in record:
                 raise _other_fields(record, fields)
             try:
-                extension, payload, value, draft = encode(record[name], earlier)
-                if draft is not self._last.get(name):
-                    changes[name] = draft, _agreed(earlier, draft)
+                extension, payload, value, field = encode(record[name], earlier)
+                if name in paths:
+                    field = _with_path(field, paths[name])
+                if field is not self._last.get(name):
+                    changes[name] = field, _agreed(earlier, field)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"field {name!r} {error}") from None
             size = len(payload)
             parts += _header(key + suffixes[name] + extension, size), payload, _PADDING[size & 511]
-            drafted.append((name, value, draft))
+            classified.append((name, value, field))
         data = b"".join(parts)
         if len(data) > MAX_BLOCK:
             raise ValueError(f"it has {len(data):,} bytes, above the limit of {MAX_BLOCK:,}; split it into several")
         for name, change in changes.items():
-            self._suffixes = suffixes
+            self._suffixes, self._paths = suffixes, paths
             self._last[name], self._fields[name] = change
-        return data, drafted
+        self.payloads = parts[1::3]
+        return data, classified
 
 
-def _unshaped(draft: Field) -> Field:
-    shape = draft.shape if draft.dtype == "empty" else draft.shape and (None,) * len(draft.shape)
-    return replace(draft, shape=shape)
+@lru_cache(8192)
+def _with_path(field: Field, path: FieldPath) -> Field:
+    return replace(field, path=path)
 
 
-def _agreed(earlier: Field, draft: Field) -> Field:
-    if agreed := schema.agree(earlier, draft):
+def _unshaped(field: Field) -> Field:
+    shape = field.shape if field.dtype == "empty" else field.shape and (None,) * len(field.shape)
+    return replace(field, shape=shape)
+
+
+def _agreed(earlier: Field, field: Field) -> Field:
+    if agreed := schema.agree(earlier, field):
         return agreed
-    raise ValueError(disagreement(earlier, draft))
+    raise ValueError(disagreement(earlier, field))
 
 
-def disagreement(earlier: Field, draft: Field) -> str:
-    """Say why two drafts cannot share a field, and what to do."""
-    found, expected = (schema.describe(replace(_unshaped(one), optional=False)) for one in (draft, earlier))
+def disagreement(earlier: Field, field: Field) -> str:
+    """Say why two fields cannot share a field, and what to do."""
+    found, expected = (schema.describe(replace(_unshaped(one), optional=False)) for one in (field, earlier))
     remedy = "convert it, since a field has one kind, dtype and number of dimensions"
-    if {earlier.dtype, draft.dtype} == {"bigint", "float64"}:
+    if {earlier.dtype, field.dtype} == {"bigint", "float64"}:
         remedy = "a float cannot hold an int above 2**53 exactly, so write only ints or only floats"
-    elif {earlier.kind, draft.kind} == {"json", "array"}:
+    elif {earlier.kind, field.kind} == {"json", "array"}:
         remedy = 'only rectangular lists of numbers become arrays, so to store any list write {"items": the_list}'
     return f"is {found}, but earlier records have {expected}; {remedy}"
 

@@ -16,7 +16,7 @@ from streambatch.formats.base import LARGE_RECORD, Block, Shard
 from streambatch.index.measure import Measurer
 from streambatch.index.store import ShardIndex
 from streambatch.storage import Location
-from streambatch.writer.members import Drafted
+from streambatch.writer.members import Classified
 
 _PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_DFAST, window_log=19, hash_log=14, chain_log=6, search_log=1, min_match=7
@@ -44,11 +44,11 @@ class ShardFile:
         self._file = self._stack.enter_context(location.create())
         self._thread = ThreadPoolExecutor(1, "streambatch-writer")
 
-    def add(self, record: bytes, drafted: Drafted) -> None:
+    def add(self, record: bytes, classified: Classified) -> None:
         size = len(record)
         if size >= LARGE_RECORD or self._held + size > self._block_size:
             self._end_block()
-        self._measurer.add_drafted(drafted)
+        self._measurer.add_classified(classified)
         self._records.append(record)
         self._held += size
         self.raw_size += size

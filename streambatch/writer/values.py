@@ -26,10 +26,25 @@ class AsJson:
     value: Any
 
 
+@dataclass(slots=True)
+class AsFile:
+    """The bytes of a file, such as an image, to store as they are and decode when they are read."""
+
+    data: bytes
+    codec: str
+
+
+@lru_cache(256)
+def _file_field(codec: str) -> Field:
+    return Field("bytes", codec=codec)
+
+
 def encode(value: Any, earlier: Field) -> Member:
     """Encode a value for a field whose values so far have had the provisional field `earlier`."""
     if isinstance(value, AsJson):
         return _json(value.value)
+    if isinstance(value, AsFile):
+        return b"bin", value.data, value.data, _file_field(value.codec)
     if earlier.kind == "json" and earlier.dtype is None and isinstance(value, str | int | float | list | tuple):
         return _json(value)
     field, plain = classify(value)
@@ -135,7 +150,7 @@ def _check_json(value: Any, depth: int) -> None:
         if value is not None and not isinstance(value, str | int | float):
             raise TypeError(
                 f"holds a {type(value).__name__} inside a list or dict, where only JSON values can go; "
-                "give it a field of its own, stack a list of arrays into one, or convert it with .tolist()"
+                "give it a key of its own outside any list, stack a list of arrays into one, or convert it with .tolist()"
             )
         return
     if depth == MAX_NESTING:

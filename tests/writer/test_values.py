@@ -122,7 +122,7 @@ LOOP["self"] = LOOP
         ([1], ["a"], "rectangular"),
         ("a", "\ud800", "surrogate"),
         ({}, {1: 2}, "keys are text"),
-        ({}, {"a": np.zeros(2)}, "ndarray inside"),
+        ({}, {"a": [np.zeros(2)]}, "ndarray inside"),
         ({}, LOOP, "contains itself"),
         (None, np.array([{}]), "dtype object"),
         (None, np.array(["a"]), "dtype <U1"),
