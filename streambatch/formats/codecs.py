@@ -1,102 +1,114 @@
-"""Decoding the members of other people's tars by their last extension, as webdataset does.
+"""Files inside records, such as the members of a tar: their default decoders, and the measures in their headers.
 
-| extension | value |
+A *codec* says what kind of file a field holds. It is an extension, perhaps followed by ".gz". Where the files' names
+are not known it is "image/*", "audio/*" or "video/*", or "*/*" for whichever of these the content is.
+
+| codec | value |
 |---|---|
 | txt text transcript | str (UTF-8, without a byte order mark) |
 | cls cls2 index inx id | int |
 | json jsn, mp msg, cbor | what JSON, MessagePack or CBOR holds |
 | npy, npz, ten tb | an array, a dict of arrays, a list of arrays |
-| jpg png webp ... | a uint8 array [height, width, 3] in RGB |
-| wav flac mp3 ogg opus ... | `Audio`: float32 [frames], or [frames, channels], with `.sample_rate` |
+| jpg png webp ... | an array [height, width, 3] in RGB |
+| wav flac mp3 ogg opus ... | an array [frames], or [frames, channels], with `.sample_rate` |
 | pkl pickle pyd pth | bytes, unless the field is named in `unpickle` |
-| gz | whatever the extension before it gives |
 | any other | bytes |
-
-For the index: `kind(field)` and `is_audio(field)` go by the name alone, and `audio_header(field, data)` reads no
-samples. Every `Encoded` column and `Coded` value of a foreign tar decodes with a `Decoder` or with `bytes`.
 """
 
 import gzip
 import io
 import json
 import math
+import re
+import warnings
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any, Literal, NamedTuple, TypeVar
+from importlib.util import find_spec
+from typing import IO, Any, Literal
 
 import numpy as np
 
 from streambatch.core.arguments import import_extra
-from streambatch.core.columns import Array
+from streambatch.core.columns import Array, Coded, Column, Objects
 from streambatch.core.errors import DataError
-from streambatch.formats import media
-from streambatch.formats.tar_columns import read_npy
-
-T = TypeVar("T")
+from streambatch.formats.tar_columns import npy_header, read_npy
+from streambatch.media import audio, images, video
+from streambatch.storage import is_storage_failure
 
 MAX_INFLATED = 1 << 30
-"""The most bytes that a gz or npz member may inflate to."""
+"""The most bytes that a gz or npz file may inflate to."""
+
+ANY_MEDIA = "*/*"
 
 _TEXT = ("txt", "text", "transcript")
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
 _JSON = ("json", "jsn")
 _PICKLES = ("pkl", "pickle", "pyd", "pth")
 _TEN_MAGIC = b"~TenBin~"
-
-
-class AudioHeader(NamedTuple):
-    frames: int
-    sample_rate: int
-    channels: int
-
-    @property
-    def duration(self) -> float:
-        """In seconds."""
-        return self.frames / self.sample_rate
+_MEDIA = {"image": images, "audio": audio, "video": video}
+_MEDIA_KINDS = {codec: kind for kind, module in _MEDIA.items() for codec in (*module.EXTENSIONS, f"{kind}/*")}
 
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
-    """Decodes the members of one field. Raises `DataError`, or `ImportError` for a missing extra."""
+    """Decodes the files of one field with `read`, which gets them inflated if `gzipped`.
+
+    Raises `DataError`, or `ImportError` for a missing extra.
+    """
 
     field: str
-    unpickle: bool = False
+    read: Callable[[bytes], Any]
+    gzipped: bool = False
 
     def __call__(self, data: bytes) -> Any:
-        ending = extension(self.field)
-        if ending in _PICKLES:
-            return _blamed_on(self.field, partial(_by_webdataset, ending), data) if self.unpickle else data
-        return _blamed_on(self.field, _DECODERS.get(ending, bytes), data)
+        try:
+            return self.read(_inflated(data) if self.gzipped else data)
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # Each library has its own errors for bad input, and most leak others.
+            raise DataError(
+                f"the field {self.field!r} cannot be decoded ({_cause(error)}); repair the file, leave the field out "
+                f"with fields=, or give it another decoder, as in decode={{{self.field!r}: False}} for its bytes"
+            ) from error
 
 
-def decoder(field: str, unpickle: bool = False) -> Callable[[bytes], Any]:
-    """The field's `Decoder`, or `bytes` if its members stay exactly as they are stored."""
-    untouched = not unpickle if extension(field) in _PICKLES else kind(field) == "bytes" and not is_gzipped(field)
-    return bytes if untouched else Decoder(field, unpickle)
+def codec_of(name: str) -> str:
+    """The codec of a file or of a tar's field: its last extension, together with ".gz" if that follows."""
+    name = name.lower()
+    return _extension(name) + (".gz" if name.endswith(".gz") else "")
 
 
-def extension(field: str) -> str:
-    """The extension that decides how a field is decoded: the last one, or the one before `.gz`."""
-    return field.removesuffix(".gz").rpartition(".")[2]
+def decoder(field: str, codec: str | None = None, unpickle: bool = False) -> Callable[[bytes], Any]:
+    """The default decoder for a codec, or else for the field's name. It is `bytes` if nothing is to be done."""
+    codec = codec or codec_of(field)
+    if is_pickle(codec):
+        return Decoder(field, partial(_by_webdataset, _extension(codec)), is_gzipped(codec)) if unpickle else bytes
+    read = _DECODERS.get(_extension(codec), bytes)
+    return bytes if read is bytes and not is_gzipped(codec) else Decoder(field, read, is_gzipped(codec))
 
 
-def is_gzipped(field: str) -> bool:
-    return field == "gz" or field.endswith(".gz")
+def is_gzipped(codec: str) -> bool:
+    return codec == "gz" or codec.endswith(".gz")
 
 
-def is_audio(field: str) -> bool:
-    return extension(field) in media.AUDIO
+def is_pickle(codec: str) -> bool:
+    return _extension(codec) in _PICKLES
 
 
-def kind(field: str) -> Literal["array", "number", "text", "bytes", "json", "other"]:
-    """The `Field.kind` of a field, with pickles left as bytes.
+def media_kind(codec: str | None) -> str | None:
+    """Which of "image", "audio" and "video" a codec is for, if any."""
+    return _MEDIA_KINDS.get(_extension(codec or ""))
 
-    Only npy is "array". Images and audio are "other", because their shapes are not known without reading them.
+
+def kind(codec: str) -> Literal["array", "number", "text", "bytes", "json", "other"]:
+    """The `Field.kind` of what the default decoder gives, with pickles left as bytes.
+
+    Only npy is "array". Images and audio are "other", because their dtype and channels may vary from file to file.
     """
-    ending = extension(field)
+    ending = _extension(codec)
     if ending in _TEXT:
         return "text"
     if ending in _INTEGERS:
@@ -106,22 +118,79 @@ def kind(field: str) -> Literal["array", "number", "text", "bytes", "json", "oth
     return "array" if ending == "npy" else "other" if ending in _DECODERS else "bytes"
 
 
-def audio_header(field: str, data: bytes) -> AudioHeader:
-    """What an audio member says of itself, given its stored bytes."""
-    with _blamed_on(field, media.open_audio, data) as file:
-        return AudioHeader(file.frames, file.samplerate, file.channels)
+def measure(codec: str, file: IO[bytes]) -> dict[str, Any]:
+    """What the header of a seekable file says. Raises `DataError`, or `ImportError` for a missing extra.
 
-
-def _blamed_on(field: str, read: Callable[[bytes], T], data: bytes) -> T:
+    Audio has frames, sample_rate, channels and duration; an image height, width, bits and frames; video frames,
+    duration, height and width; and npy shape and dtype. Other files have nothing.
+    """
     try:
-        return read(_inflated(data) if is_gzipped(field) else data)
-    except (ImportError, MemoryError):
-        raise
-    except Exception as error:  # Each library has its own errors for bad input, and most leak others.
-        raise DataError(
-            f"the field {field!r} cannot be decoded ({type(error).__name__}: {str(error)[:200]!r}); "
-            "repair the member, leave the field out with fields=, or get its bytes with decode=False"
-        ) from error
+        if is_gzipped(codec):
+            file = io.BytesIO(_inflated(file.read()))
+        if _extension(codec) == "npy":
+            shape, dtype = npy_header(file)
+            return {"shape": shape, "dtype": dtype.name}
+        found = _sniffed(file) if codec == ANY_MEDIA else media_kind(codec)
+        return dict(_MEDIA[found].measure(file)) if found else {}
+    except Exception as error:
+        if isinstance(error, ImportError | MemoryError) or is_storage_failure(error):
+            raise
+        raise DataError(f"its header cannot be read ({_cause(error)})") from error
+
+
+def headers(codec: str, data: bytes) -> dict[str, Any]:
+    """The measures of media, for an index. A damaged file has none, and fails when read, where it can be skipped."""
+    try:
+        return measure(codec, io.BytesIO(data)) if codec == ANY_MEDIA or media_kind(codec) else {}
+    except DataError:
+        return {}
+    except ImportError as error:
+        if media_kind(codec) == "audio":  # Audio is nearly always batched by its lengths.
+            warnings.warn(f"the index gets no lengths, because {error}", stacklevel=1)
+        return {}
+
+
+def measurable(codec: str, column: Column) -> Column:
+    """A column of media with their measures in their place. A dict of bytes and a path keeps its keys too."""
+
+    def measured(value: Any) -> Any:
+        data = stored_bytes(value)
+        if data is None:
+            return value
+        return {**(value if isinstance(value, dict) else {}), **headers(codec, data)}
+
+    return Objects.of([measured(value) for value in column.values()])
+
+
+def stored_bytes(value: Any) -> bytes | None:
+    """The file that a column's value holds, if it is still undecoded."""
+    data = value.raw if type(value) is Coded else value.get("bytes") if isinstance(value, dict) else value
+    return data if isinstance(data, bytes) else None
+
+
+def measured_kinds() -> list[str]:
+    """The kinds of media whose extras are installed, and which an index therefore has measures of."""
+    return [kind for kind, module in {"image": "PIL", "audio": "soundfile", "video": "av"}.items() if find_spec(module)]
+
+
+def _extension(name: str) -> str:
+    return name.removesuffix(".gz").rpartition(".")[2]
+
+
+def _cause(error: Exception) -> str:
+    # Our own messages are plain ValueErrors. Those of libraries may quote the data, which `repr` makes harmless.
+    text = str(error)[:300]
+    return text if type(error) is ValueError and text.isprintable() else f"{type(error).__name__}: {text!r}"
+
+
+def _sniffed(file: IO[bytes]) -> str | None:
+    head = file.read(16)
+    file.seek(0)
+    return next((kind for kind, module in _MEDIA.items() if re.match(module.MAGIC, head, re.DOTALL)), None)
+
+
+def _any_media(data: bytes) -> Any:
+    return _DECODERS.get(f"{_sniffed(io.BytesIO(data))}/*", bytes)(data)
 
 
 def _inflated(data: bytes) -> bytes:
@@ -184,8 +253,9 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(_JSON, json.loads),
     **dict.fromkeys(("mp", "msg"), _msgpack),
     **dict.fromkeys(("ten", "tb"), _tenbin),
-    **dict.fromkeys(media.IMAGES, media.read_image),
-    **dict.fromkeys(media.AUDIO, media.read_audio),
+    **dict.fromkeys((*images.EXTENSIONS, "image/*"), images.read_image),
+    **dict.fromkeys((*audio.EXTENSIONS, "audio/*"), audio.read_audio),
+    ANY_MEDIA: _any_media,
     "cbor": partial(_by_webdataset, "cbor"),
     "npy": read_npy,
     "npz": _npz,

@@ -2,15 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
 
 from streambatch.core.columns import Array, Ints, Table
 from streambatch.core.errors import DataError
-from streambatch.formats.base import LARGE_RECORD, MAX_BLOCK, Pieces, Shard
-from streambatch.formats.compression import Bytes, sniff
-from streambatch.formats.streams import ByteFormat, Cut, Window, changed
+from streambatch.formats.base import LARGE_RECORD, MAX_BLOCK, FetchedBlocks, Shard
+from streambatch.formats.compression import Bytes, RawStream, sniff
+from streambatch.formats.streams import ByteFormat, Cut, Lookahead, changed
 from streambatch.formats.tar_headers import SECTOR, BadTarError, Listing, Members, list_members
 from streambatch.formats.tar_records import Grouped, Survey, decode_name, group
 
@@ -24,44 +25,46 @@ _OTHER_CONTAINERS = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x04\x22\x4d\x18": "l
 
 
 class Tar(ByteFormat):
-    @abstractmethod
-    def tabulate(self, grouped: Grouped) -> Table:
-        """Make columns of records that a scan found."""
+    has_keys = True
 
     @abstractmethod
-    def parse_members(self, members: Members, pieces: Pieces) -> Table:
+    def tabulate(self, grouped: Grouped, shard: Shard, origin: int) -> Table:
+        """Make columns of records that a scan found, in a buffer that starts at the offset `origin` of a shard."""
+
+    @abstractmethod
+    def parse_members(self, members: Members, fetched: FetchedBlocks) -> Table:
         """Make columns of the members of whole blocks."""
 
-    def parse(self, pieces: Pieces) -> Table:
+    def parse(self, fetched: FetchedBlocks) -> Table:
         try:
-            listing = list_members(pieces.data, verify=False)
-            if listing.end != len(pieces.data):
-                raise changed(*_piece_at(pieces, listing.end)[:2])
-            return self.parse_members(listing.members, pieces)
+            listing = list_members(fetched.data, verify=False)
+            if listing.end != len(fetched.data):
+                raise changed(*block_at(fetched, listing.end)[:2])
+            return self.parse_members(listing.members, fetched)
         except BadTarError as error:
-            shard, offset, start = _piece_at(pieces, error.offset or 0)
+            shard, offset, start = block_at(fetched, error.offset or 0)
             raise _located(error, shard, offset - start) from None
 
-    def cut(self, window: Window, block_size: int) -> Iterator[Cut]:
+    def cut(self, ahead: Lookahead, block_size: int) -> Iterator[Cut]:
         survey = Survey()
         wanted = step = 2 * block_size + _LOOK_AHEAD
         while True:
-            origin = window.offset
+            origin = ahead.offset
             try:
-                listing = _look_ahead(window, wanted)
-                yield from self._cut_listing(window, listing, block_size, survey)
+                listing = _look_ahead(ahead, wanted)
+                yield from self._cut_listing(ahead, listing, block_size, survey)
                 if listing.marked:
                     survey.check()
-                    _check_ending(window, origin)
+                    _check_ending(ahead, origin)
                     return
             except BadTarError as error:
-                raise _located(error, window.shard, origin) from None
-            done = window.offset - origin
+                raise _located(error, ahead.shard, origin) from None
+            done = ahead.offset - origin
             wanted = max(listing.needed - done + step, 0 if done else wanted * 3 // 2)
 
-    def _cut_listing(self, window: Window, listing: Listing, block_size: int, survey: Survey) -> Iterator[Cut]:
-        """Yield the blocks that are certain, and leave the window where the rest begins."""
-        origin, grouped = window.offset, group(listing.members, [])
+    def _cut_listing(self, ahead: Lookahead, listing: Listing, block_size: int, survey: Survey) -> Iterator[Cut]:
+        """Yield the blocks that are certain, and leave `ahead` where the rest begins."""
+        origin, grouped = ahead.offset, group(listing.members, [])
         bounds = grouped.bounds()
         begins, ends = grouped.members.begins[bounds[:-1]], grouped.members.ends()[bounds[1:] - 1]
         for record in np.flatnonzero(ends - begins > MAX_BLOCK)[:1].tolist():
@@ -69,7 +72,7 @@ class Tar(ByteFormat):
             raise BadTarError(begins.item(record), cause, "leave it out")
         last_is_open = len(grouped) > 0 and not listing.marked and listing.end - ends.item(-1) <= _LONGEST_GAP
         chosen = survey.wanted(grouped, last_is_open)
-        apart = ~chosen | (ends - begins >= LARGE_RECORD) & (window.shard.compression is None)
+        apart = ~chosen | (ends - begins >= LARGE_RECORD) & (ahead.shard.compression is None)
         edges, rest = _block_edges(begins, ends, apart, block_size), listing.end
         if last_is_open:
             edges.pop()
@@ -77,20 +80,36 @@ class Tar(ByteFormat):
         if chosen.any():
             whole = grouped.select(chosen)
             survey.add(whole)
-            table, row = self.tabulate(whole), 0
+            table, row = self.tabulate(whole, ahead.shard, origin), 0
             for first, stop in pairwise(edges):
                 if chosen[first]:
-                    window.skip(origin + begins.item(first) - window.offset)
+                    ahead.skip(origin + begins.item(first) - ahead.offset)
                     rows, row = np.arange(row, row + stop - first), row + stop - first
                     part = {name: column.take(rows) for name, column in table.items()}
                     yield Cut(ends.item(stop - 1) - begins.item(first), len(rows), part)
-        window.skip(origin + rest - window.offset)
+        ahead.skip(origin + rest - ahead.offset)
 
 
-def _piece_at(pieces: Pieces, place: int) -> tuple[Shard, int, int]:
-    """The shard of the piece that holds a place in the data, the piece's offset there, and its start in the data."""
-    piece = int(pieces.edges[:-1].searchsorted(place, "right")) - 1
-    return pieces.shard(piece), pieces.blocks.offset.item(piece), pieces.edges.item(piece)
+def all_members(shard: Shard) -> Iterator[tuple[int, Members]]:
+    """Go through a shard's members in runs, each with the offset in the shard at which its buffer starts."""
+    with closing(RawStream(shard)) as stream:
+        ahead, wanted = Lookahead(stream), _LOOK_AHEAD
+        while True:
+            try:
+                listing = _look_ahead(ahead, wanted)
+            except BadTarError as error:
+                raise _located(error, shard, ahead.offset) from None
+            yield ahead.offset, listing.members
+            if listing.marked:
+                return
+            ahead.skip(listing.end)
+            wanted = listing.needed - listing.end + _LOOK_AHEAD
+
+
+def block_at(fetched: FetchedBlocks, place: int) -> tuple[Shard, int, int]:
+    """The shard of the block that holds a place in the data, the block's offset there, and its start in the data."""
+    block = int(fetched.edges[:-1].searchsorted(place, "right")) - 1
+    return fetched.shard(block), fetched.blocks.offset.item(block), fetched.edges.item(block)
 
 
 def _block_edges(begins: Ints, ends: Ints, apart: Array, block_size: int) -> list[int]:
@@ -104,16 +123,16 @@ def _block_edges(begins: Ints, ends: Ints, apart: Array, block_size: int) -> lis
     return [*edges, len(begins)]
 
 
-def _look_ahead(window: Window, wanted: int) -> Listing:
-    raw = window.peek(wanted)
+def _look_ahead(ahead: Lookahead, wanted: int) -> Listing:
+    raw = ahead.peek(wanted)
     try:
         listing = list_members(raw, verify=True)
     except BadTarError as error:
-        if window.offset == error.offset == 0 and b"ustar" not in raw[:SECTOR].tobytes():
+        if ahead.offset == error.offset == 0 and b"ustar" not in raw[:SECTOR].tobytes():
             raise _not_a_tar(raw) from None
         raise
     if not listing.marked and len(raw) < wanted:
-        if window.offset == 0 and 0 < len(raw) < SECTOR and b"\0\0\0" not in raw.tobytes():
+        if ahead.offset == 0 and 0 < len(raw) < SECTOR and b"\0\0\0" not in raw.tobytes():
             raise _not_a_tar(raw)
         raise BadTarError(len(raw), "the file is cut short: it ends without tar's end-of-archive mark")
     return listing
@@ -129,18 +148,18 @@ def _not_a_tar(raw: Bytes) -> BadTarError:
     return BadTarError(None, f"it does not start with a tar header but with {head!r}")
 
 
-def _check_ending(window: Window, origin: int) -> None:
+def _check_ending(ahead: Lookahead, origin: int) -> None:
     """Only zeros may follow the mark: tar would pass over anything else, and with it perhaps records."""
-    mark = window.offset
-    while len(rest := window.peek(_LOOK_AHEAD)):
+    mark = ahead.offset
+    while len(rest := ahead.peek(_LOOK_AHEAD)):
         if rest.any():
             raise BadTarError(
                 mark - origin,
                 "data follows the end-of-archive mark, so the file is damaged or is several tars joined by cat",
                 "restore it, keep the tars apart, or join them with `tar --concatenate`",
             )
-        window.skip(len(rest))
-        if window.offset - mark > MAX_PADDING:
+        ahead.skip(len(rest))
+        if ahead.offset - mark > MAX_PADDING:
             raise BadTarError(mark - origin, f"over {MAX_PADDING:,} zeros follow, as in an unfinished download")
 
 

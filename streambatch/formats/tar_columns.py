@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -99,17 +99,24 @@ def with_rows(arrays: Arrays, rows: Sequence[int], values: Sequence[Array]) -> A
     return arrays
 
 
-def read_npy(data: bytes) -> Array:
-    """Read any one npy file into a writable array in C order and native byte order."""
-    file, npy = io.BytesIO(data), np.lib.format
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype of an npy file, which is left at its first element."""
+    npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
+    return shape, dtype
+
+
+def read_npy(data: bytes) -> Array:
+    """Read any one npy file into a writable array in C order and native byte order."""
+    file = io.BytesIO(data)
+    shape, dtype = npy_header(file)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which are never loaded from npy")
     # numpy allocates what the header claims before it reads.
     if not 0 <= math.prod(shape) * dtype.itemsize <= len(data) - file.tell():
         raise ValueError(f"{len(data) - file.tell():,} bytes are too few for its shape {shape} of {dtype}")
-    array: Array = npy.read_array(io.BytesIO(data), allow_pickle=False)
+    array: Array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
 

@@ -20,6 +20,11 @@ MAX_NAME = 4096
 MAX_EXTENSION = 16 << 20
 """The most bytes in one member's PAX and GNU headers, which may carry a file's extended attributes."""
 
+# Kinds of member. The arrays are looked up by a header's kind byte.
+HARD_LINK = ord("1")
+FILES = np.isin(np.arange(256), list(b"0\x007"))
+LINKS = np.isin(np.arange(256), list(b"12"))
+
 # Places in a header.
 _SIZE, _CHECKSUM, _KIND, _MAGIC, _PREFIX = 124, 148, 156, 257, 345
 _NAME_WIDTH, _PREFIX_WIDTH = 100, 155
@@ -27,7 +32,8 @@ _NAME_WIDTH, _PREFIX_WIDTH = 100, 155
 _PAX, _GLOBAL, _LONG_NAME = b"xgL"
 _EXTENSIONS = b"xXgLK"
 _WITHOUT_DATA = b"123456"
-_USUAL = np.isin(np.arange(256), list(b"0\x005xL"))
+_USUAL = np.isin(np.arange(256), list(b"0\x00125xL"))
+_EMPTY = np.isin(np.arange(256), list(_WITHOUT_DATA))
 _EXTENDS = np.isin(np.arange(256), list(_EXTENSIONS))
 _PAX_LENGTH = re.compile(rb"(\d{1,8}) ")
 
@@ -158,7 +164,7 @@ def _checksums_hold(raw: Bytes, headers: Ints) -> bool:
 
 def _folded(entries: Members, kinds: Bytes, marked: bool) -> Members | None:
     """Fold each PAX or GNU header into the member that follows it."""
-    if not _USUAL.take(kinds).all() or entries.sizes[kinds == ord("5")].any():
+    if not _USUAL.take(kinds).all() or entries.sizes[_EMPTY.take(kinds)].any():
         return None
     extends = _EXTENDS.take(kinds)
     if not extends.any():

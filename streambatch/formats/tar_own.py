@@ -7,7 +7,7 @@ import numpy as np
 
 from streambatch.core.columns import KEY, Array, Arrays, Column, Scalars, Table
 from streambatch.core.schema import Field
-from streambatch.formats.base import Pieces
+from streambatch.formats.base import FetchedBlocks, Shard
 from streambatch.formats.streams import check_counts
 from streambatch.formats.tar import Tar
 from streambatch.formats.tar_bytes import load
@@ -19,13 +19,13 @@ from streambatch.formats.tar_records import Grouped, Names, key_column
 class OwnTar(Tar):
     """Tells members apart by their order, so it needs the schema even to scan."""
 
-    def tabulate(self, grouped: Grouped) -> Table:
+    def tabulate(self, grouped: Grouped, shard: Shard, origin: int) -> Table:
         if len(grouped.members) != len(grouped) * len(self.fields):
             raise BadTarError(None, f"its records do not have the index's {len(self.fields)} fields")
         return self._table(grouped.members)
 
-    def parse_members(self, members: Members, pieces: Pieces) -> Table:
-        check_counts(members.begins, pieces, len(self.fields))
+    def parse_members(self, members: Members, fetched: FetchedBlocks) -> Table:
+        check_counts(members.begins, fetched, len(self.fields))
         return self._table(members)
 
     def _table(self, members: Members) -> Table:

@@ -8,17 +8,13 @@ import numpy as np
 from streambatch.core.arguments import listed
 from streambatch.core.columns import KEY, WHOLE, Array, Arrays, Encoded, Ints
 from streambatch.formats.tar_bytes import as_matrix, texts_at
-from streambatch.formats.tar_headers import BadTarError, Members
+from streambatch.formats.tar_headers import FILES, LINKS, BadTarError, Members
 
 MAX_FIELDS = 1000
 
-_FILES = np.isin(np.arange(256), list(b"0\x007"))
+_READABLE = FILES | LINKS
 _NEVER_DATA = np.isin(np.arange(256), list(b"3456DV"))
-_REFUSALS = {
-    ord("1"): ("a hard link", "tar the files again with --hard-dereference"),
-    ord("2"): ("a symbolic link", "tar the files again with --dereference"),
-    ord("M"): ("continued from another volume", "tar the files again as one volume"),
-}
+_REFUSALS = {ord("M"): ("continued from another volume", "tar the files again as one volume")}
 _NOTES = (b"readme", b"license", b"thumbs")
 _NOTE_FIELDS = ("md", "txt", "rst", "db")
 
@@ -112,7 +108,7 @@ def _data_members(members: Members) -> tuple[Members, Names]:
     if len(underscored):
         tops = np.char.partition(names.texts[underscored], b"/")[:, 0]
         data[underscored] &= ~(np.char.startswith(tops, b"__") & np.char.endswith(tops, b"__", 2))
-    for row in np.flatnonzero(data & ~_FILES.take(kinds))[:1].tolist():
+    for row in np.flatnonzero(data & ~_READABLE.take(kinds))[:1].tolist():
         what, remedy = _REFUSALS.get(kinds.item(row), (f"of the unknown kind {chr(kinds[row])!r}", "leave it out"))
         raise BadTarError(members.begins.item(row), f"the member {decode_name(names.texts[row])!r} is {what}", remedy)
     return (members, names) if data.all() else (members.take(data), Names(*(column[data] for column in names)))

@@ -5,12 +5,11 @@ import pickle
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image
 from support import tars
 from support.tars import npy, tar
 
 from streambatch import DataError
-from streambatch.formats import codecs, media
+from streambatch.formats import codecs
 
 
 def decode(field, data):
@@ -59,7 +58,6 @@ def test_kinds_go_by_the_name():
     fields = ["x.npy", "cls.gz", "transcript", "jsn", "jpg", "flac", "pkl", "mp4", "gz"]
     kinds = ["array", "number", "text", "json", "other", "other", "bytes", "bytes", "bytes"]
     assert [codecs.kind(field) for field in fields] == kinds
-    assert [field for field in fields if codecs.is_audio(field)] == ["flac"]
 
 
 def test_text_with_a_byte_order_mark_and_json_null():
@@ -107,42 +105,11 @@ def test_inflation_is_bounded(monkeypatch):
         ("npy", npy([1]).replace(b"(1,), }" + b" " * 12, b"(1000000000000,), }")),
         ("ten", b"~TenBin~" + (-64).to_bytes(8, "little", signed=True)),
         ("jpg", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n"),
-        ("tif", saved(Image.new("F", (1, 1)).save, "TIFF")),
         ("wav", b"RIFF"),
         ("flac", saved(soundfile.write, np.sin(np.arange(50_000)), 8000, format="flac")[:-5000]),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_bad_members_name_the_field_and_the_remedy(field, data):
-    with pytest.raises(DataError, match=f"field '{field}' cannot be decoded.*decode=False"):
+    with pytest.raises(DataError, match=f"field '{field}' cannot be decoded.*: False"):
         decode(field, data)
-
-
-@pytest.mark.parametrize(("mode", "colour"), [("L", 90), ("RGBA", (90, 90, 90, 9)), ("I;16", 90 * 257)])
-def test_images_become_rgb(mode, colour):
-    image = decode("jpg", saved(Image.new(mode, (4, 2), colour).save, "PNG"))
-    np.testing.assert_array_equal(image, np.full((2, 4, 3), 90, np.uint8), strict=True)
-    assert image.flags.writeable
-
-
-@pytest.mark.parametrize("field", ["wav", "flac", "ogg", "mp3"])
-@pytest.mark.parametrize("shape", [(4000,), (4000, 2)])
-def test_audio_has_time_first_and_the_length_that_its_header_gives(field, shape):
-    samples = np.sin(np.arange(np.prod(shape)) / 20).reshape(shape) / 2
-    data = saved(soundfile.write, samples, 16_000, format=field)
-    audio, header = decode(field, data), codecs.audio_header(field, data)
-    assert (audio.shape, audio.dtype, audio.sample_rate) == (shape, np.float32, 16_000)
-    assert (header.frames, header.duration, header.channels) == (4000, 0.25, len(shape))
-    assert np.abs(audio - samples).mean() < 0.02
-
-
-def test_the_sample_rate_survives_copies_but_does_not_leak_into_results():
-    audio = decode("wav.gz", gzip.compress(saved(soundfile.write, np.zeros(10), 8000, format="wav")))
-    assert [a.sample_rate for a in (audio.copy(), audio[2:], pickle.loads(pickle.dumps(audio)))] == [8000] * 3
-    assert (type(audio * 2), type(audio.max())) == (np.ndarray, np.float32)
-
-
-def test_overlong_audio_is_refused(monkeypatch):
-    monkeypatch.setattr(media, "MAX_SAMPLES", 9)
-    with pytest.raises(DataError, match="limit of 9 samples"):
-        decode("wav", saved(soundfile.write, np.zeros(10), 8000, format="wav"))

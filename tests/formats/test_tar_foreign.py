@@ -17,7 +17,7 @@ from streambatch.core.columns import ABSENT, KEY, Arrays, Encoded, Objects, Scal
 from streambatch.core.schema import Field
 from streambatch.formats import tar as tar_module
 from streambatch.formats import tar_headers
-from streambatch.formats.base import LARGE_RECORD, SEEKABLE, Pieces
+from streambatch.formats.base import LARGE_RECORD, SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
 
 CLEAN = {"d/a.bin": b"A", "d/a.txt": b"one", "d/b.bin": b"B", "d/b.txt": b"two"}
@@ -115,9 +115,9 @@ def test_two_members_for_one_field_are_refused(read):
 @pytest.mark.parametrize("names", [("a.bin", "a.bin"), ("a.bin", "a.txt")])
 def test_one_key_in_two_shards_is_two_records(shard, names):
     shards = [shard(tar({name: b"%d" % number}), f"{number}.tar") for number, name in enumerate(names)]
-    pieces = [tars.piece(one, tars.scan(one)[0][0]) for one in shards]
+    fetched = [tars.fetched_block(one, tars.scan(one)[0][0]) for one in shards]
     reader = formats.get("webdataset", {"bin": Field("bytes"), "txt": Field("text")}, Decoding(decode=False))
-    assert to_records(reader.decode(Pieces.of(*pieces))) == [{names[0][2:]: b"0"}, {names[1][2:]: b"1"}]
+    assert to_records(reader.decode(FetchedBlocks.of(*fetched))) == [{names[0][2:]: b"0"}, {names[1][2:]: b"1"}]
 
 
 @pytest.mark.parametrize(
@@ -192,8 +192,7 @@ def test_an_empty_archive_has_no_records(read):
 
 GOOD = tar(CLEAN)
 REFUSED = {
-    "hard link.*--hard-dereference": member("a.txt", b"x") + member("b.txt", type=b"1", linkname="a.txt") + END,
-    "symbolic link.*--dereference": member("b.txt", type=b"2", linkname="a.txt") + END,
+    "link to 'a.txt'.*--dereference": member("b.txt", type=b"2", linkname="a.txt") + END,
     "sparse file": member("a.bin", type=b"S", format=tarfile.GNU_FORMAT) + END,
     "without --sparse": member("a.bin", pax_headers={"GNU.sparse.major": "1"}) + END,
     "unknown kind": member("a.bin", type=b"Q") + END,
@@ -358,7 +357,7 @@ def test_integers_are_what_int_makes_of_them(read, texts, times):
 def test_a_bad_member_fails_only_when_its_record_is_decoded(shard, field, good, bad):
     ((_, table),) = tars.scan(shard(tar({f"a.{field}": good, f"b.{field}": bad})))
     assert to_records({field: table[field].take(np.array([0]))}) == [{field: 1}]
-    with pytest.raises(DataError, match=f"field '{field}'.*decode=False"):
+    with pytest.raises(DataError, match=f"field '{field}'.*: False"):
         to_records(table)
 
 
@@ -378,7 +377,9 @@ def test_a_block_with_other_records_than_the_index_counts_is_refused(shard):
     one = shard(GOOD)
     block = tars.scan(one)[0][0]._replace(records=3)
     with pytest.raises(DataError, match=r"shard\.tar does not match the index"):
-        formats.get("webdataset", {"bin": Field("bytes")}, Decoding()).decode(Pieces.of(tars.piece(one, block)))
+        formats.get("webdataset", {"bin": Field("bytes")}, Decoding()).decode(
+            FetchedBlocks.of(tars.fetched_block(one, block))
+        )
 
 
 def test_public_tars_match_webdataset(public_data):

@@ -100,7 +100,7 @@ def check_against_numpy(payloads, path):
     values = [value for _, table in tars.scan(tars.shard_at(path, data)) for value in table["npy"].values()]
     for value, payload in zip(values, payloads, strict=True):
         try:
-            expected = codecs.Decoder("npy")(payload)
+            expected = codecs.decoder("npy")(payload)
         except DataError:
             continue
         assert (value.dtype, value.shape, value.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())

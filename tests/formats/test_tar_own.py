@@ -12,7 +12,7 @@ from streambatch import DataError, ShardWriter, formats
 from streambatch.core.columns import KEY, Arrays, Encoded, Scalars, to_records
 from streambatch.core.schema import Field
 from streambatch.formats import tar_headers
-from streambatch.formats.base import Pieces
+from streambatch.formats.base import FetchedBlocks
 from streambatch.formats.decoding import Decoding
 from streambatch.index import open_index
 
@@ -25,13 +25,13 @@ def written(tmp_path_factory):
             writer.write_all(records)
         index = open_index(folder)
         blocks = index.blocks
-        return index, [tars.piece(index.shards[blocks.shard[n]], blocks[n]) for n in range(len(blocks))]
+        return index, [tars.fetched_block(index.shards[blocks.shard[n]], blocks[n]) for n in range(len(blocks))]
 
     return write
 
 
-def decoded(index, pieces, **decoding):
-    return formats.get("streambatch", index.fields, Decoding(**decoding)).decode(Pieces.of(*pieces))
+def decoded(index, fetched, **decoding):
+    return formats.get("streambatch", index.fields, Decoding(**decoding)).decode(FetchedBlocks.of(*fetched))
 
 
 def values(written, column):
@@ -45,9 +45,9 @@ def sample(count):
 @pytest.mark.parametrize("compression", ["zstd", None])
 def test_blocks_of_several_shards_in_any_order_make_one_vectorised_table(written, monkeypatch, compression):
     records = sample(40)
-    index, pieces = written(records, compression=compression, block_size=10_000, shard_size=50_000)
+    index, fetched = written(records, compression=compression, block_size=10_000, shard_size=50_000)
     monkeypatch.delattr(tar_headers, "_list_in_turn")
-    table = decoded(index, pieces[::-1])
+    table = decoded(index, fetched[::-1])
     assert len(index.shards) > 1
     assert {name: type(column) for name, column in table.items()} == {"id": Scalars, "x": Arrays, "text": Encoded}
     assert np.shares_memory(table["x"].data, table["text"].raw.data)
@@ -55,17 +55,17 @@ def test_blocks_of_several_shards_in_any_order_make_one_vectorised_table(written
 
 
 def test_plain_pieces_are_not_copied(written):
-    index, pieces = written(sample(9), compression=None, block_size=1)
-    joined = Pieces.of(*pieces[::2])
+    index, fetched = written(sample(9), compression=None, block_size=1)
+    joined = FetchedBlocks.of(*fetched[::2])
     table = formats.get("streambatch", index.fields, Decoding()).decode(joined)
     assert np.shares_memory(table["x"].data, joined.data)
     np.testing.assert_equal(to_records(table), sample(9)[::2])
 
 
 def test_threads_decode_side_by_side(written):
-    index, pieces = written(sample(200), block_size=50_000)
+    index, fetched = written(sample(200), block_size=50_000)
     with ThreadPoolExecutor(4) as pool:
-        for table in pool.map(lambda _: decoded(index, pieces), range(8)):
+        for table in pool.map(lambda _: decoded(index, fetched), range(8)):
             np.testing.assert_array_equal(
                 np.concatenate(table["x"].values()), np.concatenate([r["x"] for r in sample(200)])
             )
@@ -73,9 +73,9 @@ def test_threads_decode_side_by_side(written):
 
 def test_keys_chosen_fields_and_raw_members(written):
     keys = ["a", "dir.1/" + "ü" * 90, "README"]
-    index, pieces = written([{KEY: key, "a.b": 1.5, "Other": "x"} for key in keys])
-    assert to_records(decoded(index, pieces, fields=("a.b", KEY))) == [{KEY: key, "a.b": 1.5} for key in keys]
-    assert to_records(decoded(index, pieces, decode=False)) == [{"a.b": b"1.5", "Other": b"x"}] * 3
+    index, fetched = written([{KEY: key, "a.b": 1.5, "Other": "x"} for key in keys])
+    assert to_records(decoded(index, fetched, fields=("a.b", KEY))) == [{KEY: key, "a.b": 1.5} for key in keys]
+    assert to_records(decoded(index, fetched, decode=False)) == [{"a.b": b"1.5", "Other": b"x"}] * 3
 
 
 @given(st.data(), hnp.boolean_dtypes() | hnp.integer_dtypes(endianness="=") | hnp.complex_number_dtypes(endianness="="))
@@ -134,9 +134,9 @@ def test_tensors_come_back(written):
     ],
 )
 def test_a_schema_that_does_not_fit_the_block_is_refused(written, fields):
-    index, pieces = written(sample(3))
+    index, fetched = written(sample(3))
     with pytest.raises(DataError, match=index.shards[0].location.name):
-        formats.get("streambatch", fields, Decoding()).decode(Pieces.of(*pieces))
+        formats.get("streambatch", fields, Decoding()).decode(FetchedBlocks.of(*fetched))
 
 
 def test_an_array_header_that_numpy_cannot_parse_is_refused(written):

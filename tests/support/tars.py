@@ -11,7 +11,7 @@ from streambatch import formats
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import KEY, to_records
 from streambatch.core.schema import Field
-from streambatch.formats.base import SEEKABLE, Piece, Pieces, Shard
+from streambatch.formats.base import SEEKABLE, FetchedBlock, FetchedBlocks, Shard
 from streambatch.formats.compression import sniff
 from streambatch.formats.decoding import Decoding
 from streambatch.storage import Location
@@ -61,15 +61,18 @@ def scan(shard, block_size=1 << 20, **decoding):
     return list(formats.get("webdataset", {}, Decoding(**decoding)).scan(shard, block_size))
 
 
-def piece(shard, block):
+def fetched_block(shard, block):
     data = shard.location.read(block.offset, block.offset + block.size)
     assert checksum(data) == block.checksum
-    return Piece(shard, block, np.frombuffer(data, np.uint8).copy())
+    return FetchedBlock(shard, block, np.frombuffer(data, np.uint8).copy())
+
+
+piece = fetched_block
 
 
 def tables(reader, shard, blocks):
     if all(block.chain == SEEKABLE for block in blocks):
-        return [reader.decode(Pieces.of(*[piece(shard, block) for block in blocks]))] if blocks else []
+        return [reader.decode(FetchedBlocks.of(*[fetched_block(shard, block) for block in blocks]))] if blocks else []
     cursor = reader.open(shard, 0)
     try:
         return [cursor.read(block) for block in blocks]
