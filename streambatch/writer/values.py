@@ -150,7 +150,7 @@ def _check_json(value: Any, depth: int) -> None:
         if value is not None and not isinstance(value, str | int | float):
             raise TypeError(
                 f"holds a {type(value).__name__} inside a list or dict, where only JSON values can go; "
-                "give it a key of its own outside any list, stack a list of arrays into one, or convert it with .tolist()"
+                "give it a key outside any list, stack a list of arrays into one, or convert it with .tolist()"
             )
         return
     if depth == MAX_NESTING:

@@ -1,0 +1,144 @@
+"""Running a user's length function over the records of a source."""
+
+import math
+import reprlib
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from itertools import chain, pairwise
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from streambatch.core.arguments import listed
+from streambatch.core.columns import Array, Ints, Table, to_record
+from streambatch.core.paths import nest, paths_of
+from streambatch.core.ranges import edges_of
+from streambatch.core.stats import Meter
+from streambatch.core.values import is_array
+from streambatch.index.digest import function_digest
+from streambatch.index.length_store import Results, Sections, narrowed
+from streambatch.index.work import Advance, Work
+from streambatch.sources.base import Source
+
+_SAMPLE = 8
+"""Kept lengths are used only if the function still gives them for the first so many records."""
+_MOST_TASKS = 1024
+"""Each task carries a copy of the source, so with more sections than this a task takes several."""
+_BYTES_PER_READ = 8 << 20
+_RECORDS_PER_READ = 256
+
+
+class LengthFunction:
+    def __init__(self, name: str, function: Callable[[Any], Any]) -> None:
+        self.name, self._function = name, function
+
+    @cached_property
+    def digest(self) -> str:
+        return function_digest(self._function)
+
+    def reusable(self, source: Source, sections: Sections, earlier: Iterable[Results]) -> dict[str, Array]:
+        """Those `earlier` results of a function with this digest that are for these sections and still hold."""
+        known: dict[str, Array] = {}
+        for results in earlier:
+            found = {name: results[name] for name, _ in sections if name in results and name not in known}
+            if self._still_gives(source, sections, found):
+                known |= found
+            if all(name in known for name, _ in sections):
+                break
+        return known
+
+    def measure(self, source: Source, sections: Sections, known: Results, how: Work) -> Results:
+        """The results for all sections. Only those that are not `known` are read."""
+        missing = {name: ids for name, ids in sections if name not in known}
+        ranges = list(missing.values())
+        step = max(1, math.ceil(len(ranges) / _MOST_TASKS))
+        tasks = [ranges[first : first + step] for first in range(0, len(ranges), step)]
+        stored_bytes = _stored_bytes(source)
+        sizes = [sum(stored_bytes(ids.start, ids.stop) for ids in task) for task in tasks]
+        self._check_limit(source, sum(sizes), how)
+        parts = how.map(partial(self._measure_ranges, source), tasks, sizes, f"measuring {self.name!r}")
+        fresh = dict(zip(missing, chain.from_iterable(parts), strict=True))
+        if not self._still_gives(source, sections, fresh):
+            raise ValueError(
+                f"the length function {self.name!r} gives different results for the same record; make it repeatable, "
+                "and leave random changes of the records to the stream's transform"
+            )
+        return {**known, **fresh}
+
+    def _check_limit(self, source: Source, size: int, how: Work) -> None:
+        module, name = getattr(self._function, "__module__", None), getattr(self._function, "__qualname__", "<")
+        importable = "MODULE:FUNCTION" if module in (None, "__main__") or "<" in name else f"{module}:{name}"
+        try:
+            how.check_limit(size, f" --length {shlex.quote(f'{self.name}={importable}')}")
+        except ValueError as error:
+            self._lengths_of(source, [np.arange(min(_SAMPLE, len(source)))])  # Its own faults come first.
+            raise ValueError(f"{error}; then leave {self.name!r} out of lengths=") from None
+
+    def _still_gives(self, source: Source, sections: Sections, results: Results) -> bool:
+        """Try a few records, to notice changes that the digest cannot, such as a new tokenizer file.
+
+        The longest record is among them, to notice another cap, unless reaching it means reading through a chain.
+        """
+        parts = [(ids, results[name]) for name, ids in sections if len(results.get(name, ()))]
+        if not parts:
+            return True
+        expected = dict(zip(parts[0][0][:_SAMPLE], parts[0][1][:_SAMPLE].tolist(), strict=True))
+        ids, lengths = max(parts, key=lambda part: part[1].max())
+        longest = ids[lengths.argmax()]
+        if source.blocks.chains[source.blocks.holding(np.array([longest]))].item() < 0:
+            expected[longest] = lengths.max().item()
+        return self._lengths_of(source, [np.array(list(expected))]).tolist() == list(expected.values())
+
+    def _measure_ranges(self, source: Source, ranges: Sequence[range], advance: Advance) -> list[Array]:
+        return [self._lengths_of(source, _reads(source, ids, advance)) for ids in ranges]
+
+    def _lengths_of(self, source: Source, reads: Iterable[Ints]) -> Array:
+        with closing(source.open(Meter())) as reader:
+            parts = [narrowed(np.fromiter(self._apply(source, reader.read(ids), ids), float)) for ids in reads]
+        return np.concatenate(parts) if parts else np.empty(0, np.uint8)
+
+    def _apply(self, source: Source, table: Table, ids: Ints) -> Iterator[float]:
+        paths = paths_of(source.fields)
+        for record_id, *row in zip(ids.tolist(), *(column.values() for column in table.values()), strict=True):
+            record: dict[str, Any] = {}
+            try:
+                record = to_record(zip(table, row, strict=True))
+                length = self._function(nest(record, paths))
+            except Exception as error:
+                raise ValueError(
+                    f"the length function {self.name!r} failed on {source.describe(record_id)} with "
+                    f"{type(error).__name__}: {str(error)!r}; the fields are {listed(record or source.fields)}"
+                ) from error
+            if is_array(length) and not length.ndim:
+                length = length.item()
+            if isinstance(length, bool) or not isinstance(length, Real) or not 0 <= float(length) < math.inf:
+                raise ValueError(
+                    f"the length function {self.name!r} returned {reprlib.repr(length)} for "
+                    f"{source.describe(record_id)}; it must return a finite number of zero or more"
+                )
+            yield float(length)
+
+
+def _reads(source: Source, ids: range, advance: Advance) -> Iterator[Ints]:
+    """The ids in amounts to read at once: whole blocks, unless any record can be reached alone."""
+    edges, stored_bytes = source.blocks.edges, _stored_bytes(source)
+    if source.random_access:
+        starts = list(ids[::_RECORDS_PER_READ])
+    else:
+        inside = slice(edges.searchsorted(ids.start, "right"), edges.searchsorted(ids.stop))
+        crossings = np.diff(source.blocks.sizes[inside].cumsum() // _BYTES_PER_READ, prepend=0)
+        starts = [*ids[:1], *edges[inside][crossings > 0].tolist()]
+    for start, stop in pairwise([*starts, ids.stop]):
+        yield np.arange(start, stop)
+        advance(stored_bytes(start, stop))
+
+
+def _stored_bytes(source: Source) -> Callable[[int, int], int]:
+    """A function that says about how many stored bytes lie between two ids."""
+    blocks = source.blocks
+    ids = blocks.edges.astype(float)
+    before = edges_of(blocks.sizes if blocks.stored_sizes is None else blocks.stored_sizes).astype(float)
+    return lambda start, stop: round(np.interp(stop, ids, before) - np.interp(start, ids, before))
