@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from streambatch.index.digest import strict_digest
 from streambatch.storage import Location, Stat
-from streambatch.writer.output import Output
+from streambatch.writer.output import Append, Output
 from streambatch.writer.parts import commit_parts, load_parts, part_name
 from streambatch.writer.shard_writer import ShardWriter, checked_layout
 
@@ -28,7 +28,7 @@ def write_parallel(
     block_size: int | str = "1MB",
     compression: Literal["zstd"] | None = "zstd",
     overwrite: bool = False,
-    append: bool = False,
+    append: Append = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> int:
     """Write the records of `function(input)` for every input, in the inputs' order, and commit them.
@@ -52,13 +52,22 @@ def write_parts(
     recipe: Any,
     executor: Executor | None,
     overwrite: bool,
-    append: bool,
+    append: Append,
     layout: Mapping[str, Any],
 ) -> int:
     """Call `fill` for every input that has no finished part made by the same `recipe`, then commit."""
     job = strict_digest((recipe, checked_layout(**layout)))
     origins = {part_name(n): strict_digest((job, item, _folder_stamp(item))) for n, item in enumerate(inputs)}
-    finished = _finished(Output(folder, overwrite, append), origins)
+    output = Output(folder, overwrite, append)
+    finished = _finished(output, origins)
+    # This also catches a function whose records differ from run to run, and does so before any work.
+    unfinished = {f"input number {n}": origins[name] for n, name in enumerate(origins) if name not in finished}
+    if repeated := output.first_repeat(unfinished):
+        raise FileExistsError(
+            f"{folder} already has what this function makes of {repeated}, so nothing was added. If this append was "
+            "run again after a crash, it is complete. Otherwise pass only the new inputs, a new version= if what they "
+            'stand for has changed, or append="again" to add the same records once more'
+        )
     tasks = [
         partial(_write_part, folder, name, origin, layout, fill, item)
         for (name, origin), item in zip(origins.items(), inputs, strict=True)
@@ -81,14 +90,12 @@ def _folder_stamp(item: Any) -> list[tuple[str, Stat]]:
 
 
 def _finished(output: Output, origins: Mapping[str, str]) -> set[str]:
-    """The parts that an earlier run left whole and uncommitted."""
-    committed = set(output.previous.shards.names if output.previous else ())
+    """The parts that an earlier run left whole. One that it also committed counts, unless a repeat is wanted."""
+    usable = output.files.keys() - (output.committed_shards if output.may_repeat else set())
     return {
         name
         for name, part in zip(origins, load_parts(output, list(origins)), strict=True)
-        if part
-        and part.origin == origins[name]
-        and all(shard in output.files and shard not in committed for shard in part.index.shards.names)
+        if part and part.origin == origins[name] and usable.issuperset(part.index.shards.names)
     }
 
 
@@ -113,7 +120,7 @@ def _write_part(
     folder: Location, name: str, origin: str, layout: Mapping[str, Any], fill: Callable[[ShardWriter, T], None], item: T
 ) -> None:
     with ShardWriter(folder.url, part=name, overwrite=True, storage_options=folder.storage_options, **layout) as writer:
-        writer._notes["origin"] = origin
+        writer._origin = origin
         fill(writer, item)
 
 

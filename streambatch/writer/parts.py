@@ -17,7 +17,8 @@ from streambatch.index import store
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location
 from streambatch.writer.members import disagreement
-from streambatch.writer.output import Output
+from streambatch.writer.output import Append, Output
+from streambatch.writer.repeats import sum_as_text
 
 _PART_FILE = re.compile(r"streambatch-part-([\w-]+)\.json")
 _AT_ONCE = 16
@@ -29,9 +30,14 @@ class Part:
     shards: list[store.ShardIndex]
 
     @property
-    def origin(self) -> Any:
-        """What `write_parallel` made the part from."""
+    def origin(self) -> str | None:
+        """A digest of the function, input and settings from which `write_parallel` made the part."""
         return self.index.manifest.notes.get("origin")
+
+    @property
+    def checksum(self) -> str | None:
+        """The checksum of its records, which a part need not have."""
+        return self.index.manifest.notes.get("checksum")
 
 
 def part_name(part: str | int) -> str:
@@ -50,7 +56,7 @@ def commit(
     parts: Iterable[str | int],
     *,
     overwrite: bool = False,
-    append: bool = False,
+    append: Append = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> int:
     """Make a dataset of the parts that `ShardWriter(url, part=...)` wrote, in the order given.
@@ -73,27 +79,37 @@ def commit(
 
 
 def commit_parts(output: Output, origins: Mapping[str, str | None]) -> StoredIndex:
-    """Commit parts by name. An origin that is not None must be the one that its part was written with."""
-    present = set(output.previous.shards.names if output.previous else ())
+    """Commit parts by name. An origin that is not None must be the one that its part was written with.
+
+    A part whose shards the dataset has already was left by a commit that crashed at its very end, and is passed over.
+    """
+    checksums: dict[str, str] = {}
+    total = 0
     fields = draft_fields(output.previous)
     shards: list[str] = []
     with closing(output.start_index()) as builder:
         for (name, origin), part in zip(origins.items(), load_parts(output, list(origins)), strict=True):
             if part is None or origin not in (None, part.origin):
                 raise _not_finished(output, name)
-            if present.isdisjoint(part.index.shards.names):
-                fields = _joined(fields, draft_fields(part.index), name)
-                shards += part.index.shards.names
-                for one in part.shards:
-                    builder.add(one)
-        output.check(shards)
-        return builder.save(output.notes)
+            if output.committed_shards.issuperset(part.index.shards.names):
+                continue
+            fields = _joined(fields, draft_fields(part.index), name)
+            shards += part.index.shards.names
+            for one in part.shards:
+                builder.add(one)
+            if part.checksum:
+                checksums[f"the records of part {name!r}"] = part.checksum
+                total += int(part.checksum, 16)
+            if origin:
+                checksums[f"the records of the input of part {name!r}"] = origin
+        if total:
+            checksums = {"the records of these parts": sum_as_text(total), **checksums}
+        return builder.save(output.prepare_commit(shards, checksums))
 
 
 def _not_finished(output: Output, name: str) -> DataError:
-    """A commit uses up its parts, so writing one again after an append that did commit would add it twice."""
-    shards = output.previous.shards.names if output.previous else []
-    was_committed = any(shard.rsplit("-", 2)[0] == f"streambatch-{name}" for shard in shards)
+    """A commit uses up its parts, so one that is run again finds none."""
+    was_committed = any(shard.rsplit("-", 2)[0] == f"streambatch-{name}" for shard in output.committed_shards)
     unless = ", unless it is the part of that name that the dataset already has" if was_committed else ""
     return DataError(f"part {name!r} of {output.folder} is not finished, so nothing was committed; write it{unless}")
 

@@ -13,8 +13,9 @@ from streambatch.index.manifest import MANIFEST, OWN_FORMAT
 from streambatch.index.store import IndexBuilder
 from streambatch.storage import Location
 from streambatch.writer.members import RecordEncoder, checked_key
-from streambatch.writer.output import Output, already_exists, check_mode
+from streambatch.writer.output import Append, Output, already_exists, check_mode
 from streambatch.writer.parts import draft_fields, part_file, part_name
+from streambatch.writer.repeats import record_checksum, sum_as_text
 from streambatch.writer.shard_file import ShardFile
 
 
@@ -22,8 +23,9 @@ class ShardWriter:
     """Writes records to a folder of shards, and commits them when it is closed.
 
     Use it in a `with` block: an exception there commits nothing and removes what was written. Sizes are uncompressed
-    bytes. `overwrite` replaces a dataset, which stays readable until the commit; `append` adds shards to one. With
-    `part`, closing finishes that part, and `streambatch.commit` later makes a dataset of the parts.
+    bytes. `overwrite` replaces a dataset, which stays readable until the commit; `append` adds shards to one, and
+    refuses records that an earlier run has added unless it is "again". With `part`, closing finishes that part, and
+    `streambatch.commit` later makes a dataset of the parts.
     """
 
     def __init__(
@@ -34,7 +36,7 @@ class ShardWriter:
         block_size: int | str = "1MB",
         compression: Literal["zstd"] | None = "zstd",
         overwrite: bool = False,
-        append: bool = False,
+        append: Append = False,
         part: str | int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -55,7 +57,8 @@ class ShardWriter:
         self._last_key = b""
         self._shard: ShardFile | None = None
         self._names: list[str] = []
-        self._notes = self._output.notes if self._output else {}
+        self._checksum = 0
+        self._origin: str | None = None  # `write_parallel` sets it for its parts.
         self._state: Literal["open", "closed", "discarded"] = "open"
 
     def write(self, record: Mapping[str, Any]) -> None:
@@ -77,6 +80,7 @@ class ShardWriter:
             self._discard()
             raise
         self._count += 1
+        self._checksum += record_checksum(key, self._encoder.payloads)
         self._last_key = key
 
     def write_all(self, records: Iterable[Any], names: Sequence[str] | None = None) -> None:
@@ -106,15 +110,14 @@ class ShardWriter:
             raise self._not_open()
         try:
             self.end_shard()
-            if self._output:
-                self._output.check(self._names)
+            notes = self._checked_notes()
         except BaseException:
             self._discard()
             raise
         # From here on the shards stay whatever happens: a request that failed may have stored the manifest anyway.
         self._state = "discarded"
         try:
-            index = self._index.save(self._notes, part_file(self._part) if self._part else MANIFEST)
+            index = self._index.save(notes, part_file(self._part) if self._part else MANIFEST)
         finally:
             self._index.close()
         self._state = "closed"
@@ -131,6 +134,12 @@ class ShardWriter:
             self.close()
         elif self._state == "open":
             self._discard()
+
+    def _checked_notes(self) -> dict[str, Any]:
+        checksum = sum_as_text(self._checksum)
+        if self._output is None:
+            return {"origin": self._origin, "checksum": checksum}
+        return self._output.prepare_commit(self._names, {"these very records": checksum} if self._count else {})
 
     def _key(self, record: Mapping[str, Any]) -> bytes:
         if type(record) is not dict and not isinstance(record, Mapping):
@@ -177,11 +186,11 @@ def checked_layout(shard_size: int | str, block_size: int | str, compression: st
     return *sizes, one_of("compression", compression, ("zstd", None)) is not None
 
 
-def _check_part_output(folder: Location, overwrite: bool, append: bool) -> None:
+def _check_part_output(folder: Location, overwrite: bool, append: Append) -> None:
     """Fail now rather than at the commit, but without a listing, which thousands of parts would each repeat."""
     check_mode(overwrite, append)
     if not (overwrite or append):
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, PermissionError):  # S3 may refuse to say that a file is missing.
             (folder / MANIFEST).stat()
             raise already_exists(folder)
 

@@ -129,8 +129,8 @@ def place(request, tmp_path):
 
 def test_parts_and_appending_on_any_store(place):
     url, options = place
-    for count in (3, 6):
-        assert sb.write_parallel(url, lambda i: [{"id": i}], range(3), append=True, storage_options=options) == count
+    for count, append in [(3, True), (6, "again")]:
+        assert sb.write_parallel(url, lambda i: [{"id": i}], range(3), append=append, storage_options=options) == count
     assert ids_in(url, options) == [0, 1, 2] * 2 and not stray_files(url, options)
 
 
