@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 from urllib.parse import quote, unquote
 
@@ -22,6 +22,8 @@ class Address:
     login: str
     path: str
     query: str
+    commit: str = field(default="", compare=False)
+    """The version to read, on a store that has versions. Empty means the latest. It is no part of the file's name."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -23,6 +23,7 @@ from streambatch.storage.user_cache import cache_folder, locked
 
 DEFAULT_SIZE = "20GB"
 _PAGE = 4096
+_CHECKSUM_BYTES = 8
 _KEPT_BY_EVICTION = 0.9
 _ENTRY = re.compile(r"[0-9a-f]{16}-(\d+)\.block")
 
@@ -54,24 +55,26 @@ class BlockCache:
         return cls(Path(location.url, "streambatch-blocks-1"), byte_size("the cache's size", size))
 
     def get(self, checksum: int, size: int) -> bytes | None:
-        path = self._path(checksum, size)
-        try:
-            with open(path, "rb") as entry:
-                data = entry.read(size)
-        except OSError:
-            return None
-        if len(data) != size or xxhash.xxh3_64_intdigest(data) != checksum:
-            return None
-        with suppress(OSError):
-            os.utime(path)
-        return data
+        data = _read(self._path(checksum, size))
+        return data if len(data) == size and xxhash.xxh3_64_intdigest(data) == checksum else None
 
     def put(self, checksum: int, data: bytes | bytearray | memoryview) -> None:
         """Keep a block if there is room. A cache that cannot be written costs speed only, so that is just logged."""
+        self._write(self._path(checksum, memoryview(data).nbytes), data)
+
+    def get_named(self, name: str) -> bytes | None:
+        """Data whose checksum is not known beforehand. Its `name` must change whenever it does."""
+        entry = _read(self._named_path(name))
+        data = entry[_CHECKSUM_BYTES:]
+        return data if entry[:_CHECKSUM_BYTES] == _named_checksum(name, data) else None
+
+    def put_named(self, name: str, data: bytes) -> None:
+        self._write(self._named_path(name), _named_checksum(name, data) + data)
+
+    def _write(self, path: Path, data: bytes | bytearray | memoryview) -> None:
         size = memoryview(data).nbytes
         if _pages(size) * _PAGE > self.limit:
             return
-        path = self._path(checksum, size)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
@@ -87,6 +90,9 @@ class BlockCache:
     def _path(self, checksum: int, size: int) -> Path:
         name = f"{checksum:016x}-{size}.block"
         return self.folder / name[:2] / name
+
+    def _named_path(self, name: str) -> Path:
+        return self._path(xxhash.xxh3_64_intdigest(ascii(name).encode()), 0)
 
     def _reserve(self, pages: int) -> bool:
         """Count `pages` as used, evicting if need be. False if there is no room because another is still evicting."""
@@ -122,7 +128,24 @@ class BlockCache:
         for path in self.folder.glob("??/*.block"):
             if match := _ENTRY.fullmatch(path.name):
                 with suppress(FileNotFoundError):
-                    yield path.lstat().st_mtime_ns, _pages(int(match[1])), path
+                    status = path.lstat()
+                    yield status.st_mtime_ns, _pages(int(match[1]) or status.st_size), path
+
+
+def _read(path: Path) -> bytes:
+    """An entry's bytes, or none if it cannot be read. It is marked as used."""
+    data = b""
+    with suppress(OSError):
+        data = path.read_bytes()
+        os.utime(path)
+    return data
+
+
+def _named_checksum(name: str, data: bytes) -> bytes:
+    """It covers the name too, because two names may share a path."""
+    checksum = xxhash.xxh3_64(ascii(name).encode())
+    checksum.update(data)
+    return checksum.digest()
 
 
 def _pages(size: int) -> int:

@@ -10,9 +10,8 @@ import fsspec
 
 from streambatch.core.arguments import missing_extra, suggestion
 from streambatch.storage.address import WEB, Address
-from streambatch.storage.generic import GenericStore, HubStore
+from streambatch.storage.generic import GenericStore, GoogleStore
 from streambatch.storage.remote import RemoteStore
-from streambatch.storage.s3 import S3Store
 
 _EXTRAS = {
     **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
@@ -30,7 +29,7 @@ _stores: dict[tuple[int, str, float], list[RemoteStore]] = {}
 def connect(address: Address, options: Mapping[str, Any]) -> RemoteStore:
     driver = _driver(address)
     kind = _kind(address.scheme)
-    if kind is GenericStore:
+    if kind in (GenericStore, GoogleStore):
         options = {**driver._get_kwargs_from_urls(address.url), **options}
     timeout = _timeout()
     stores = _stores.setdefault((os.getpid(), address.scheme, timeout), [])
@@ -56,11 +55,20 @@ def _driver(address: Address) -> Any:
 
 
 def _kind(scheme: str) -> type[RemoteStore]:
+    """Three of the stores import their extra, so they are imported only when they are needed."""
     if scheme in WEB:
-        from streambatch.storage.web import WebStore  # Needs an extra.
+        from streambatch.storage.web import WebStore
 
         return WebStore
-    return {"s3": S3Store, "s3a": S3Store, "hf": HubStore}.get(scheme, GenericStore)
+    if scheme in ("s3", "s3a"):
+        from streambatch.storage.s3 import S3Store
+
+        return S3Store
+    if scheme == "hf":
+        from streambatch.storage.hub import HubStore
+
+        return HubStore
+    return GoogleStore if scheme in ("gs", "gcs") else GenericStore
 
 
 def _timeout() -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 from streambatch.core.errors import StorageError
 from streambatch.storage.address import Address, printable
+from streambatch.storage.open_files import NO_DESCRIPTORS
 from streambatch.storage.store import not_found
 
 # By name, because the libraries that define them (aiohttp, botocore, httpx, requests, Azure) are optional.
@@ -13,7 +14,7 @@ _PASSING = {
     *("TimeoutError", "ConnectionError", "EOFError", "gaierror", "IncompleteRead", "IncompleteReadError"),
     *("ClientConnectionError", "ClientPayloadError", "HttpProcessingError", "HTTPClientError", "ResponseParserError"),
     *("TransportError", "ChunkedEncodingError", "Timeout", "ServiceRequestError", "ServiceResponseError"),
-    *("FlexibleChecksumError", "ChecksumError"),
+    *("FlexibleChecksumError", "ChecksumError", "CredentialRetrievalError", "MetadataRetrievalError"),
 }
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection|headers|cookies", re.IGNORECASE)
 
@@ -21,10 +22,10 @@ _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection|h
 class BadReply(Exception):
     """An HTTP reply that is neither the data nor a redirect."""
 
-    def __init__(self, status: int, retry_after: float = 0) -> None:
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(f"HTTP {status}")
         self.status = status
-        self.retry_after = retry_after
+        self.headers = headers
 
 
 def status_of(error: BaseException) -> int | None:
@@ -42,6 +43,22 @@ def status_of(error: BaseException) -> int | None:
     return None
 
 
+def asked_pause(error: BaseException) -> int:
+    """The seconds for which the server wants no requests: until the Hub's `RateLimit` resets, or its `Retry-After`."""
+    if status_of(error) not in (429, 503):
+        return 0
+    for cause in _causes(error):
+        headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
+        used_up = re.search(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})", headers.get("RateLimit", ""))
+        if seconds := used_up or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", "")):
+            return int(seconds[1]) + 1  # The server may have rounded down.
+    return 0
+
+
+def is_out_of_descriptors(error: BaseException) -> bool:
+    return any(isinstance(cause, OSError) and cause.errno in NO_DESCRIPTORS for cause in _causes(error))
+
+
 def may_pass(error: BaseException) -> bool:
     """Whether the same request could succeed later. The causes count too: drivers call a busy server "not found"."""
     if "CERTIFICATE_VERIFY_FAILED" in str(error):  # Every library wraps this in a connection error of its own.
@@ -56,7 +73,12 @@ def final_error(error: BaseException, file: Address, options: Mapping[str, Any])
     reason = describe(error, file, options)
     forbidden = str(error).startswith("Forbidden")  # All that gcsfs keeps of a 403.
     if status in (401, 403) or forbidden or _kinds(error) & {"PermissionError", "NoCredentialsError"}:
-        return PermissionError(f"access to {file} was refused ({reason}); check the credentials and storage_options")
+        path = " (and the path: S3 also refuses a missing file to those who may not list)" * file.scheme.startswith(
+            "s3"
+        )
+        return PermissionError(
+            f"access to {file} was refused ({reason}); check the credentials and storage_options{path}"
+        )
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return not_found(file)
     return StorageError(f"a request for {file} failed ({reason}); check the URL and storage_options")
@@ -88,8 +110,14 @@ def _kinds(error: BaseException) -> set[str]:
     return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
 
 
+def _wrapped(error: BaseException) -> BaseException | None:
+    """Botocore keeps the cause of a failure to connect among its error's arguments."""
+    cause = getattr(error, "kwargs", {}).get("error")
+    return cause if isinstance(cause, BaseException) else None
+
+
 def _causes(error: BaseException) -> list[BaseException]:
     causes = [error]
-    while (cause := causes[-1].__cause__) and cause not in causes:
+    while (cause := causes[-1].__cause__ or _wrapped(causes[-1])) and cause not in causes:
         causes.append(cause)
     return causes

@@ -1,17 +1,15 @@
 """Any other store that fsspec has a driver for."""
 
 import asyncio
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from streambatch.core.errors import StorageError
-from streambatch.storage import failures, patterns
+from streambatch.storage import failures, patterns, replies
 from streambatch.storage.address import Address
 from streambatch.storage.remote import RemoteStore
 from streambatch.storage.store import Listing, Stat, cut_short, temporary_name
@@ -19,7 +17,7 @@ from streambatch.storage.store import Listing, Stat, cut_short, temporary_name
 T = TypeVar("T")
 
 _STAMPS = ("etag", "blob_id", "xet_hash", "mtime", "lastmodified", "last_modified", "updated", "modify", "created")
-_LISTING_BYTES = 20_000_000
+LISTING_BYTES = 20_000_000
 """A folder's listing is one call however many pages it has, so it gets the time of a download of this size."""
 
 
@@ -32,9 +30,6 @@ class GenericStore(RemoteStore):
         self.is_object_store = bool(driver.async_impl)
         self._connecting = asyncio.Lock()
         self._filesystems: list[Any] = []
-
-    def spool(self) -> Any:
-        return tempfile.NamedTemporaryFile(prefix="streambatch-")  # Drivers upload by name.
 
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
         stop = (await self.head(file)).size if end is None else end
@@ -69,7 +64,7 @@ class GenericStore(RemoteStore):
         root = self.path(folder).strip("/")
 
         async def request() -> list[Any]:
-            self.expect(_LISTING_BYTES)
+            self.expect(LISTING_BYTES)
             entries = await self.ls(self.path(folder))
             return [{**await self.info(e["name"]), "name": e["name"]} if e["type"] == "link" else e for e in entries]
 
@@ -93,15 +88,11 @@ class GenericStore(RemoteStore):
             return await self.listing(folder, pattern)
         return []
 
-    async def upload(self, file: Address, content: BinaryIO, size: int) -> None:
-        async def request() -> None:
-            self.expect(size)
-            target = file if self.is_object_store else file.parent.child(temporary_name())
-            await self.call("put_file", os.fspath(content.name), self.path(target))
-            if target is not file:
-                await self.call("mv", self.path(target), self.path(file))
-
-        await self.retried(file, request)
+    async def put(self, file: Address, path: str, size: int) -> None:
+        target = file if self.is_object_store else file.parent.child(temporary_name())
+        await self.call("put_file", path, self.path(target))
+        if target is not file:
+            await self.call("mv", self.path(target), self.path(file))
 
     async def cat(self, file: Address, start: int, end: int, whole: bool) -> Any:
         # A whole file is asked for as such, so that one replaced since its size was read is not taken in part.
@@ -119,43 +110,41 @@ class GenericStore(RemoteStore):
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         if not self.is_object_store:
             # Drivers such as FTP's serve one call at a time, so a call borrows an instance. One that fails is dropped.
-            filesystem = self._filesystems.pop() if self._filesystems else await _in_thread(self._connect)
-            result = await _in_thread(lambda: getattr(filesystem, method)(*arguments, **options))
+            filesystem = self._filesystems.pop() if self._filesystems else await in_thread(self._connect)
+            result = await in_thread(lambda: getattr(filesystem, method)(*arguments, **options))
             self._filesystems.append(filesystem)
             return result
+        filesystem = await self.shared_filesystem()
+        if self.driver.async_impl:
+            return await getattr(filesystem, f"_{method}")(*arguments, **options)
+        return await in_thread(lambda: getattr(filesystem, method)(*arguments, **options))
+
+    async def shared_filesystem(self) -> Any:
         async with self._connecting:
             if not self._filesystems:
-                self._filesystems.append(await _in_thread(self._connect))
-        if self.driver.async_impl:
-            return await getattr(self._filesystems[0], f"_{method}")(*arguments, **options)
-        return await _in_thread(lambda: getattr(self._filesystems[0], method)(*arguments, **options))
+                self._filesystems.append(await in_thread(self._connect))
+        return self._filesystems[0]
 
-    def _connect(self) -> Any:
-        return self.driver(**{**self.options, "use_listings_cache": False, "skip_instance_cache": True})
+    def _connect(self, **changes: Any) -> Any:
+        return self.driver(**{**self.options, **changes, "use_listings_cache": False, "skip_instance_cache": True})
 
 
-class HubStore(GenericStore):
-    """The Hugging Face Hub, whose driver always keeps listings, and which limits how often they may be fetched."""
+class GoogleStore(GenericStore):
+    """Google Cloud Storage, read as it is stored.
 
-    def __init__(self, driver: Any, options: Mapping[str, Any], timeout: float) -> None:
-        super().__init__(driver, options, timeout)
-        self.is_object_store = True
-        self._first_read = asyncio.Lock()
-        self._folders_read: set[Address] = set()
+    An object that was uploaded with `Content-Encoding: gzip` is unpacked by the server, which then ignores byte
+    ranges, unless the request accepts gzip. In that case it is unpacked by aiohttp, unless that is switched off.
+    """
 
     async def cat(self, file: Address, start: int, end: int, whole: bool) -> Any:
-        # The driver lists a folder before it reads from it. Let it do so once, not once for each request in flight.
-        async with self._first_read:
-            if file.parent not in self._folders_read:
-                await self.call("isdir", self.path(file))
-                self._folders_read.add(file.parent)
-        return await self.call("cat_file", self.path(file), start=start, end=end, size=end, cache_type="none")
+        filesystem = await self.shared_filesystem()
+        headers = {"Accept-Encoding": "gzip", **({} if whole else replies.range_header(start, end))}
+        return (await filesystem._call("GET", filesystem.url(self.path(file)), headers=headers))[1]
 
-    async def info(self, path: str) -> Any:
-        return await self.call("info", path, refresh=True, expand_info=True)
-
-    async def ls(self, path: str) -> Any:
-        return await self.call("ls", path, detail=True, refresh=True)
+    def _connect(self, **changes: Any) -> Any:
+        session = dict(self.options.get("session_kwargs") or {}, auto_decompress=False)
+        session["headers"] = {**session.get("headers", {}), "Accept-Encoding": "identity"}
+        return super()._connect(session_kwargs=session)
 
 
 def _stat(info: Mapping[str, Any]) -> Stat:
@@ -166,7 +155,7 @@ def _stat(info: Mapping[str, Any]) -> Stat:
     return Stat(int(info["size"]), str(stamp).strip('"'))
 
 
-def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     """A daemon thread of its own: a call that never returns must neither fill a pool nor keep Python from exiting."""
     future: Future[T] = Future()
 

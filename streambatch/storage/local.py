@@ -62,7 +62,7 @@ class LocalStore(Store):
         matches = patterns.matcher(pattern)
         found = []
         for name in _walk(folder.path, pattern, frozenset()):
-            if matches(name) and (status := _status(folder.child(name))) and S_ISREG(status.st_mode):
+            if matches(name) and (status := _status(folder, name)) and S_ISREG(status.st_mode):
                 found.append((name, _stat(status)))
         return found
 
@@ -75,11 +75,12 @@ def _stat(status: os.stat_result) -> Stat:
     return Stat(status.st_size, str(status.st_mtime_ns))
 
 
-def _status(file: Address) -> os.stat_result | None:
+def _status(folder: Address, name: str) -> os.stat_result | None:
     """None for a file that has just gone. A link to nothing is an error, because it may stand for a missing shard."""
     try:
-        return os.stat(file.path)
+        return os.stat(f"{folder.path}/{name}")
     except FileNotFoundError:
+        file = folder.child(name)
         if os.path.islink(file.path) and not file.name.startswith("."):
             raise FileNotFoundError(f"{file} is a link to a file that does not exist; repair or remove it") from None
         return None

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -111,6 +111,10 @@ class Location:
         """Every file below this folder as it is now, sorted by path. HTTP cannot list, and raises `StorageError`."""
         return self._matching("**")
 
+    def listing(self, pattern: str = "**") -> list[tuple[str, Stat]]:
+        """The sorted relative paths of the files below this folder that match. For many files it is the quickest."""
+        return sorted(self._store().files(self._address, pattern))
+
     def glob(self) -> list[tuple["Location", Stat]]:
         """The files that match this pattern, sorted by path. `*`, `?` and `[]` stay within a name; `**` does not."""
         path = self._address.path
@@ -124,7 +128,7 @@ class Location:
         self._store().remove(self._address)
 
     def _matching(self, pattern: str) -> list[tuple["Location", Stat]]:
-        return [(self / name, stat) for name, stat in sorted(self._store().files(self._address, pattern))]
+        return [(self / name, stat) for name, stat in self.listing(pattern)]
 
     def _at(self, address: Address) -> "Location":
         other = object.__new__(Location)
@@ -137,6 +141,15 @@ class Location:
         from streambatch.storage.connections import connect  # Local data never waits for fsspec and asyncio.
 
         return connect(self._address, self.storage_options)
+
+
+def pinned(locations: Iterable[Location]) -> list[Location]:
+    """The same locations, for reading a dataset that must not change meanwhile.
+
+    Those in a Hub repository, and all that are derived from them, stay at its present commit, in workers too.
+    """
+    commits: dict[str, str] = {}
+    return [at._at(at._store().pin(at._address, commits)) for at in locations]
 
 
 def _checked(start: int | None, end: int | None) -> tuple[int, int | None]:

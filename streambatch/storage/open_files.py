@@ -21,12 +21,17 @@ from streambatch.storage.address import Address
 from streambatch.storage.store import cut_short, not_found
 
 NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
-_LARGEST_SHARE = 128
+_MOST_AT_ONCE = 128
 _LARGEST_READ = 1 << 30  # macOS refuses a read of 2 GiB.
 
 
 def share() -> int:
-    return min(max(system.open_files_limit() // 8, 1), _LARGEST_SHARE)
+    return max(system.open_files_limit() // 8, 1)
+
+
+def at_once() -> int:
+    """How many local files stay open, and how many requests are in flight. More would gain nothing."""
+    return min(share(), _MOST_AT_ONCE)
 
 
 def close_idle() -> None:
@@ -126,6 +131,6 @@ class LocalFile:
             pass
         _kept[self._key] = descriptor = _Descriptor(self._file)
         with suppress(KeyError):  # Another thread has emptied it.
-            while len(_kept) > share():
+            while len(_kept) > at_once():
                 _kept.popitem(last=False)
         return descriptor

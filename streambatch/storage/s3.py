@@ -1,18 +1,21 @@
 """S3 and its look-alikes.
 
-s3fs holds the credentials and the client. Each request is made here, so that each has one layer of retries and a long
-listing or upload does not start again when one of its requests fails.
+s3fs holds the credentials and the client, and uploads. The other requests are made here, so that each has one layer
+of retries and a long listing does not start again when one of its pages fails.
 """
 
-import asyncio
-import os
 import re
+import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from aiobotocore.session import AioSession
+from botocore.awsrequest import AWSRequest
 
 from streambatch.core.errors import StorageError
-from streambatch.storage import failures, open_files, patterns, replies
+from streambatch.storage import failures, open_files, patterns, replies, sockets
 from streambatch.storage.address import Address
 from streambatch.storage.remote import RemoteStore
 from streambatch.storage.store import Listing, Stat, cut_short
@@ -20,32 +23,39 @@ from streambatch.storage.store import Listing, Stat, cut_short
 PART_SIZE = 16 << 20
 _PARTS_AT_ONCE = 4
 _MOST_PARTS = 10_000
+_READ_ONCE = ("shared-credentials-file", "config-file", "env")
+"""The sources of credentials that botocore does not look at again by itself."""
 
 _loaders: dict[str | None, Any] = {}
 
 
+class _Route(NamedTuple):
+    """How botocore made a read from a bucket: its URL up to the key, its headers, and what its signer was told.
+
+    Working that out is most of the cost of a read, and it is the same for every key. So later reads copy it.
+    """
+
+    url: str
+    headers: dict[str, str]
+    context: dict[str, Any]
+
+
 def _session(options: Mapping[str, Any]) -> Any:
     """A new session with the descriptions of services that are already parsed. A forked worker inherits those."""
-    from aiobotocore.session import AioSession  # Needs an extra.
-
     session = AioSession(**options)
     loader = _loaders.setdefault(session.get_config_variable("data_path"), session.get_component("data_loader"))
     session.register_component("data_loader", loader)
-    session.register("before-parse.s3.GetObject", _hide_headers)
+    session.register("after-call.s3.GetObject", lambda parsed, context, **_: parsed.update(Context=context))
+    session.register("before-send.s3", lambda request, **_: request.headers.update(sockets.connection_header()))
     return session
-
-
-def _hide_headers(response_dict: dict[str, Any], **_: Any) -> None:
-    """Botocore would spend a fifth of a read's time on parsing them. `get` takes what it needs from the raw reply."""
-    if response_dict["status_code"] in (200, 206):
-        response_dict["headers"] = {}
 
 
 class S3Store(RemoteStore):
     def __init__(self, driver: Any, options: Mapping[str, Any], timeout: float) -> None:
         super().__init__(driver, options, timeout)
         config = {
-            "max_pool_connections": open_files.share(),
+            "max_pool_connections": open_files.at_once(),
+            "connector_args": {"socket_factory": sockets.counted_socket},
             "retries": {"total_max_attempts": 1},
             "connect_timeout": timeout,
             "read_timeout": timeout,
@@ -54,25 +64,57 @@ class S3Store(RemoteStore):
         self._filesystem = driver(**{**options, "config_kwargs": config, "skip_instance_cache": True})
         self._filesystem.retries = 1
         if self._filesystem.session is None:
-            with suppress(Exception):  # then s3fs tries, and the first request reports the bad option
+            with suppress(Exception):  # Then s3fs tries, and the first request reports the bad option.
                 self._filesystem.session = _session(self._filesystem.kwargs)
+        self._routes: dict[str, _Route] = {}
+        self._renewed_at = 0.0
 
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
+        target, wanted = self._object(file), replies.range_header(start, end)
         try:
-            reply = await self._call("get_object", **self._object(file), **replies.range_header(start, end))
-        except OSError as error:
+            reply = await self._get_by_route(target, wanted) or await self._get_by_botocore(target, wanted)
+        except Exception as error:
             if failures.status_of(error) != 416:
                 raise
             if end is None and start == (await self.head(file)).size:
                 return b""
             raise cut_short(file, end or start) from None
-        stream = getattr(reply["Body"], "raw_stream", reply["Body"])  # Older aiobotocores have a proxy instead.
         try:
-            if stream.headers.get("ETag") == '""' and not stream.content_length:
+            if reply.headers.get("ETag") == '""' and not reply.content_length:
                 raise FileNotFoundError  # SeaweedFS serves a folder as an empty object without a tag.
-            return await replies.body(stream, file, start, end, self.expect)
+            return await replies.body(reply, file, start, end, self.expect)
         finally:
-            stream.release()
+            reply.release()
+
+    async def _get_by_botocore(self, target: dict[str, str], wanted: dict[str, str]) -> Any:
+        """Returns aiohttp's reply, and notes the route."""
+        parsed = await self._call("get_object", **target, **wanted)
+        reply = getattr(parsed["Body"], "raw_stream", parsed["Body"])  # Older aiobotocores have a proxy instead.
+        url, sent, key = str(reply.request_info.url), reply.request_info.headers, quote(target["Key"])
+        # Signatures older than version 4 depend on more than a route holds.
+        if "Context" in parsed and url.endswith(f"/{key}") and sent.get("Authorization", "AWS4").startswith("AWS4"):
+            headers = {name: value for name, value in sent.items() if name.lower().startswith(("x-amz-", "user-"))}
+            self._routes[target["Bucket"]] = _Route(url.removesuffix(key), headers, parsed["Context"])
+        return reply
+
+    async def _get_by_route(self, target: dict[str, str], wanted: dict[str, str]) -> Any:
+        """Returns aiohttp's reply, or None if botocore must make the request, to follow or to explain the answer."""
+        route = self._routes.get(target["Bucket"])
+        if route is None or "VersionId" in target:
+            return None
+        request = AWSRequest("GET", route.url + quote(target["Key"]), {**route.headers, **wanted}, stream_output=True)
+        request.context = dict(route.context)
+        client = await self._filesystem.get_s3(target["Bucket"])
+        await client._request_signer.sign("GetObject", request)
+        prepared = request.prepare()
+        prepared.headers.update(sockets.connection_header())
+        reply = (await client._endpoint.http_session.send(prepared)).raw
+        if reply.status < 300:
+            return reply
+        reply.release()
+        if reply.status <= 400:
+            return None
+        raise failures.BadReply(reply.status, reply.headers)
 
     async def head(self, file: Address) -> Stat:
         reply = await self._call("head_object", **self._object(file))
@@ -81,65 +123,46 @@ class S3Store(RemoteStore):
     async def delete(self, file: Address) -> None:
         await self._call("delete_object", **self._object(file))
 
+    async def put(self, file: Address, path: str, size: int) -> None:
+        self._object(file)
+        part_size = max(PART_SIZE, -(-size // _MOST_PARTS))
+        await self._filesystem._put_file(path, file.path, chunksize=part_size, max_concurrency=_PARTS_AT_ONCE)
+
     async def listing(self, folder: Address, pattern: str) -> Listing:
         bucket, key = self._split(folder)
         root = f"{key}/" if key else ""
-        query = {"Bucket": bucket, "Prefix": root + re.split(r"[*?\[]", pattern)[0]}
+        fixed = re.split(r"[*?\[]", pattern)[0]
+        if bucket.endswith("--x-s3"):  # A directory bucket lists only prefixes that end in a slash.
+            fixed = fixed[: fixed.rfind("/") + 1]
+        query = {"Bucket": bucket, "Prefix": root + fixed}
         if not patterns.descend(pattern)[1]:
             query["Delimiter"] = "/"
         found = []
         while True:
-            page = await self._retry(folder, "list_objects_v2", **query)
+            page = await self.retried(folder, lambda: self._call("list_objects_v2", **query))
             for entry in page.get("Contents", ()):
                 found.append((entry["Key"][len(root) :], Stat(entry["Size"], entry.get("ETag", "").strip('"'))))
             if not page.get("IsTruncated"):
                 return found
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    async def upload(self, file: Address, content: BinaryIO, size: int) -> None:
-        try:
-            if size <= PART_SIZE:
-                await self._retry(file, "put_object", Body=os.pread(content.fileno(), size, 0), **self._object(file))
-            else:
-                await self._upload_in_parts(file, content, size)
-        except FileNotFoundError:
-            raise FileNotFoundError(f"cannot write {file}: its bucket does not exist; create it first") from None
-
-    async def _upload_in_parts(self, file: Address, content: BinaryIO, size: int) -> None:
-        target = self._object(file)
-        target["UploadId"] = (await self._retry(file, "create_multipart_upload", **target))["UploadId"]
-        part_size = max(PART_SIZE, -(-size // _MOST_PARTS))
-        waiting = enumerate(range(0, size, part_size), 1)
-        tags = {}
-
-        async def send() -> None:
-            for number, start in waiting:
-                part = {"PartNumber": number, "Body": os.pread(content.fileno(), part_size, start)}
-                tags[number] = (await self._retry(file, "upload_part", **target, **part))["ETag"]
-
-        senders = [asyncio.create_task(send()) for _ in range(_PARTS_AT_ONCE)]
-        try:
-            await asyncio.gather(*senders)
-            parts = [{"PartNumber": number, "ETag": tags[number]} for number in sorted(tags)]
-            await self._retry(file, "complete_multipart_upload", MultipartUpload={"Parts": parts}, **target)
-        except BaseException:
-            for sender in senders:
-                sender.cancel()
-            with suppress(Exception):
-                await asyncio.wait_for(self._call("abort_multipart_upload", **target), self.timeout)
-            raise
-
-    async def _retry(self, file: Address, method: str, **arguments: Any) -> Any:
-        async def request() -> Any:
-            self.expect(len(arguments.get("Body", b"")))
-            return await self._call(method, **arguments)
-
-        return await self.retried(file, request)
+    async def has_new_credentials(self, since: float) -> bool:
+        """Look at the credentials file again, because a tool may have replaced an expired token in it."""
+        client = self._filesystem._s3
+        held = client and client._get_credentials()
+        if held and held.method in _READ_ONCE and self._renewed_at < since:
+            with suppress(Exception):  # The refusal says more than a file that cannot be read.
+                found = await AioSession(**self._filesystem.kwargs).get_credentials()
+                latest = await found.get_frozen_credentials()
+                if found.method == held.method and latest != await held.get_frozen_credentials():
+                    held.access_key, held.secret_key, held.token = latest[:3]
+                    self._renewed_at = time.monotonic()
+        return self._renewed_at >= since
 
     async def _call(self, method: str, **arguments: Any) -> Any:
         return await self._filesystem._call_s3(method, **arguments)
 
-    def _object(self, file: Address) -> dict[str, Any]:
+    def _object(self, file: Address) -> dict[str, str]:
         bucket, key = self._split(file)
         if not key:
             raise FileNotFoundError(f"{file} is a bucket, not a file")

@@ -49,6 +49,10 @@ class Store(ABC):
     @abstractmethod
     def remove(self, file: Address) -> None: ...
 
+    def pin(self, file: Address, commits: dict[str, str]) -> Address:
+        """The address with its present commit, if the store has those. `commits` keeps the ones looked up so far."""
+        return file
+
 
 def temporary_name() -> str:
     """For a file that is being written beside its destination. It is hidden, so nothing takes it for a shard."""

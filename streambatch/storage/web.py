@@ -6,14 +6,14 @@ reports a busy server as a missing file, and unpacks files served with a Content
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, BinaryIO
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
 from yarl import URL
 
 from streambatch.core.errors import StorageError
-from streambatch.storage import replies
+from streambatch.storage import replies, sockets
 from streambatch.storage.address import Address
 from streambatch.storage.failures import BadReply
 from streambatch.storage.remote import RemoteStore
@@ -24,6 +24,7 @@ class WebStore(RemoteStore):
     def __init__(self, driver: Any, options: Mapping[str, Any], timeout: float) -> None:
         super().__init__(driver, options, timeout)
         self._filesystem = driver(**{"get_client": self._session, **options, "skip_instance_cache": True})
+        self._unpacking_hosts: set[str | None] = set()
 
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
         async with self._request(file, start, end) as reply:
@@ -46,7 +47,7 @@ class WebStore(RemoteStore):
     async def delete(self, file: Address) -> None:
         raise _read_only(file)
 
-    async def upload(self, file: Address, content: BinaryIO, size: int) -> None:
+    async def put(self, file: Address, path: str, size: int) -> None:
         raise _read_only(file)
 
     async def listing(self, folder: Address, pattern: str) -> Listing:
@@ -61,20 +62,30 @@ class WebStore(RemoteStore):
             "requote_redirect_url": False,
             "read_bufsize": 1 << 20,
         }
-        connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)
+        connector = options.pop("connector", None) or aiohttp.TCPConnector(
+            limit=0, socket_factory=sockets.counted_socket
+        )
         return aiohttp.ClientSession(connector=connector, **{**defaults, **options, "auto_decompress": False})
 
     @asynccontextmanager
     async def _request(self, file: Address, start: int, end: int | None) -> AsyncIterator[aiohttp.ClientResponse]:
         session = await self._filesystem.set_session()
         options = self._filesystem.kwargs
-        headers = {**options.get("headers", {}), "Accept-Encoding": "identity", **replies.range_header(start, end)}
         url = URL(quote(file.url, safe="%/:?#[]@!$&'()*+,;="), encoded=True)  # Requoting would break a signature.
-        async with session.get(url, **{**options, "headers": headers}) as reply:
+        encoding = "gzip" if url.host in self._unpacking_hosts else "identity"
+        headers = {**options.get("headers", {}), "Accept-Encoding": encoding, **replies.range_header(start, end)}
+        async with session.get(url, **{**options, "headers": headers | sockets.connection_header()}) as reply:
             if reply.status not in (200, 203, 206, 416):
-                wait = reply.headers.get("Retry-After", "")
-                raise BadReply(reply.status, float(wait) if wait.isdecimal() else 0)
+                raise BadReply(reply.status, reply.headers)
+            if reply.status != 416 and _was_unpacked(reply):
+                self._unpacking_hosts.add(url.host)
+                raise ConnectionError("the server unpacked the file instead of sending it as it is stored")
             yield reply
+
+
+def _was_unpacked(reply: aiohttp.ClientResponse) -> bool:
+    """Google Cloud Storage does that, and ignores the range, unless the request accepts gzip."""
+    return reply.headers.get("x-goog-stored-content-encoding") == "gzip" and "Content-Encoding" not in reply.headers
 
 
 def _read_only(file: Address) -> StorageError:

@@ -166,3 +166,16 @@ def test_a_folder_that_cannot_be_made_is_logged_once(tmp_path, caplog):
     put(cache, range(3))
     assert held(cache, range(3)) == []
     assert caplog.text.count("cannot add to the cache") == 1
+
+
+def test_named_entries_are_checked_and_count_towards_the_limit(tmp_path):
+    cache = BlockCache.of((tmp_path, 10 * SIZE))
+    cache.put_named("empty", b"")
+    assert (cache.get_named("empty"), cache.get_named("other")) == (b"", None)
+    for number in range(30):
+        cache.put_named(f"file {number}", block(number))
+    assert cache.get_named("file 29") == block(29)
+    assert sum(path.stat().st_size for path in entries(cache)) <= 10 * SIZE
+    for path in entries(cache):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert cache.get_named("file 29") is None

@@ -30,7 +30,8 @@ def shared_server(tmp_path_factory):
 
 
 @pytest.fixture
-def server(shared_server, short_pauses):
+def server(shared_server, short_pauses, monkeypatch):
+    monkeypatch.setattr("streambatch.storage.system.open_files_limit", lambda: 4096)
     yield shared_server
     shared_server.reset_counters()
     shared_server.script.clear()
