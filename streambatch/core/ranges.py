@@ -24,6 +24,11 @@ def expand(starts: Ints, counts: Ints) -> Ints:
     return numbers
 
 
+def ramps(counts: Ints) -> Ints:
+    """Concatenate `arange(count)` for every count."""
+    return expand(np.zeros_like(counts), counts)
+
+
 def changes(*keys: Array) -> Ints:
     """The edges of the runs in which all `keys` stay the same."""
     differs = np.zeros(len(keys[0]) + 1, bool)
@@ -34,6 +39,7 @@ def changes(*keys: Array) -> Ints:
 
 
 def run_of(edges: Ints, number: int) -> int:
+    """Which of the runs between these edges holds a number."""
     return int(np.searchsorted(edges, number, "right")) - 1
 
 
@@ -45,7 +51,15 @@ def runs_of(edges: Ints, ascending: Ints) -> Ints:
     return np.repeat(np.arange(-1, len(edges)), counts)
 
 
-def pieces(values: Ints, sizes: Ints) -> list[Ints]:
+def reach_of_sums(costs: Array, limit: float) -> Ints:
+    """For each start, where the longest run stops whose costs add up to at most `limit`."""
+    sums = np.concatenate([[0], np.cumsum(costs)])
+    reach: Ints = np.searchsorted(sums, sums[:-1] + limit, "right") - 1
+    return reach
+
+
+def split_by(values: Ints, sizes: Ints) -> list[Ints]:
+    """Consecutive runs of `values` with these sizes."""
     return [values[start:stop] for start, stop in pairwise(edges_of(sizes).tolist())]
 
 

@@ -1,45 +1,38 @@
-"""What planning knows about the data."""
-
-from collections.abc import Sequence
+"""Old forms, until their users have switched."""
+# mypy: ignore-errors
 
 import numpy as np
 
-from streambatch.core.columns import Array, Ints
-from streambatch.core.shared_array import SharedArray
-from streambatch.plan.draw import Seed
-from streambatch.plan.mixing import Recipe, Schedule
-from streambatch.plan.order import Buffers, Runs, Supply
-from streambatch.plan.rules import Rules
+from streambatch.plan.blocks import SourceBlocks
+from streambatch.plan.mixing import MixtureWeights
+from streambatch.plan.selected import SelectedRecords
+from streambatch.plan.shares import NextBatches
 
 
-class Catalog:
-    """One set of runs, or one for each source of a `recipe`, and an array of lengths per measure, by place."""
+class Catalog(SelectedRecords):
+    def __init__(self, rules, runs, lengths, recipe=None):
+        sources, weights, place = [], [], 0
+        for number, one in enumerate(runs):
+            if one.first > place:
+                sources.append(SourceBlocks(*[np.array([one.first - place])] * 3, np.array([-1])))
+                weights.append(0)
+            sources.append(one)
+            weights.append(recipe.weights[number] if recipe else 1)
+            place = one.first + one.records
+        mixture = recipe and MixtureWeights(tuple(weights), recipe.size, recipe.by_length)
+        rules.check_lengths(lengths, lambda place: f"record {place}")
+        super().__init__(rules, sources, lengths, mixture)
+        self.recipe, self.sources, self.shared_lengths, self.given = recipe, self.blocks, self.length_columns, sources
 
-    def __init__(
-        self, rules: Rules, sources: Sequence[Runs], lengths: Sequence[Array], recipe: Recipe | None = None
-    ) -> None:
-        self.rules, self.sources, self.recipe = rules, sources, recipe
-        self.shared_lengths = [SharedArray(column) for column in lengths]
-        self.epoch_size = recipe.size if recipe else sources[0].records
-        supplies = [self._supply(runs, (rules.seed, "source", number)) for number, runs in enumerate(sources)]
-        self._schedule = recipe and Schedule(recipe, supplies, self.shared_lengths)
 
-    def lengths(self, places: Ints) -> list[Array]:
-        return [shared.array.take(places) for shared in self.shared_lengths]
+class OldDeal:
+    def __init__(self, deal, records):
+        self.steps, self.deal, self.records = deal.steps, deal, records
 
-    def weights(self, places: Ints) -> Ints:
-        """About how much of a buffer each of these records takes."""
-        weights = np.zeros(len(places), np.int64)
-        for runs in self.sources:
-            here = (runs.edges[0] <= places) & (places < runs.edges[-1])
-            run = np.searchsorted(runs.edges, places[here], "right") - 1
-            weights[here] = runs.weights[run] // (runs.edges[run + 1] - runs.edges[run])
-        return weights
+    def feeds(self, rank, workers, step):
+        return [map(self.segment, feed) for feed in self.deal.feeds(rank, workers, step)]
 
-    def buffers(self, epoch: int, seed: Seed, multiple: int = 1) -> Buffers:
-        if self._schedule:
-            return Buffers(self._schedule.supplies, self._schedule.spans(epoch), multiple)
-        return Buffers([self._supply(self.sources[0], (*seed, "runs"))], [(0, self.epoch_size)], multiple)
-
-    def _supply(self, runs: Runs, seed: Seed) -> Supply:
-        return Supply(runs, seed if self.rules.shuffle else None, self.rules.buffer_size)
+    def segment(self, some):
+        records = self.records
+        batches = [records.places(b) | records.pieces_and_repeats(b)[0] << 40 for b in some.batches]
+        return NextBatches(batches, records.places(some.waiting))

@@ -2,29 +2,30 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
 
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import turns
-from streambatch.plan.cut import Batches
-from streambatch.plan.lanes import Context, Feed, Lanes, Segment
-from streambatch.plan.pool import Pool, UnevenError, split
-from streambatch.plan.rules import Rules
+from streambatch.plan.groups import BatchGroups, UnevenError, split
+from streambatch.plan.selected import Batches
+from streambatch.plan.settings import Settings
+from streambatch.plan.shares import DealContext, NextBatches, RestOfShares, Shares
 
 
 class Deal(ABC):
-    """An epoch, or the rest of one, shared out among `ranks` ranks. Steps count from the start of the deal."""
+    """An epoch, or the rest of one, shared out among `ranks` ranks. Steps count from the start of the leg."""
 
     ranks: int
+    groups: BatchGroups
 
     @abstractmethod
     def steps(self, rank: int) -> int: ...
 
     @abstractmethod
-    def feeds(self, rank: int, workers: int, step: int) -> list[Feed]:
+    def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
         """The batches for steps `step`, `step + workers` and so on. The feeds take turns, a batch at a time."""
 
     @abstractmethod
@@ -32,95 +33,99 @@ class Deal(ABC):
         """Deal to `ranks` ranks what is left after `steps` steps with `workers` workers each."""
 
 
-def evened(rules: Rules, batches: int, ranks: int) -> int:
+def evened(settings: Settings, batches: int, ranks: int) -> int:
     """How many batches there must be for the ranks to take the steps they are promised."""
-    if rules.drop_last:
+    if settings.drop_last:
         return batches - batches % ranks
-    return batches + -batches % ranks if rules.even_steps else batches
+    return batches + -batches % ranks if settings.even_steps else batches
 
 
-def next_context(context: Context) -> Context:
-    *seed, deals = context.seed
-    return replace(context, seed=(*seed, int(deals) + 1))
+class ContiguousDeal(Deal):
+    """Each consumer has one contiguous share of the batches, so that few buffers are read by more than one."""
 
-
-class SpreadDeal(Deal):
-    """Each consumer has one contiguous run of the batches, so that few buffers are read by more than one."""
-
-    def __init__(self, context: Context, pool: Pool, total: int, ranks: int) -> None:
+    def __init__(self, context: DealContext, groups: BatchGroups, total: int, ranks: int) -> None:
         self.context, self.ranks = context, ranks
-        self.pool = pool.resized(evened(context.rules, total, ranks), (*context.seed, "even"))
-        self._steps = turns(self.pool.total, ranks)
+        self.groups = groups.resized(evened(context.settings, total, ranks), (*context.seed, "even"))
+        self._steps = turns(self.groups.total, ranks)
 
     def steps(self, rank: int) -> int:
         return int(self._steps[rank])
 
-    def _lanes(self, workers: int) -> Lanes:
-        # The worker with a rank's last step gets the end of the rank's run, where a short batch would be.
+    def _shares(self, workers: int) -> Shares:
+        # The worker with a rank's last step gets the last of the rank's shares, where a short batch would be.
         steps = self._steps[:, None]
         worker = (steps + np.arange(workers)) % workers
-        return Lanes(self.context, self.pool, ((steps - worker + workers - 1) // workers).ravel(), worker.ravel())
+        return Shares(self.context, self.groups, ((steps - worker + workers - 1) // workers).ravel(), worker.ravel())
 
-    def feeds(self, rank: int, workers: int, step: int) -> list[Feed]:
-        lanes, lane = self._lanes(workers), rank * workers + (step - self.steps(rank)) % workers
-        return [lanes.feed(lane, range(step // workers, lanes.sizes.item(lane)))]
+    def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
+        shares, share = self._shares(workers), rank * workers + (step - self.steps(rank)) % workers
+        return [shares.feed(share, range(step // workers, shares.sizes.item(share)))]
 
     def after(self, workers: int, steps: int, ranks: int) -> Deal:
-        lanes = self._lanes(workers)
+        shares = self._shares(workers)
         # With as many ranks as before, each keeps its own batches, so ranks need not agree on their workers.
-        owners = np.arange(len(lanes.sizes)) // workers * (ranks == self.ranks)
-        rest = lanes.rest(turns(steps, workers)[lanes.workers], owners)
-        return SpreadDeal(next_context(self.context), rest, rest.total, ranks)
+        owners = np.arange(len(shares)) // workers * (ranks == self.ranks)
+        rest = RestOfShares(shares, turns(steps, workers)[shares.workers], owners)
+        return ContiguousDeal(self.context.next_leg(), rest, rest.total, ranks)
 
 
 class OrderedDeal(Deal):
     """One global order for any topology: the lanes take turns to supply a batch, and the ranks to receive one.
 
-    The deal covers the batches numbered `body` in that order, and then `tail`, which an earlier deal has split.
+    Stored order is a single lane. The deal covers the batches numbered `body` in the global order, and then `tail`,
+    which holds the last batches if an earlier leg has split them.
     """
 
-    def __init__(self, lanes: Lanes, body: range, tail: Batches, ranks: int) -> None:
-        self.lanes, self.ranks, self._unsplit = lanes, ranks, (body, tail)
-        count = len(body) + len(tail)
-        self._total = evened(lanes.context.rules, count, ranks)
-        if self._total > count:
-            pull = max(0, count % ranks - len(tail))
-            while pull or sum(map(len, tail)) - len(tail) < self._total - count:
-                if not body:
-                    raise UnevenError
-                keep = max(0, len(body) - (pull or ranks))
-                body, tail, pull = body[:keep], self._batches(body[keep:]) + tail, 0
-            tail = split(tail, self._total - count, lanes.context.seed)
+    def __init__(self, lanes: Shares, body: range, tail: Batches, ranks: int) -> None:
+        self.lanes, self.groups, self.ranks = lanes, lanes.groups, ranks
+        self._given_body, self._given_tail = body, tail
+        self._total = evened(lanes.context.settings, len(body) + len(tail), ranks)
+        if self._total > len(body) + len(tail):
+            body, tail = self._with_last_step_filled(body, tail)
         self._body, self._tail = body[: self._total], tail[: max(0, self._total - len(body))]
+
+    def _with_last_step_filled(self, body: range, tail: Batches) -> tuple[range, Batches]:
+        """Split the batches of the last step until it reaches every rank, and earlier steps' too if that is needed."""
+        count = len(body) + len(tail)
+        missing = self._total - count
+        to_move = max(0, count % self.ranks - len(tail))
+        while to_move or sum(map(len, tail)) - len(tail) < missing:
+            if not body:
+                raise UnevenError
+            kept = max(0, len(body) - (to_move or self.ranks))
+            body, tail, to_move = body[:kept], self._batches(body[kept:]) + tail, 0
+        return body, split(tail, missing, self.lanes.context.seed)
 
     def steps(self, rank: int) -> int:
         return len(range(rank, self._total, self.ranks))
 
-    def _feed(self, numbers: range) -> Feed:
+    def _feed(self, numbers: range) -> Iterator[NextBatches]:
         """Batches of the global order that all lie in one lane."""
-        count = len(self.lanes.sizes)
-        first, stride = numbers.start // count, numbers.step // count
-        return self.lanes.feed(numbers.start % count, range(first, first + len(numbers) * stride, stride))
+        lanes = len(self.lanes)
+        first, stride = numbers.start // lanes, numbers.step // lanes
+        return self.lanes.feed(numbers.start % lanes, range(first, first + len(numbers) * stride, stride))
 
     def _batches(self, numbers: range) -> Batches:
-        count = len(self.lanes.sizes)
+        """Consecutive batches of the global order."""
         found: dict[int, Ints] = {}
-        for mine in (numbers[lane::count] for lane in range(min(count, len(numbers)))):
-            found.update(zip(mine, (b for segment in self._feed(mine) for b in segment.batches), strict=True))
+        for lane in range(min(len(self.lanes), len(numbers))):
+            in_lane = numbers[lane :: len(self.lanes)]
+            found.update(zip(in_lane, (batch for some in self._feed(in_lane) for batch in some.batches), strict=True))
         return [found[number] for number in numbers]
 
-    def feeds(self, rank: int, workers: int, step: int) -> list[Feed]:
+    def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
+        """A feed for each lane that the consumer's batches come from."""
         mine = range(step * self.ranks + rank, self._total, workers * self.ranks)
-        visited = len(self.lanes.sizes) // math.gcd(len(self.lanes.sizes), mine.step)
-        feeds: list[Feed] = []
-        for numbers in (mine[feed::visited] for feed in range(min(visited, len(mine)))):
+        lanes = len(self.lanes) // math.gcd(len(self.lanes), mine.step)
+        feeds: list[Iterator[NextBatches]] = []
+        for numbers in (mine[feed::lanes] for feed in range(min(lanes, len(mine)))):
             body = self._body[numbers.start :: numbers.step]
             tail = [self._tail[number - len(self._body)] for number in numbers[len(body) :]]
-            feeds.append(chain(self._feed(body), [Segment(tail)] if tail else []))
+            feeds.append(chain(self._feed(body), [NextBatches(tail)] if tail else []))
         return feeds
 
     def after(self, workers: int, steps: int, ranks: int) -> Deal:
         taken = steps * self.ranks
-        if taken <= len(self._body):
-            return OrderedDeal(self.lanes, self._unsplit[0][taken:], self._unsplit[1], ranks)
+        if taken <= len(self._body):  # none of the batches that this leg split was delivered, so they are whole again
+            return OrderedDeal(self.lanes, self._given_body[taken:], self._given_tail, ranks)
         return OrderedDeal(self.lanes, range(0), self._tail[taken - len(self._body) :], ranks)

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from streambatch.core.columns import Array, Ints
 
 Seed: TypeAlias = tuple[int | str, ...]
+"""The user's seed, and then words and numbers that say what a draw is for. Changing a word changes the draw."""
+
+FRACTION_BITS = 20
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -70,7 +73,8 @@ def random_order(keys: Array, seed: Seed) -> Ints:
     """An argsort of keys that are not negative, which breaks ties at random."""
     width = max(1, int(keys.max(initial=0)).bit_length()) if keys.dtype.kind in "iu" else 64
     if width + len(keys).bit_length() <= 32:
-        # One sort gives the same order as the two below, unless it leaves two equal keys too few bits to differ in.
+        # A short cut: sort once, by the key and then by random bits. That gives the same order as shuffling and then
+        # sorting, as is done below, unless two equal keys also drew equal bits.
         words = bits(len(keys), seed)
         words >>= np.uint64(width)
         words |= keys.astype(np.uint64) << np.uint64(64 - width)
@@ -82,9 +86,9 @@ def random_order(keys: Array, seed: Seed) -> Ints:
 
 
 def stratified(first: int, count: int, width: int, seed: Seed) -> Ints:
-    """Random numbers below `width << 20`, such that each aligned `width` of them covers that range evenly."""
+    """Random numbers below `width << FRACTION_BITS`, of which each aligned `width` cover that range evenly."""
     start, stop = first // width * width, -(-(first + count) // width) * width
     words = bits(stop - start, seed, start)
     slots = np.argsort(words.reshape(-1, width), axis=1, kind="stable").ravel()
-    numbers: Ints = slots << 20 | (words & np.uint64(0xFFFFF)).view(np.int64)
+    numbers: Ints = slots << FRACTION_BITS | (words & np.uint64((1 << FRACTION_BITS) - 1)).view(np.int64)
     return numbers[first - start : first - start + count]

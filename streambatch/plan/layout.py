@@ -1,154 +1,130 @@
-"""An epoch's batches, buffer by buffer: all are counted up front, and a buffer is laid out when it is reached."""
+"""An epoch's batches, buffer by buffer: all are counted up front, and a buffer is cut when it is reached."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
-from streambatch.core.columns import Ints
-from streambatch.core.ranges import NOTHING, apportion, changes, expand, pieces
+from streambatch.core.columns import Array, Ints
+from streambatch.core.ranges import NOTHING, changes, expand, split_by
 from streambatch.plan import draw
-from streambatch.plan.catalog import Catalog
-from streambatch.plan.cut import Batches, BudgetCutter, Cutter, by_length
 from streambatch.plan.draw import Seed
-from streambatch.plan.packing import PackCutter
-from streambatch.plan.rules import Rules
-from streambatch.plan.sizes import Pack, TokenBudget
+from streambatch.plan.selected import Batches, SelectedRecords
 
 
 class Layout(ABC):
-    counts: Ints
-    """The number of batches in each buffer."""
+    """Each kind of batch size has a subclass. All buffers but the last hold a multiple of `multiple` records."""
 
-    steady: bool
-    """Whether every other draw of the same records is known, or all but certain, to give as many batches."""
+    count_is_constant = False
+    """Whether every other shuffle of the same records is known, or all but certain, to give as many batches."""
 
-    def __init__(self, rules: Rules, catalog: Catalog, epoch: int, seed: Seed, multiple: int = 1) -> None:
-        self.rules, self.catalog, self._seed = rules, catalog, seed
-        self.buffers = catalog.buffers(epoch, seed, multiple)
-
-    def seed(self, buffer: int) -> Seed | None:
-        return (*self._seed, "buffer", buffer) if self.rules.shuffle else None
+    def __init__(self, records: SelectedRecords, epoch: int, seed: Seed, multiple: int = 1) -> None:
+        self.records, self.settings, self._seed = records, records.settings, seed
+        self.buffers = records.buffers(epoch, seed, multiple)
 
     @abstractmethod
     def batches(self, buffer: int) -> Batches: ...
 
+    def count(self, buffer: int) -> int:
+        """The number of batches in a buffer. Every process counts all buffers, so a quicker way is worth having."""
+        return len(self.batches(buffer))
+
+    @cached_property
+    def counts(self) -> Ints:
+        return np.array([self.count(buffer) for buffer in range(len(self.buffers))])
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
     def waiting(self, buffer: int) -> Ints:
-        """Records drawn by the end of this buffer whose batches come later."""
+        """The items that were drawn by the end of this buffer, but whose batches come later."""
         return NOTHING
 
-
-def lay_out(rules: Rules, catalog: Catalog, epoch: int, seed: Seed, ranks: int) -> Layout:
-    if isinstance(rules.size, Pack):
-        return CutLayout(PackCutter(rules, catalog, rules.size), epoch, seed)
-    if rules.buckets == "exact" or (isinstance(rules.buckets, tuple) and rules.has_set_sizes):
-        return BucketLayout(rules, catalog, epoch, seed)
-    if isinstance(rules.size, TokenBudget):
-        return CutLayout(BudgetCutter(rules, catalog), epoch, seed)
-    assert isinstance(rules.size, int)
-    return FixedLayout(rules, catalog, epoch, seed, rules.size, ranks)
-
-
-class FixedLayout(Layout):
-    """One batch size, with buffers cut at multiples of it. Counting needs no lengths."""
-
-    def __init__(self, rules: Rules, catalog: Catalog, epoch: int, seed: Seed, size: int, ranks: int) -> None:
-        super().__init__(rules, catalog, epoch, seed, size)
-        self.size, self.steady = size, True
-        self.counts = self.buffers.sizes // size if rules.drop_last else -(-self.buffers.sizes // size)
-        if rules.drop_last and rules.shuffle and not rules.lanes and (spare := int(self.counts.sum()) % ranks):
-            # Dropped here, before sorting, the records of the incomplete step are a random sample.
-            self.counts = self.counts - apportion(spare, self.counts)
-
-    def batches(self, buffer: int) -> Batches:
-        places, seed = self.buffers.places(buffer), self.seed(buffer)
-        if seed is not None:
-            places = places[draw.permutation(len(places), seed)]
-        places = places[: self.counts[buffer] * self.size]
-        if self.rules.sorts and len(places):
-            places = places[by_length(self.catalog.lengths(places), self.size, seed)]
-        return [places[start : start + self.size] for start in range(0, len(places), self.size)]
-
-
-class CutLayout(Layout):
-    """Batches whose sizes follow from the lengths in their own buffer."""
-
-    def __init__(self, cutter: Cutter, epoch: int, seed: Seed) -> None:
-        super().__init__(cutter.rules, cutter.catalog, epoch, seed)
-        self.cutter, self.steady = cutter, False
-        self.counts = np.array([cutter.count(self.buffers.places(b), self.seed(b)) for b in range(len(self.buffers))])
-
-    def batches(self, buffer: int) -> Batches:
-        return self.cutter.cut(self.buffers.places(buffer), self.seed(buffer))
+    def seed(self, buffer: int) -> Seed | None:
+        """The seed for cutting a buffer, or `None` in stored order."""
+        return (*self._seed, "buffer", buffer) if self.settings.shuffle else None
 
 
 class BucketLayout(Layout):
-    """Exact or explicit buckets with a set size each. What does not fill a batch waits for the next buffer."""
+    """Exact or explicit buckets with a set size each. What does not fill a batch waits for the next buffer.
 
-    def __init__(self, rules: Rules, catalog: Catalog, epoch: int, seed: Seed) -> None:
-        super().__init__(rules, catalog, epoch, seed)
-        self.overflowed = False
-        # Leftovers are remembered at every so many buffers, and recomputed in between.
+    `sizes_for` gives the batch size of the bucket that each of some records is in, from their lengths.
+    """
+
+    def __init__(
+        self, records: SelectedRecords, epoch: int, seed: Seed, sizes_for: Callable[[list[Array]], Ints]
+    ) -> None:
+        super().__init__(records, epoch, seed)
+        self._sizes_for = sizes_for
+        self.count_is_constant = records.mixture is None
+        # To save memory, what waits is kept only for every so many buffers, and worked out again for the others.
         self._stride = math.isqrt(len(self.buffers))
-        self._marks: list[Ints] = []
+        self._kept: list[Ints] = []
         counts, waiting = [], NOTHING
         for buffer in range(len(self.buffers)):
             if buffer % self._stride == 0:
-                self._marks.append(waiting)
+                self._kept.append(waiting)
             _, sizes, waiting = self._advance(buffer, waiting)
             counts.append(len(sizes))
         self.counts = np.array(counts)
-        self.steady = not self.overflowed and catalog.recipe is None
         self._latest = 0, NOTHING
 
     def batches(self, buffer: int) -> Batches:
-        places, sizes, waiting = self._advance(buffer, self.waiting(buffer - 1))
+        items, sizes, waiting = self._advance(buffer, self.waiting(buffer - 1))
         self._latest = buffer + 1, waiting
-        return pieces(places, sizes)
+        return split_by(items, sizes)
 
     def waiting(self, buffer: int) -> Ints:
         if buffer + 1 == len(self.buffers):
             return NOTHING
-        mark = (buffer + 1) // self._stride
+        kept = (buffer + 1) // self._stride
         reached, waiting = self._latest
-        if not mark * self._stride <= reached <= buffer + 1:
-            reached, waiting = mark * self._stride, self._marks[mark]
+        if not kept * self._stride <= reached <= buffer + 1:
+            reached, waiting = kept * self._stride, self._kept[kept]
         for earlier in range(reached, buffer + 1):
             waiting = self._advance(earlier, waiting)[2]
         return waiting
 
     def _advance(self, buffer: int, waiting: Ints) -> tuple[Ints, Ints, Ints]:
-        """Add a buffer to the queue. Returns the records that leave, their batches' sizes, and the new queue."""
-        rules, seed, last = self.rules, self.seed(buffer), buffer + 1 == len(self.buffers)
-        queue = np.concatenate([waiting, self.buffers.places(buffer)])
+        """Add a buffer to what waits. Returns the items that leave, the sizes of their batches, and what waits on."""
+        settings, seed, last = self.settings, self.seed(buffer), buffer + 1 == len(self.buffers)
+        queue = np.concatenate([waiting, self.buffers.items(buffer)])
         if last and seed is not None:
             queue = queue[draw.permutation(len(queue), (*seed, "last"))]
-        lengths = self.catalog.lengths(queue)
-        keys = [np.searchsorted(rules.buckets, v) for v in lengths] if isinstance(rules.buckets, tuple) else lengths
-        order = np.lexsort(keys[::-1]) if len(keys) > 1 else draw.stable_order(keys[0])
-        edges = changes(*(key[order] for key in keys))
-        size = rules.capacity([length[order[edges[:-1]]] for length in lengths])
+        lengths = self.records.lengths(queue)
+        order, edges = into_buckets(lengths, settings.bounds)
+        size = self._sizes_for([length[order[edges[:-1]]] for length in lengths])
         full, spare = np.divmod(np.diff(edges), size)
 
         # The newest records stay. They lie in few blocks, which keeps it cheap for a consumer to start here.
-        flushed = spare > 0 if last else self._evicted(queue, order, edges[1:] - spare, spare)
-        staying = np.where(flushed, 0, spare)
-        short = flushed & (not (rules.drop_last and rules.has_set_sizes))
-        leaving = full * size + np.where(short, spare, 0)
-        places = queue[order[expand(edges[:-1], leaving)]]
+        emptied = spare > 0 if last else self._overdue(queue, order, edges[1:] - spare, spare)
+        staying = np.where(emptied, 0, spare)
+        has_short_batch = emptied & (not (settings.drop_last and settings.has_set_sizes))
+        leaving = full * size + np.where(has_short_batch, spare, 0)
+        items = queue[order[expand(edges[:-1], leaving)]]
         if seed is not None:
-            places = places[draw.random_order(np.repeat(np.arange(len(size)), leaving), seed)]
-        sizes = np.repeat(size, full + short)
-        sizes[np.cumsum(full + short)[short] - 1] = spare[short]
-        return places, sizes, queue[np.sort(order[expand(edges[1:] - staying, staying)])]
+            items = items[draw.random_order(np.repeat(np.arange(len(size)), leaving), seed)]
+        sizes = np.repeat(size, full + has_short_batch)
+        sizes[np.cumsum(full + has_short_batch)[has_short_batch] - 1] = spare[has_short_batch]
+        return items, sizes, queue[np.sort(order[expand(edges[1:] - staying, staying)])]
 
-    def _evicted(self, queue: Ints, order: Ints, starts: Ints, spare: Ints) -> np.typing.NDArray[np.bool_]:
-        """The buckets that have waited longest, as many as it takes for the others' leftovers to fit one buffer."""
-        evicted, buckets = np.zeros(len(spare), bool), np.flatnonzero(spare)
-        weights = self.catalog.weights(queue[order[expand(starts, spare)]])
-        if weights.sum() > self.rules.buffer_size:
+    def _overdue(self, queue: Ints, order: Ints, starts: Ints, spare: Ints) -> np.typing.NDArray[np.bool_]:
+        """The buckets that have waited longest, as many as must leave for the others' spare records to fit a buffer."""
+        overdue, buckets = np.zeros(len(spare), bool), np.flatnonzero(spare)
+        room = self.records.room(queue[order[expand(starts, spare)]])
+        if room.sum() > self.settings.buffer_size:
             newest_first = draw.stable_order(order[starts[buckets]])[::-1]
-            per_bucket = np.add.reduceat(weights, np.cumsum(spare[buckets]) - spare[buckets])
-            evicted[buckets[newest_first[np.cumsum(per_bucket[newest_first]) > self.rules.buffer_size]]] = True
-            self.overflowed = True
-        return evicted
+            per_bucket = np.add.reduceat(room, np.cumsum(spare[buckets]) - spare[buckets])
+            overdue[buckets[newest_first[np.cumsum(per_bucket[newest_first]) > self.settings.buffer_size]]] = True
+            self.count_is_constant = False
+        return overdue
+
+
+def into_buckets(lengths: list[Array], bounds: tuple[float, ...] | None) -> tuple[Ints, Ints]:
+    """A stable order by bucket, and the edges of the buckets in it. Without bounds, each length is a bucket."""
+    keys = lengths if bounds is None else [np.searchsorted(bounds, length) for length in lengths]
+    order = np.lexsort(keys[::-1]) if len(keys) > 1 else draw.stable_order(keys[0])
+    return order, changes(*(key[order] for key in keys))

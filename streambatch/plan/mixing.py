@@ -1,25 +1,66 @@
-"""Which stretch of each source an epoch of a weighted mixture takes."""
+"""Which records of each source an epoch of a weighted mixture takes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import NOTHING, edges_of, run_of
 from streambatch.core.shared_array import SharedArray
-from streambatch.plan.order import Supply
+from streambatch.plan.buffers import EndlessOrder
+
+MOST_RECORDS = 1_000_000_000
+"""The limit on `epoch_size`, unless the sources are so large that ten times their records is more."""
+
+MOST_REPEATS = 1_000_000
+"""How often an epoch may go through one source."""
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A weighted mixture: `size` records per epoch, in these shares of records or of length."""
+class MixtureWeights:
+    """A weighted mixture: `epoch_size` records per epoch, with a weight for each source, by records or by length."""
 
     weights: tuple[float, ...]
-    size: int
-    by_length: bool
+    epoch_size: int
+    by_length: bool = False
+
+    def used(self) -> dict[int, float]:
+        """The weights above zero, by the number of their source."""
+        return {source: weight for source, weight in enumerate(self.weights) if weight}
+
+    def identity(self) -> str:
+        """The text by which states name this mixture. Stored states have it, so it cannot change."""
+        return f"Recipe(weights={tuple(self.used().values())}, size={self.epoch_size}, by_length={self.by_length})"
+
+    def check(self, records: Sequence[int]) -> None:
+        """Refuse an epoch that is too large to plan, or too small to draw on every source. Takes the sources' sizes."""
+        most = max(MOST_RECORDS, 10 * sum(records))
+        if self.epoch_size > most:
+            raise ValueError(
+                f"epoch_size={self.epoch_size:,} is above the limit of {most:,} for these sources; use more epochs of "
+                "a smaller size, since each goes on where the last left off"
+            )
+        if self.by_length:  # the number of records from each source depends on lengths, so `EpochSpans` checks it
+            return
+        used = self.used()
+        for source, quota in zip(used, quotas_of(list(used.values()), self.epoch_size), strict=True):
+            if not quota:
+                enough = math.ceil(sum(used.values()) / min(used.values()))
+                raise ValueError(
+                    f"with epoch_size={self.epoch_size}, source {source} would never be drawn; "
+                    f"raise its weight, or make the epoch at least {enough:,} records"
+                )
+            self.check_repeats(source, quota, records[source])
+
+    def check_repeats(self, source: int, drawn: float, records: int) -> None:
+        if drawn > MOST_REPEATS * records:
+            raise ValueError(
+                f"with epoch_size={self.epoch_size:,}, an epoch would go {drawn / records:,.0f} times through the "
+                f"{records:,} records of source {source}, and the limit is {MOST_REPEATS:,} times; lower its weight, "
+                "or use more epochs of a smaller epoch_size"
+            )
 
 
 def quotas_of(weights: Sequence[float], size: int) -> list[int]:
@@ -32,74 +73,102 @@ def quotas_of(weights: Sequence[float], size: int) -> list[int]:
     return quotas
 
 
-class Schedule:
-    """Each source goes on where the last epoch left it."""
+class EpochSpans:
+    """Where each epoch starts and stops in the endless order of each source that has a weight."""
 
-    def __init__(self, recipe: Recipe, supplies: Sequence[Supply], lengths: Sequence[SharedArray]) -> None:
-        self.recipe, self.supplies = recipe, supplies
-        self._tallies = [_Tally(supply, lengths[0]) for supply in supplies] if recipe.by_length else []
+    def __init__(self, mixture: MixtureWeights, orders: Sequence[EndlessOrder], lengths: Sequence[SharedArray]) -> None:
+        self.mixture, self.orders, self.weights = mixture, orders, list(mixture.used().values())
         self._starts: dict[int, list[int]] = {}
+        if not mixture.by_length:
+            return
+        if not lengths:
+            raise ValueError('a mixture with by="length" needs BatchStream(length=...) to say what to count')
+        self._sums = [_LengthSums(order, lengths[0]) for order in orders]
+        # The records that each source gives, on average, while it gives as much length as its weight.
+        rates = [w * sums.order.records / sums.per_cycle for sums, w in zip(self._sums, self.weights, strict=True)]
+        self._rate = math.fsum(rates)
+        for source, order, rate in zip(mixture.used(), orders, rates, strict=True):
+            mixture.check_repeats(source, mixture.epoch_size * rate / self._rate, order.records)
 
-    def spans(self, epoch: int) -> list[tuple[int, int]]:
+    def of(self, epoch: int) -> list[tuple[int, int]]:
+        """Each source's two offsets. It goes on where the epoch before left it."""
         for one in {epoch, epoch + 1} - self._starts.keys():
-            if self.recipe.by_length:
-                self._starts[one] = self._taken_by_length(one * self.recipe.size)
+            if self.mixture.by_length:
+                self._starts[one] = self._offsets_by_length(one * self.mixture.epoch_size)
             else:
-                self._starts[one] = [quota * one for quota in quotas_of(self.recipe.weights, self.recipe.size)]
+                self._starts[one] = [quota * one for quota in quotas_of(self.weights, self.mixture.epoch_size)]
         return list(zip(self._starts[epoch], self._starts[epoch + 1], strict=True))
 
-    def _taken_by_length(self, records: int) -> list[int]:
-        """How many of the first `records` come from each source, if the source furthest behind always goes next."""
-        pairs = list(zip(self._tallies, self.recipe.weights, strict=True))
-        pace = math.fsum(weight * tally.supply.runs.records / tally.total for tally, weight in pairs)
-        # A source strays from its mean pace by less than one cycle, which brackets the answer.
-        slack = sum(supply.runs.records for supply in self.supplies) + 1
-        low, high = max(0, records - slack) / pace, (records + slack) / pace
-        taken = [tally.records_within(low * weight) for tally, weight in pairs]
+    def _offsets_by_length(self, records: int) -> list[int]:
+        """How many of the first `records` come from each source, if the source furthest behind always goes next.
+
+        All sources then have given about the same length per unit of weight. Bisection finds that length, and the
+        last few records are given out one by one.
+        """
+        pairs = list(zip(self._sums, self.weights, strict=True))
+        # A source strays from its average rate by less than one cycle, which brackets the answer.
+        slack = sum(order.records for order in self.orders) + 1
+        low, high = max(0, records - slack) / self._rate, (records + slack) / self._rate
+        taken = [sums.records_within(low * weight) for sums, weight in pairs]
         while records - sum(taken) > len(pairs) and low < (middle := (low + high) / 2) < high:
-            trial = [tally.records_within(middle * weight) for tally, weight in pairs]
+            trial = [sums.records_within(middle * weight) for sums, weight in pairs]
             if sum(trial) <= records:
                 low, taken = middle, trial
             else:
                 high = middle
         for _ in range(records - sum(taken)):
-            due = [tally.before(count + 1) / weight for (tally, weight), count in zip(pairs, taken, strict=True)]
+            due = [sums.before(count + 1) / weight for (sums, weight), count in zip(pairs, taken, strict=True)]
             taken[due.index(min(due))] += 1
         return taken
 
 
-class _Tally:
-    """The running total of the lengths in a supply."""
+class _LengthSums:
+    """The running sum of the lengths in a source's endless order. It remembers its latest cycle and block."""
 
-    def __init__(self, supply: Supply, lengths: SharedArray) -> None:
-        self.supply, self.lengths = supply, lengths
-        self._per_run = np.array([self._whole(lengths.array[a:b]).sum() for a, b in pairwise(supply.runs.edges)])
-        self.total = int(self._per_run.sum())
-        self._latest = -1, NOTHING
+    def __init__(self, order: EndlessOrder, lengths: SharedArray) -> None:
+        self.order, self.lengths = order, lengths
+        blocks = zip(order.blocks.starts.tolist(), order.blocks.counts.tolist(), strict=True)
+        self._per_block = np.array([_whole(lengths.array[start : start + count]).sum() for start, count in blocks])
+        self.per_cycle = int(self._per_block.sum())
+        self._latest_cycle = -1, NOTHING
+        self._latest_block = (-1, -1), NOTHING
 
-    @staticmethod
-    def _whole(lengths: Array) -> Ints:
-        """Integers add up alike on every processor, and counting at least 1 keeps the total moving."""
-        return np.maximum((lengths * 1000 if lengths.dtype.kind == "f" else lengths).astype(np.int64), 1)
-
-    def _by_run(self, cycle: int) -> Ints:
-        if self._latest[0] != cycle:
-            order = np.searchsorted(self.supply.runs.edges, self.supply.cycle(cycle).starts)
-            self._latest = cycle, cycle * self.total + edges_of(self._per_run[order])
-        return self._latest[1]
-
-    def _by_record(self, cycle: int, run: int) -> Ints:
-        lengths = self.lengths.array[self.supply.cycle(cycle).divided(run)]
-        return self._by_run(cycle).item(run) + edges_of(self._whole(lengths))
-
-    def before(self, moment: int) -> int:
-        cycle, within = divmod(moment, self.supply.runs.records)
-        edges = self.supply.cycle(cycle).edges
-        run = run_of(edges, within)
-        return int(self._by_record(cycle, run)[within - edges[run]])
+    def before(self, offset: int) -> int:
+        """The length of all the records before an offset."""
+        cycle, within = divmod(offset, self.order.records)
+        edges = self.order.cycle(cycle).edges
+        turn = run_of(edges, within)
+        return int(self._before_records(cycle, turn)[within - edges[turn]])
 
     def records_within(self, length: float) -> int:
-        cycle = int(length) // self.total
-        run = run_of(self._by_run(cycle), int(length))
-        first = cycle * self.supply.runs.records + int(self.supply.cycle(cycle).edges[run])
-        return first + run_of(self._by_record(cycle, run), int(length))
+        """How many of the first records fit into this length."""
+        cycle = int(length) // self.per_cycle
+        turn = run_of(self._before_blocks(cycle), int(length))
+        first = cycle * self.order.records + int(self.order.cycle(cycle).edges[turn])
+        return first + run_of(self._before_records(cycle, turn), int(length))
+
+    def _before_blocks(self, cycle: int) -> Ints:
+        if self._latest_cycle[0] != cycle:
+            sums = edges_of(self._per_block[self.order.cycle(cycle).order])
+            self._latest_cycle = cycle, cycle * self.per_cycle + sums
+        return self._latest_cycle[1]
+
+    def _before_records(self, cycle: int, turn: int) -> Ints:
+        if self._latest_block[0] != (cycle, turn):
+            sums = edges_of(_whole(self.lengths.array[self.order.shuffled_block(cycle, turn)]))
+            self._latest_block = (cycle, turn), self._before_blocks(cycle).item(turn) + sums
+        return self._latest_block[1]
+
+
+def _whole(lengths: Array) -> Ints:
+    """Lengths as integers, which add up alike on every processor. Each counts at least 1, so that the sum grows."""
+    return np.maximum((lengths * 1000 if lengths.dtype.kind == "f" else lengths).astype(np.int64), 1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Old form, until its users have switched."""
+
+    weights: tuple[float, ...]
+    size: int
+    by_length: bool

@@ -1,62 +1,185 @@
-"""Turns a position into a deal, giving every epoch the same number of batches."""
+"""The planner: for any position, how many steps are left, and which records each consumer gets at them."""
 
-import logging
-import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from streambatch.core.ranges import turns
-from streambatch.plan.catalog import Catalog
-from streambatch.plan.deal import Deal, OrderedDeal, SpreadDeal, evened
-from streambatch.plan.lanes import Context, Lanes
-from streambatch.plan.layout import Layout, lay_out
-from streambatch.plan.listed import ListedDeal
-from streambatch.plan.pool import Pool, UnevenError
-from streambatch.plan.position import Position
-from streambatch.plan.rules import Rules
-from streambatch.plan.sizes import Pack
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import Array, Ints
+from streambatch.plan import draw
+from streambatch.plan.blocks import SourceBlocks
+from streambatch.plan.deal import Deal
+from streambatch.plan.groups import UnevenError
+from streambatch.plan.mixing import MixtureWeights
+from streambatch.plan.position import Leg, Position
+from streambatch.plan.selected import SelectedRecords
+from streambatch.plan.settings import Settings
+from streambatch.plan.shares import NextBatches
 
-logger = logging.getLogger("streambatch")
 
-_REDRAWS = 16
+@dataclass(frozen=True, eq=False)
+class PlannedBatches:
+    """A consumer's next batches, all from one buffer. The first three arrays have an entry per record, batch by batch.
+
+    Attributes:
+        places: Which record it is.
+        pieces: Which piece of the record it is: 0 unless `Pack` split it.
+        repeats: How often the record's source has started again in this epoch: 0 outside a weighted mixture.
+        sizes: The number of records in each batch.
+        waiting: Places that were drawn by the end of this buffer, and that the consumer's later batches may need.
+    """
+
+    places: Ints
+    pieces: Ints
+    repeats: Ints
+    sizes: Ints
+    waiting: Ints
+
+
+Feed: TypeAlias = Iterator[PlannedBatches]
 
 
 class Planner:
-    def __init__(self, rules: Rules, catalog: Catalog) -> None:
-        self.rules, self.catalog = rules, catalog
-        self._layouts: dict[tuple[int, int, int], Layout] = {}
-        self._targets: dict[int, int] = {}
-        self._latest: tuple[object, Deal] | None = None
+    """Plans a stream's epochs. Except in `fingerprint`, a position's last leg must be the present topology.
+
+    Args:
+        sources: Every source, in order, also those with a weight of zero. Places count through all of them.
+        lengths: For each length field, an array with an entry per place.
+        mixture: The weights. Without them, an epoch is every record of every source.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        sources: Sequence[SourceBlocks],
+        lengths: Sequence[Array] = (),
+        mixture: MixtureWeights | None = None,
+    ) -> None:
+        self.settings, self.mixture = settings, mixture
+        old: Any = sources if isinstance(sources, SelectedRecords) else None  # old form
+        self._records: SelectedRecords = old or SelectedRecords(settings, sources, lengths, mixture)
+        self.rules, self.catalog, self.mixture = settings, self._records, self._records.mixture  # old form
+        self._first_deal = settings.size.dealer(self._records)
+        self._latest_deal: tuple[object, Deal] | None = None
+        self._latest_fingerprint: tuple[object, str] | None = None
+
+    def deal(self, position: Position) -> Any:  # old form
+        from streambatch.plan.catalog import OldDeal
+
+        return OldDeal(self._deal(position), self._records)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}
+        return {**vars(self), "_latest_deal": None}
 
-    def deal(self, position: Position) -> Deal:
+    @property
+    def epoch_size(self) -> int:
+        return self._records.epoch_size
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether buffers span more large records than fit in memory, so each must be fetched when its batch is due."""
+        return any(blocks.on_demand for blocks in self._records.blocks)
+
+    @property
+    def lengths(self) -> list[Array]:
+        """For each length field, every record's length by place."""
+        return [column.array for column in self._records.length_columns]
+
+    def steps(self, position: Position, rank: int) -> int:
+        """A rank's steps in the whole epoch: those of the earlier legs, and all that the last leg has for it."""
+        return position.steps - position.legs[-1].steps + self._deal(position).steps(rank)
+
+    def steps_left(self, position: Position, rank: int) -> int:
+        return max(0, self.steps(position, rank) - position.steps)
+
+    def feeds(self, position: Position, rank: int, worker: int) -> list[Feed]:
+        """The batches of the worker that is asked `worker`-th after `position`, and then in turn with the others.
+
+        The feeds take turns, a batch at a time. There is one feed, or with `lanes` several, or none if no step is left.
+        """
+        if worker >= self.steps_left(position, rank):
+            return []
+        _, workers, step = position.legs[-1]
+        return [map(self._plain, feed) for feed in self._deal(position).feeds(rank, workers, step + worker)]
+
+    def _plain(self, some: NextBatches) -> PlannedBatches:
+        items, records = np.concatenate(some.batches), self._records
+        sizes = np.fromiter(map(len, some.batches), np.int64, len(some.batches))
+        return PlannedBatches(
+            records.places(items), *records.pieces_and_repeats(items), sizes, records.places(some.waiting)
+        )
+
+    def sample(self, epoch: int, about: int) -> Ints:
+        """The places of about so many of an epoch's records, in a plain random order that pays no heed to lengths."""
+        seed = ("unbucketed",)
+        buffers = self._records.buffers(epoch, seed)
+        drawn = draw.permutation(len(buffers), seed)[: max(1, about * len(buffers) // buffers.records)]
+        items = np.concatenate([buffers.items(buffer) for buffer in drawn.tolist()])
+        return self._records.places(items[draw.permutation(len(items), seed)])
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that a plan depends on, as short JSON values. Stored states have them, so they cannot change."""
+        settings, fields = self.settings, self.settings.length_fields
+        collating = ["concat" if field.concat else f"pad_to_multiple={field.multiple}" for field in fields]
+        plain = ("pad_to_bucket", "shuffle", "seed", "buffer_size", "drop_last", "even_steps", "lanes")
+        return {
+            "mixture": self.mixture and _brief(self.mixture.identity()),
+            "batch_size": _brief(settings.size.identity()),
+            "length": _brief(repr([(field.name, field.axis) for field in fields])),
+            "collate": _brief(repr(collating if settings.size.counts_padding else [])),
+            "buckets": _brief(repr(settings.buckets)),
+            **{name: getattr(settings, name) for name in plain},
+        }
+
+    def fingerprint(self, position: Position) -> str:
+        """A digest of the plan that a position was reached in, by which a state can tell that the plan has changed.
+
+        It covers the number of batches from every buffer, and the batches themselves from the two buffers in which the
+        latest leg starts and ends. It stays the same while that leg goes on. Before the first step it is empty.
+        """
+        legs = [leg for leg in position.legs if leg.steps]
+        if not legs:
+            return ""
+        ranks, workers, _ = legs.pop()
+        start = Position(position.epoch, (*legs, Leg(ranks, workers, 0)))
+        if self._latest_fingerprint is None or self._latest_fingerprint[0] != start:
+            deal = self._deal(start)
+            arrays = [deal.groups.counts]
+            for rank, step in ((0, 0), (ranks - 1, max(0, deal.steps(ranks - 1) - 1))):
+                for feed in self.feeds(start.advanced(step), rank, 0)[:1]:
+                    first = next(feed)
+                    arrays += [first.places, first.pieces, first.sizes]
+            digests = [checksum(np.ascontiguousarray(array, "<i8").data) for array in arrays]
+            self._latest_fingerprint = start, f"{checksum(repr([deal.steps(0), *digests]).encode()):016x}"
+        return self._latest_fingerprint[1]
+
+    def _deal(self, position: Position) -> Deal:
         """The deal for the position's last leg."""
         legs = position.legs
         key = position.epoch, legs[:-1], legs[-1].ranks
-        if self._latest is None or self._latest[0] != key:
+        if self._latest_deal is None or self._latest_deal[0] != key:
             try:
                 deal = self._first_deal(position.epoch, legs[0].ranks)
-                if self.rules.drop_last and not deal.steps(0):
+                if self.settings.drop_last and not deal.steps(0):
                     raise ValueError(
-                        f"the epoch is empty: with drop_last=True, {self.catalog.epoch_size:,} records do not fill a "
+                        f"the epoch is empty: with drop_last=True, {self.epoch_size:,} records do not fill a "
                         f"batch on each of {legs[0].ranks} rank(s); use a smaller batch_size or drop_last=False"
                     )
                 for leg, following in pairwise(legs):
                     deal = deal.after(leg.workers, leg.steps, following.ranks)
             except UnevenError:
-                raise ValueError(self._uneven(position)) from None
-            self._latest = key, deal
-        return self._latest[1]
+                raise ValueError(self._why_uneven(position)) from None
+            self._latest_deal = key, deal
+        return self._latest_deal[1]
 
-    def _uneven(self, position: Position) -> str:
+    def _why_uneven(self, position: Position) -> str:
         ranks = position.legs[-1].ranks
         if len(position.legs) == 1:
             return (
-                f"{self.catalog.epoch_size:,} records cannot be split into the same number of batches on {ranks} "
+                f"{self.epoch_size:,} records cannot be split into the same number of batches on {ranks} "
                 "ranks; pass drop_last=True to leave out the last step, or even_steps=False to let ranks differ"
             )
         return (
@@ -65,76 +188,6 @@ class Planner:
             f"rank(s), or go on with set_epoch({position.epoch + 1})"
         )
 
-    def _first_deal(self, epoch: int, ranks: int) -> Deal:
-        rules, seed = self.rules, (self.rules.seed, epoch, "deal", 0)
-        if isinstance(rules.size, tuple):
-            buffers = self.catalog.buffers(epoch, seed)
-            records = Pool(np.arange(len(buffers)), buffers.sizes, lambda buffer: [buffers.places(buffer)])
-            return ListedDeal(Context(rules, self.catalog, seed), records, rules.size, ranks)
 
-        layout, total = self._fitting_layout(epoch, ranks)
-        context = Context(rules, self.catalog, seed, layout.waiting)
-        pool = Pool(np.arange(len(layout.counts)), layout.counts, layout.batches)
-        if rules.shuffle and not rules.lanes:
-            return SpreadDeal(context, pool, total, ranks)
-        count = rules.lanes if rules.shuffle and rules.lanes else 1
-        lanes = Lanes(context, pool.resized(total, (*seed, "margin")), turns(total, count), np.zeros(count, np.int64))
-        return OrderedDeal(lanes, range(total), [], ranks)
-
-    @property
-    def _rigid(self) -> bool:
-        """Whether batches may be dropped but not split."""
-        return self.rules.drop_last and self.rules.has_set_sizes
-
-    def _fitting_layout(self, epoch: int, ranks: int) -> tuple[Layout, int]:
-        """A draw of the epoch that splitting (or, if rigid, dropping) can bring to the target, and that target."""
-        if ranks not in self._targets:
-            self._targets[ranks] = self._target(ranks)
-        target = self._targets[ranks]
-        for attempt in range(_REDRAWS):
-            layout = self._layout(epoch, attempt, ranks)
-            count = int(layout.counts.sum())
-            if count >= target if self._rigid else count <= target:
-                return layout, target
-        if self.catalog.recipe is None:
-            return self._layout(0, 0, ranks), target
-        logger.warning("epoch %d of the mixture needs %d batches where others have %d", epoch, count, target)
-        return layout, count
-
-    def _layout(self, epoch: int, attempt: int, ranks: int) -> Layout:
-        key = (epoch, attempt, ranks) if self.rules.shuffle or self.catalog.recipe else (0, 0, ranks)
-        if key not in self._layouts:
-            self._layouts = {kept: self._layouts[kept] for kept in self._layouts if kept == (0, 0, ranks)}
-            self._layouts[key] = lay_out(self.rules, self.catalog, epoch, (self.rules.seed, epoch, attempt), ranks)
-        return self._layouts[key]
-
-    def _target(self, ranks: int) -> int:
-        """The number of batches for every epoch: what the first few need, or with much data, the first and a margin."""
-        rules, records, mixed = self.rules, self.catalog.epoch_size, self.catalog.recipe is not None
-        first = self._layout(0, 0, ranks)
-        count, most = int(first.counts.sum()), self._most_batches()
-        if not rules.drop_last and evened(rules, count, ranks) > most:
-            raise UnevenError
-        if first.steady or not (rules.shuffle or mixed):
-            return count
-        if mixed:
-            draws = min(max(2_000_000 // records, 2), 32)
-        else:
-            draws = 8 if records <= 20_000 else 3 if records <= 2_000_000 else 1
-        counts = [count, *(int(self._layout(epoch, 0, ranks).counts.sum()) for epoch in range(1, draws))]
-        margin = math.isqrt(count) // 4 + math.isqrt(len(first.counts)) if draws == 1 else 0
-        if mixed:  # its epochs hold different records, so a redraw is no way out and the margin must be generous
-            margin = (max(counts) - min(counts) + 2) // 2 + (math.isqrt(count) if draws < 8 else 0)
-        if self._rigid:
-            return max(min(counts) - margin, min(*counts, ranks))
-        return min(max(counts) + margin, most - most % ranks if rules.even_steps and not rules.drop_last else most)
-
-    def _most_batches(self) -> int:
-        """One per record, or per piece of a record."""
-        size, records = self.rules.size, self.catalog.epoch_size
-        if not isinstance(size, Pack) or not self.rules.splits:
-            return records
-        if self.catalog.recipe:
-            return records * -(-int(self.rules.measures[0].longest) // size.length)
-        lengths = self.catalog.shared_lengths[0].array
-        return records + int(((lengths[lengths > size.length].astype(np.int64) - 1) // size.length).sum())
+def _brief(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:56]}... #{checksum(text.encode()):016x}"

@@ -13,7 +13,7 @@ from streambatch.plan.order import Runs
 from streambatch.plan.packing import PIECE_SHIFT
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
-from streambatch.plan.rules import Measure, Rules, plain_buckets
+from streambatch.plan.rules import Measure, Rules, plain_buckets, plain_size
 from streambatch.plan.sizes import Pack, TokenBudget
 
 RECORD_BYTES = 100
@@ -29,6 +29,7 @@ def planner(lengths, size, *, block=10, buffer=10**6, buckets="auto", recipe=Non
     padding = {name: options.pop(name) for name in ("multiple", "concat") if name in options}
     chain = options.pop("chain", None)
     measures = tuple(Measure("ab"[n], 0, column.max().item(), **padding) for n, column in enumerate(columns))
+    size = plain_size(size)
     rules = Rules(size, measures, plain_buckets(buckets, size), buffer_size=buffer * RECORD_BYTES, **options)
     runs, first = [], 0
     for records in sources or [len(columns[0])]:

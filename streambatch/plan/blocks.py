@@ -1,0 +1,120 @@
+"""The blocks that a shuffle draws, how much of a buffer each takes, and their random order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import changes, edges_of, ramps
+from streambatch.plan import draw
+from streambatch.plan.draw import Seed
+from streambatch.plan.settings import Settings
+
+_BOOKKEEPING = 160
+"""The bytes that it takes to plan one record and to keep track of it in memory."""
+
+_LARGE_RECORD = 32_768
+"""From this size on, a record that is a block by itself is worth a request of its own."""
+
+_ON_DEMAND_RECORDS = 8192
+"""How many large records a buffer spans when each is fetched only when its batch is due."""
+
+_JOINED_BYTES = 1_000_000
+_BYTES_PER_OPEN_CHAIN = 8_000_000
+
+
+class SourceBlocks(NamedTuple):
+    """All that planning knows of a source: its `BlockMap`, and how many records of each block are selected."""
+
+    selected: Ints
+    counts: Ints
+    sizes: Ints
+    chains: Ints
+    random_access: bool = False
+
+    @property
+    def records(self) -> int:
+        return int(self.selected.sum())
+
+    def room(self) -> Ints:
+        """The bytes of a buffer that each block's selected records take."""
+        if self.random_access:  # they are read when their batch is due, so a buffer can span any number of them
+            return np.zeros_like(self.selected)
+        stored = self.sizes * self.selected // self.counts
+        # A record counts as at least 3/4 of its size plus its bookkeeping, so that tiny ones cannot overrun the buffer.
+        return np.maximum(stored, stored * 3 // 4 + _BOOKKEEPING * self.selected)
+
+    def large(self) -> np.typing.NDArray[np.bool_]:
+        """Which blocks are one large record that can be fetched alone."""
+        return (self.counts == 1) & (self.sizes >= _LARGE_RECORD) & (self.chains < 0) & (not self.random_access)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The blocks that have selected records, of one source or of several that are shuffled as one.
+
+    Attributes:
+        starts, counts: Each block's first place, and its number of places.
+        room: The bytes of a buffer that each block takes.
+        chains: Each block's chain, or -1.
+        on_demand: Whether large records are fetched only when their batch is due, and so take little room.
+    """
+
+    starts: Ints
+    counts: Ints
+    room: Ints
+    chains: Ints
+    on_demand: bool
+
+    @classmethod
+    def of(cls, sources: Sequence[tuple[int, SourceBlocks]], settings: Settings) -> Self:
+        """`sources` has each source with its first place."""
+        columns, chains_before = [], 0
+        for first, source in sources:
+            chains = np.where(source.chains < 0, -1, source.chains + chains_before)
+            starts = first + edges_of(source.selected)[:-1]
+            arrays = starts, source.selected, source.room(), chains, source.large()
+            columns.append([array[source.selected > 0] for array in arrays])
+            chains_before += int(source.chains.max(initial=-1)) + 1
+        starts, counts, room, chains, large = map(np.concatenate, zip(*columns, strict=True))
+
+        if _needs_on_demand(room, large, settings):
+            little = max(1, settings.buffer_size // _ON_DEMAND_RECORDS)
+            return cls(starts, counts, np.where(large, np.minimum(room, little), room), chains, True)
+
+        # Neighbouring large records are drawn as one block, so that one request fetches them.
+        joined_bytes = max(1, min(_JOINED_BYTES, settings.buffer_size // 256))
+        joined = np.where(large, edges_of(room)[:-1] // joined_bytes, -1 - np.arange(len(room)))
+        places_passed_over = starts - edges_of(counts)[:-1]
+        firsts = changes(joined, places_passed_over)[:-1]
+        return cls(
+            starts[firsts], np.add.reduceat(counts, firsts), np.add.reduceat(room, firsts), chains[firsts], False
+        )
+
+    def shuffled(self, seed: Seed, buffer_size: int) -> Ints:
+        """An order in which every buffer draws evenly from all over the storage, and chains run front to back."""
+        buffers = min(len(self.room), max(1, -(-int(self.room.sum()) // buffer_size)))
+        times = draw.stratified(0, len(self.room), buffers, seed)
+        chained = np.flatnonzero(self.chains >= 0)
+        if len(chained):
+            # Chains wait in a few queues, so that few are open at once. Each queue is spread over the whole epoch.
+            chain = np.unique(self.chains[chained], return_inverse=True)[1]
+            turn = draw.permutation(int(chain.max()) + 1, (*seed, "chains"))[chain]
+            queue = turn % min(max(buffer_size // _BYTES_PER_OPEN_CHAIN, 4), 32)
+            order = np.lexsort((turn, queue))
+            queue_sizes = np.diff(changes(queue[order]))
+            progress = (ramps(queue_sizes) + 0.5) / np.repeat(queue_sizes, queue_sizes)
+            times[chained[order]] = (progress * (buffers << draw.FRACTION_BITS)).astype(np.int64)
+        return draw.stable_order(times)
+
+
+def _needs_on_demand(room: Ints, large: np.typing.NDArray[np.bool_], settings: Settings) -> bool:
+    """Whether nearly all the data is in large records, of which a buffer would hold too few to bucket them well."""
+    # A record that is split lies in many batches, and fetching it for each would read it many times.
+    if not settings.length_fields or settings.buckets is None or settings.splits:
+        return False
+    total = int(room.sum())
+    too_few = settings.buffer_size * len(room) < total * _ON_DEMAND_RECORDS // 4
+    return too_few and int(room[large].sum()) * 10 >= total * 9

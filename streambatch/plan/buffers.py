@@ -1,0 +1,185 @@
+"""Fills an epoch's buffers: which records are shuffled and bucketed together."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, edges_of, expand, run_of
+from streambatch.plan import draw
+from streambatch.plan.blocks import Blocks
+from streambatch.plan.draw import Seed
+
+_BLOCKS_REMEMBERED = 10_000
+_FEWEST_RECORDS_BETWEEN_REPEATS = 512
+_POSSIBLE_CUTS_PER_BUFFER = 32
+
+
+class Cycle(NamedTuple):
+    """The order of the blocks for one cycle through them, and the records and room that come before each."""
+
+    order: Ints
+    edges: Ints
+    room_before: Ints
+
+
+class EndlessOrder:
+    """Records without end: one cycle through the blocks after another, each in an order of its own.
+
+    An *offset* counts records from the start of cycle 0. Without a `seed`, every cycle is in stored order.
+    """
+
+    def __init__(self, blocks: Blocks, seed: Seed | None, buffer_size: int) -> None:
+        self.blocks, self.seed, self.buffer_size = blocks, seed, buffer_size
+        self.records = int(blocks.counts.sum())
+        self._cycles: dict[int, Cycle] = {}
+        self._latest_block = (-1, -1), NOTHING
+
+    def cycle(self, number: int) -> Cycle:
+        if number not in self._cycles:
+            blocks = self.blocks
+            if len(self._cycles) * len(blocks.counts) > _BLOCKS_REMEMBERED and len(self._cycles) > 1:
+                self._cycles.clear()
+            if self.seed is None:
+                order = np.arange(len(blocks.counts))
+            else:
+                order = blocks.shuffled((*self.seed, number), self.buffer_size)
+            self._cycles[number] = Cycle(order, edges_of(blocks.counts[order]), edges_of(blocks.room[order]))
+        return self._cycles[number]
+
+    def shuffled_block(self, number: int, turn: int) -> Ints:
+        """The places of the `turn`-th block of a cycle, in the order in which buffers that share it divide it.
+
+        The order is random, so that no buffer gets just the head or the tail. It is remembered, because a source with
+        random access is one block that every buffer asks for.
+        """
+        if self._latest_block[0] != (number, turn):
+            block = self.cycle(number).order[turn]
+            count = self.blocks.counts.item(block)
+            order = (
+                np.arange(count) if self.seed is None else draw.permutation(count, (*self.seed, number, "run", turn))
+            )
+            self._latest_block = (number, turn), self.blocks.starts.item(block) + order
+        return self._latest_block[1]
+
+    def places(self, start: int, stop: int) -> dict[int, Ints]:
+        """The places from one offset to another, by the number of their cycle."""
+        size = self.records
+        return {
+            number: self._places_in_cycle(number, max(start - number * size, 0), min(stop - number * size, size))
+            for number in range(start // size, -(-stop // size) if start < stop else 0)
+        }
+
+    def _places_in_cycle(self, number: int, start: int, stop: int) -> Ints:
+        order, edges, _ = self.cycle(number)
+        first, last = run_of(edges, start), run_of(edges, stop - 1)
+        counts = np.diff(edges[first : last + 2].clip(start, stop))
+        places = expand(self.blocks.starts[order[first : last + 1]], counts)
+        if start > edges[first]:
+            places[: counts[0]] = self.shuffled_block(number, first)[start - edges[first] :][: counts[0]]
+        if stop < edges[last + 1] and start <= edges[last]:
+            places[-counts[-1] :] = self.shuffled_block(number, last)[: counts[-1]]
+        return places
+
+    def room_before(self, offsets: Ints) -> Ints:
+        """The room that the records before each of these offsets take. The offsets never decrease."""
+        numbers, within = np.divmod(offsets, self.records)
+        room: Ints = numbers * int(self.blocks.room.sum())
+        for number in np.unique(numbers[within > 0]).tolist():
+            _, edges, before = self.cycle(number)
+            here = slice(*numbers.searchsorted([number, number + 1]))
+            turn = np.searchsorted(edges, within[here], "right") - 1
+            fraction = (within[here] - edges[turn]) / (edges[turn + 1] - edges[turn])
+            room[here] += before[turn] + (fraction * (before[turn + 1] - before[turn])).astype(np.int64)
+        return room
+
+
+class Buffers:
+    """An epoch's records in buffers that take about equal room, each with the epoch's mix of sources.
+
+    Args:
+        orders, spans: The epoch takes the records of `orders[i]` between the two offsets in `spans[i]`.
+        multiple: All buffers but the last hold a multiple of this many records.
+        repeat_unit: What to add to a place for each cycle that its source has finished in this epoch.
+    """
+
+    def __init__(
+        self, orders: Sequence[EndlessOrder], spans: Sequence[tuple[int, int]], multiple: int, repeat_unit: int
+    ) -> None:
+        self.orders, self.spans, self.repeat_unit = orders, spans, repeat_unit
+        self.records = sum(stop - start for start, stop in spans)
+        cuts = np.concatenate([self._cuts_by_room(), self._cuts_before_repeats()]) // multiple * multiple
+        edges = np.unique(np.concatenate([[0], cuts, [self.records]]))
+        self.sizes: Ints = np.diff(edges)
+        self._offsets = self._offsets_after(edges)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def items(self, buffer: int) -> Ints:
+        """A buffer's records, with the sources evenly interleaved. `SelectedRecords` says what an item is."""
+        parts = [self._items_of(source, buffer) for source in range(len(self.orders))]
+        if len(parts) == 1:
+            return parts[0]
+        progress = np.concatenate([(np.arange(len(part)) + 0.5) / max(1, len(part)) for part in parts])
+        return np.concatenate(parts)[draw.stable_order(progress)]
+
+    def _items_of(self, source: int, buffer: int) -> Ints:
+        order = self.orders[source]
+        first_cycle = self.spans[source][0] // order.records
+        by_cycle = order.places(*self._offsets[source, buffer : buffer + 2].tolist())
+        if list(by_cycle) == [first_cycle]:
+            return by_cycle[first_cycle]
+        items = [places + (number - first_cycle) * self.repeat_unit for number, places in by_cycle.items()]
+        return np.concatenate([NOTHING, *items])
+
+    def _offsets_after(self, taken: Ints) -> Ints:
+        """Each source's offsets once the epoch has taken so many records, as `[sources, len(taken)]`.
+
+        Each source in turn gets its part of what the earlier ones left, so that the parts add up and never shrink.
+        """
+        left, total, rows = taken.astype(object), self.records, []  # Python's integers cannot overflow
+        for start, stop in self.spans:
+            part = left * (stop - start) // max(total, 1) if total > stop - start else left
+            rows.append(part + start)
+            left, total = left - part, total - (stop - start)
+        return np.array(rows, np.int64)
+
+    def _room_after(self, taken: Ints) -> Ints:
+        """The room that the epoch's first so many records take."""
+        rows = zip(self.orders, self._offsets_after(np.concatenate([[0], taken])), strict=True)
+        room: Ints = np.sum([order.room_before(offsets) for order, offsets in rows], axis=0)
+        return room[1:] - room[:1]
+
+    def _cuts_by_room(self) -> Ints:
+        order = self.orders[0]
+        if list(self.spans) == [(0, order.records)]:  # one whole cycle can be cut between blocks
+            _, possible, room = order.cycle(0)
+        else:
+            buffers = self._room_after(np.array([self.records])).item() // order.buffer_size + 1
+            steps = min(_POSSIBLE_CUTS_PER_BUFFER * buffers, self.records)
+            possible = np.array([self.records * step // steps for step in range(steps + 1)])
+            room = self._room_after(possible)
+        total = int(room[-1])
+        count = min(-(-total // order.buffer_size), 2 * len(possible))
+        return possible[np.searchsorted(room, np.array([total * cut // count for cut in range(1, count)], np.int64))]
+
+    def _cuts_before_repeats(self) -> Ints:
+        """Keep a small source's cycles in different buffers, or bucketing would put a record beside itself."""
+        gap = _FEWEST_RECORDS_BETWEEN_REPEATS
+        wanted = set()
+        for order, (start, stop) in zip(self.orders, self.spans, strict=True):
+            size = order.records
+            if stop - start > size:
+                cycles_per_cut = max(1, gap * (stop - start) // (size * self.records))
+                ends = range(start // size * size + size, stop, size * cycles_per_cut)
+                wanted |= {-(-(end - start) * self.records // (stop - start)) for end in ends}
+        cuts = [0]
+        for cut in sorted(wanted):
+            if cuts[-1] + gap <= cut <= self.records - gap:
+                cuts.append(cut)
+        return np.array(cuts[1:], np.int64)
+
+
+Buffers.places = lambda self, buffer: self.items(buffer) % self.repeat_unit  # type: ignore[attr-defined]  # old form

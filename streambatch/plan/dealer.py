@@ -1,0 +1,108 @@
+"""Makes the first deal of each epoch, with the same number of batches every time.
+
+The number that a shuffle gives varies a little, but `len()` must not. So a target is taken from the first few epochs,
+and every epoch is brought to it by splitting batches or, where they must stay whole, by dropping some.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from streambatch.core.ranges import turns
+from streambatch.plan.deal import ContiguousDeal, Deal, OrderedDeal, evened
+from streambatch.plan.draw import Seed
+from streambatch.plan.groups import UnevenError, WholeEpoch
+from streambatch.plan.layout import Layout
+from streambatch.plan.selected import SelectedRecords
+from streambatch.plan.shares import DealContext, Shares
+
+logger = logging.getLogger("streambatch")
+
+_ATTEMPTS = 16
+
+
+class Dealer:
+    """`lay_out` is the batch size's method for that."""
+
+    def __init__(self, records: SelectedRecords, lay_out: Callable[[SelectedRecords, int, Seed, int], Layout]) -> None:
+        self.records, self.settings, self._lay_out = records, records.settings, lay_out
+        self._epochs_differ = self.settings.shuffle or records.mixture is not None
+        self._batches_stay_whole = self.settings.drop_last and self.settings.has_set_sizes
+        self._layouts: dict[tuple[int, int, int], Layout] = {}
+        self._targets: dict[int, int] = {}
+
+    def __call__(self, epoch: int, ranks: int) -> Deal:
+        layout, total = self._layout_and_total(epoch, ranks)
+        context = DealContext(self.records, epoch, layout.waiting)
+        groups = WholeEpoch(layout.counts, layout.batches)
+        if self.settings.shuffle and not self.settings.lanes:
+            return ContiguousDeal(context, groups, total, ranks)
+        count = self.settings.lanes if self.settings.shuffle and self.settings.lanes else 1
+        resized = groups.resized(total, (*context.seed, "margin"))
+        lanes = Shares(context, resized, turns(total, count), np.zeros(count, np.int64))
+        return OrderedDeal(lanes, range(total), [], ranks)
+
+    def _layout_and_total(self, epoch: int, ranks: int) -> tuple[Layout, int]:
+        """A shuffle of the epoch that can be brought to the target, and the number of batches to bring it to."""
+        if ranks not in self._targets:
+            self._targets[ranks] = self._target(ranks)
+        target = self._targets[ranks]
+        for attempt in range(_ATTEMPTS):
+            layout = self._layout(epoch, attempt, ranks)
+            if layout.total >= target if self._batches_stay_whole else layout.total <= target:
+                return layout, target
+        if self.records.mixture is None:  # epoch 0 has the same records, and is known to fit
+            return self._layout(0, 0, ranks), target
+        logger.warning("epoch %d of the mixture needs %d batches where others have %d", epoch, layout.total, target)
+        return layout, layout.total
+
+    def _layout(self, epoch: int, attempt: int, ranks: int) -> Layout:
+        """Only the very first layout and the latest are kept."""
+        first = 0, 0, ranks
+        key = (epoch, attempt, ranks) if self._epochs_differ else first
+        if key not in self._layouts:
+            self._layouts = {first: self._layouts[first]} if first in self._layouts else {}
+            self._layouts[key] = self._lay_out(self.records, epoch, (self.settings.seed, epoch, attempt), ranks)
+        return self._layouts[key]
+
+    def _target(self, ranks: int) -> int:
+        """The number of batches for every epoch: the most that the first few need, and a margin."""
+        settings, first = self.settings, self._layout(0, 0, ranks)
+        most = self._items_per_epoch()  # a batch cannot be split further than into single items
+        if not settings.drop_last and evened(settings, first.total, ranks) > most:
+            raise UnevenError
+        if first.count_is_constant or not self._epochs_differ:
+            return first.total
+        totals = [self._layout(epoch, 0, ranks).total for epoch in range(self._epochs_to_count())]
+        margin = self._margin(totals, len(first.counts))
+        if self._batches_stay_whole:  # then it is the fewest less the margin, but no less than one step
+            return max(min(totals) - margin, min(*totals, ranks))
+        if settings.even_steps and not settings.drop_last:
+            most -= most % ranks
+        return min(max(totals) + margin, most)
+
+    def _epochs_to_count(self) -> int:
+        """Counting takes time in proportion to the records, so the larger an epoch, the fewer are counted."""
+        records = self.records.epoch_size
+        if self.records.mixture:
+            return min(max(2_000_000 // records, 2), 32)
+        return 8 if records <= 20_000 else 3 if records <= 2_000_000 else 1
+
+    def _margin(self, totals: list[int], buffers: int) -> int:
+        """By how many batches a later epoch may differ from those that were counted."""
+        if self.records.mixture:
+            # Its epochs hold different records, so shuffling again is no way out and the margin must be generous.
+            half_the_spread = (max(totals) - min(totals) + 2) // 2
+            return half_the_spread + (math.isqrt(totals[0]) if len(totals) < 8 else 0)
+        return math.isqrt(totals[0]) // 4 + math.isqrt(buffers) if len(totals) == 1 else 0
+
+    def _items_per_epoch(self) -> int:
+        """One per record, or per piece of a record. For a mixture it is an upper bound."""
+        records = self.records
+        if records.mixture or not self.settings.splits:
+            return records.epoch_size * self.settings.most_pieces
+        lengths = records.length_columns[0].array
+        starts = range(0, len(lengths), 1 << 20)  # a few at a time, since the counts are wider than the lengths
+        return sum(int(self.settings.size.piece_counts(lengths[start : start + (1 << 20)]).sum()) for start in starts)

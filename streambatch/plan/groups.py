@@ -1,0 +1,140 @@
+"""The batches that are still to be dealt, and the changes that make their number come out even."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import apportion, changes, edges_of
+from streambatch.plan import draw
+from streambatch.plan.draw import Seed
+from streambatch.plan.selected import Batches
+
+
+class UnevenError(Exception):
+    """There are too few records to split the batches any further."""
+
+
+class BatchGroups(ABC):
+    """A long list of batches, in groups. Group i has `counts[i]` batches, all from the buffer `buffers[i]`.
+
+    Only the counts are known up front. A group is made when it is asked for, from its buffer or from groups of a
+    `parent`, and only the latest are kept.
+    """
+
+    def __init__(self, buffers: Ints, counts: Ints, parent: "BatchGroups | None") -> None:
+        self.buffers, self.counts, self.edges = buffers, counts, edges_of(counts)
+        self.total = int(self.edges[-1])
+        self._parent = parent
+        self._kept: dict[int, Batches] = {}
+
+    @abstractmethod
+    def _make(self, group: int) -> Batches: ...
+
+    def _needs(self, group: int) -> Iterable[int]:
+        """The parent's groups that `_make` will ask for."""
+        return (group,)
+
+    def batches(self, group: int) -> Batches:
+        # Every resume on another topology adds ancestors. To avoid deep recursion, find what each ancestor must make,
+        # and have the oldest make it first.
+        todo: list[tuple[BatchGroups, set[int]]] = []
+        maker: BatchGroups | None = self
+        wanted = {group}
+        while maker is not None and (missing := wanted - maker._kept.keys()):
+            todo.append((maker, wanted))
+            wanted = {need for one in missing for need in maker._needs(one)}
+            maker = maker._parent
+        for maker, wanted in reversed(todo):
+            maker._kept = {one: maker._kept[one] if one in maker._kept else maker._make(one) for one in wanted}
+        return self._kept[group]
+
+    def resized(self, total: int, seed: Seed) -> "BatchGroups":
+        """Split batches, or drop some at random, until there are `total`."""
+        if total == self.total:
+            return self
+        if total < self.total:
+            return _Resized(self, self.counts - apportion(self.total - total, self.counts), seed)
+        return _Resized(self, self.counts + self._splits_per_group(total - self.total, seed), seed)
+
+    def _splits_per_group(self, wanted: int, seed: Seed) -> Ints:
+        """Spread the splits thinly, yet over few groups, since a group must be made to learn how many it can take."""
+        splits = np.zeros_like(self.counts)
+        thinly = np.maximum(-(-wanted // max(1, int(np.count_nonzero(self.counts)))), self.counts // 32)
+        for limits in (thinly, np.full_like(thinly, wanted)):
+            for group in draw.evenly_mixed(len(splits), seed).tolist():
+                possible = sum(map(len, self.batches(group))) - self.counts.item(group) - splits.item(group)
+                more = min(possible, limits.item(group), wanted)
+                splits[group] += more
+                wanted -= more
+                if not wanted:
+                    return splits
+        raise UnevenError
+
+
+class WholeEpoch(BatchGroups):
+    """A group for each buffer, which `cut` makes."""
+
+    def __init__(self, counts: Ints, cut: Callable[[int], Batches]) -> None:
+        super().__init__(np.arange(len(counts)), counts, None)
+        self._cut = cut
+
+    def _make(self, group: int) -> Batches:
+        return self._cut(group)
+
+
+class _Resized(BatchGroups):
+    def __init__(self, parent: BatchGroups, counts: Ints, seed: Seed) -> None:
+        super().__init__(parent.buffers, counts, parent)
+        self.parent, self.seed = parent, seed
+
+    def _make(self, group: int) -> Batches:
+        batches, count = self.parent.batches(group), self.counts.item(group)
+        if count >= len(batches):
+            return split(batches, count - len(batches), self.seed)
+        kept = np.sort(draw.permutation(len(batches), (*self.seed, group))[:count])
+        return [batches[number] for number in kept.tolist()]
+
+
+class Undelivered(BatchGroups):
+    """What a leg left of its `parent`, given as parts that each belong to one consumer and one buffer.
+
+    Neighbouring parts with the same buffer and the same owner become one group.
+    """
+
+    def __init__(self, parent: BatchGroups, buffers: Ints, owners: Ints, counts: Ints) -> None:
+        self._first_parts = changes(buffers, owners) if len(counts) else np.zeros(1, np.int64)
+        super().__init__(buffers[self._first_parts[:-1]], np.diff(edges_of(counts)[self._first_parts]), parent)
+
+    @abstractmethod
+    def _make_part(self, part: int) -> Batches: ...
+
+    @abstractmethod
+    def _part_needs(self, part: int) -> Iterable[int]: ...
+
+    def _parts(self, group: int) -> range:
+        return range(self._first_parts[group], self._first_parts[group + 1])
+
+    def _make(self, group: int) -> Batches:
+        return [batch for part in self._parts(group) for batch in self._make_part(part)]
+
+    def _needs(self, group: int) -> Iterable[int]:
+        return (need for part in self._parts(group) for need in self._part_needs(part))
+
+
+def split(batches: Batches, extra: int, seed: Seed) -> Batches:
+    """Make `extra` more batches by dividing those with the most records. The records keep their order."""
+    if not extra:
+        return batches
+    parts = [1] * len(batches)
+    mixed = draw.evenly_mixed(len(batches), seed).tolist()
+    heap = [(-len(batches[number]) / 2, tie, number) for tie, number in enumerate(mixed)]
+    heapq.heapify(heap)
+    for _ in range(extra):
+        _, tie, number = heap[0]
+        parts[number] += 1
+        heapq.heapreplace(heap, (-len(batches[number]) / (parts[number] + 1), tie, number))
+    divided = (np.array_split(batch, n) if n > 1 else [batch] for batch, n in zip(batches, parts, strict=True))
+    return [part for batch in divided for part in batch]

@@ -1,0 +1,127 @@
+"""Divides a list of batches into contiguous shares, and orders each so that the ranks' steps take equally long."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, edges_of, run_of
+from streambatch.plan import draw
+from streambatch.plan.draw import Seed
+from streambatch.plan.groups import BatchGroups, Undelivered
+from streambatch.plan.selected import Batches, SelectedRecords
+from streambatch.plan.settings import Settings
+
+_TURNS_PER_PATTERN = 64
+"""Within so many turns, a consumer gets batches from the whole range of lengths."""
+
+
+class NextBatches(NamedTuple):
+    """A consumer's next batches from one buffer, and items read along with them that later batches may need."""
+
+    batches: Batches
+    waiting: Ints = NOTHING
+
+
+@dataclass(frozen=True)
+class DealContext:
+    """What dealing needs to know besides the batches. `waiting` is the layout's, and `leg` counts earlier legs."""
+
+    records: SelectedRecords
+    epoch: int
+    waiting: Callable[[int], Ints] = lambda buffer: NOTHING
+    leg: int = 0
+
+    @property
+    def settings(self) -> Settings:
+        return self.records.settings
+
+    @property
+    def seed(self) -> Seed:
+        return self.settings.seed, self.epoch, "deal", self.leg
+
+    @property
+    def matches_lengths(self) -> bool:
+        """Whether the ranks are given batches of like length at each step, so that none waits for another."""
+        return self.settings.shuffle and self.settings.sorts
+
+    def next_leg(self) -> Self:
+        return replace(self, leg=self.leg + 1)
+
+    def shortest_first(self, batches: Batches) -> Ints:
+        """An order of these batches, judged by their first records."""
+        return draw.stable_order(self.records.lengths(np.array([batch[0] for batch in batches], np.int64))[0])
+
+    def turns_by_length(self, worker: int, first_turn: int, count: int) -> Ints:
+        """A worker's turns, from that for its shortest batch to that for its longest. It is the same on all ranks."""
+        return draw.stable_order(draw.stratified(first_turn, count, _TURNS_PER_PATTERN, (*self.seed, "match", worker)))
+
+
+class Shares:
+    """Share i is the next `sizes[i]` batches, and belongs to a consumer or a lane, which takes one batch per turn.
+
+    Shares with the same number in `workers` have batches of like length at each turn.
+    """
+
+    def __init__(self, context: DealContext, groups: BatchGroups, sizes: Ints, workers: Ints) -> None:
+        self.context, self.sizes, self.workers, self.edges = context, sizes, workers, edges_of(sizes)
+        self.groups = _EvenlyMixed(groups, context) if context.matches_lengths else groups
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def in_group(self, share: int, group: int) -> tuple[int, Batches]:
+        """The turn at which a share reaches a group, and its batches from that group in the order of delivery."""
+        start = max(self.edges.item(share), self.groups.edges.item(group))
+        stop = min(self.edges.item(share + 1), self.groups.edges.item(group + 1))
+        turn, offset = start - self.edges.item(share), self.groups.edges.item(group)
+        batches = self.groups.batches(group)[start - offset : stop - offset]
+        if self.context.matches_lengths:
+            order = np.empty(len(batches), np.int64)
+            turns = self.context.turns_by_length(self.workers.item(share), turn, len(batches))
+            order[turns] = self.context.shortest_first(batches)
+            batches = [batches[number] for number in order.tolist()]
+        return turn, batches
+
+    def feed(self, share: int, turns: range) -> Iterator[NextBatches]:
+        while turns:
+            group = run_of(self.groups.edges, self.edges.item(share) + turns[0])
+            first, batches = self.in_group(share, group)
+            batches = batches[turns.start - first : turns.stop - first : turns.step]
+            turns = turns[len(batches) :]
+            yield NextBatches(batches, self.context.waiting(self.groups.buffers.item(group)) if turns else NOTHING)
+
+
+class _EvenlyMixed(BatchGroups):
+    """Each group in an order in which any contiguous share of it is a fair sample of its lengths."""
+
+    def __init__(self, parent: BatchGroups, context: DealContext) -> None:
+        super().__init__(parent.buffers, parent.counts, parent)
+        self.parent, self.context = parent, context
+
+    def _make(self, group: int) -> Batches:
+        batches = self.parent.batches(group)
+        mixed = draw.evenly_mixed(len(batches), (*self.context.seed, "mix", group))
+        return [batches[number] for number in self.context.shortest_first(batches)[mixed].tolist()]
+
+
+class RestOfShares(Undelivered):
+    """What is left once share i has had `taken[i]` turns. A part is where one share and one group overlap."""
+
+    def __init__(self, shares: Shares, taken: Ints, owners: Ints) -> None:
+        edges = np.union1d(shares.edges, shares.groups.edges)
+        share = np.searchsorted(shares.edges, edges[:-1], "right") - 1
+        group = np.searchsorted(shares.groups.edges, edges[:-1], "right") - 1
+        left = edges[1:] - np.maximum(edges[:-1], shares.edges[share] + taken[share])
+        self._shares = shares
+        self._share, self._group, self._left = share[left > 0], group[left > 0], left[left > 0]
+        super().__init__(shares.groups, shares.groups.buffers[self._group], owners[self._share], self._left)
+
+    def _make_part(self, part: int) -> Batches:
+        _, batches = self._shares.in_group(self._share.item(part), self._group.item(part))
+        return batches[-self._left.item(part) :]
+
+    def _part_needs(self, part: int) -> Iterable[int]:
+        return (self._group.item(part),)

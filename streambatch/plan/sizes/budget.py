@@ -1,0 +1,204 @@
+"""`TokenBudget`: batches with as many records as fit."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from streambatch.core.arguments import one_of, whole_number
+from streambatch.core.columns import Array, Ints
+from streambatch.core.ranges import changes, edges_of, ramps, reach_of_sums, split_by
+from streambatch.plan import draw
+from streambatch.plan.draw import Seed
+from streambatch.plan.layout import BucketLayout, Layout, into_buckets
+from streambatch.plan.selected import Batches, SelectedRecords
+from streambatch.plan.settings import LengthField, Settings, positive
+from streambatch.plan.sizes.base import SameAtEveryStep
+from streambatch.plan.sorting import FEWEST_SHUFFLED, by_length, histogram, sort
+
+_UNLIMITED = (1 << 31) - 1
+
+
+@dataclass(frozen=True, repr=False)
+class TokenBudget(SameAtEveryStep):
+    """As many records as fit: rows x padded length (or, when concatenating, the sum of lengths) is at most `n`.
+
+    Args:
+        n: The limit for every `length` field, or a limit per field, as in `{"audio": 48_000, "text": 2_000}`.
+        max_records: The most records in a batch.
+        oversize: `"alone"` gives a record that exceeds the budget a batch of its own.
+        strict: `False` lets a transform push a batch over the budget.
+        quadratic: The length at which attention costs as much as everything else. A row of length L is then
+            charged `L + L * L / quadratic`.
+    """
+
+    n: float | Mapping[str, float]
+    _: KW_ONLY
+    max_records: int | None = None
+    oversize: Literal["error", "alone"] = "error"
+    strict: bool = True
+    quadratic: float | None = None
+
+    needs_length = True
+    counts_padding = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.n, Mapping):
+            if not self.n:
+                raise ValueError("TokenBudget({}) limits nothing; give a number, or a number per field")
+            limits = {name: positive(f"the budget for {name!r}", limit) for name, limit in self.n.items()}
+            object.__setattr__(self, "n", limits)
+        else:
+            object.__setattr__(self, "n", positive("a TokenBudget", self.n))
+        if self.max_records is not None:
+            object.__setattr__(self, "max_records", whole_number("max_records", self.max_records))
+        if self.quadratic is not None:
+            object.__setattr__(self, "quadratic", positive("quadratic", self.quadratic))
+        one_of("oversize", self.oversize, ("error", "alone"))
+
+    def limit(self, field: str) -> float:
+        return self.n.get(field, math.inf) if isinstance(self.n, Mapping) else self.n
+
+    def __repr__(self) -> str:
+        defaults = {"max_records": None, "oversize": "error", "strict": True, "quadratic": None}
+        options = [f"{name}={getattr(self, name)!r}" for name in defaults if getattr(self, name) != defaults[name]]
+        return f"TokenBudget({', '.join([repr(self.n), *options])})"
+
+    @property
+    def named_fields(self) -> tuple[str, ...]:
+        return tuple(self.n) if isinstance(self.n, Mapping) else ()
+
+    def too_long(self, settings: Settings, field: LengthField) -> str | None:
+        cost = self.cost(settings, field, np.array([field.longest])).item()
+        if self.oversize == "alone" or cost <= self.limit(field.name):
+            return None
+        charged = f" (charged as {cost:,.10g})" if cost != field.longest else ""
+        return f'{charged}, above {self}; raise the budget, filter it out, or pass oversize="alone"'
+
+    def identity(self) -> str:
+        return repr(replace(self, strict=True))
+
+    def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
+        settings = records.settings
+        if settings.buckets == "exact" or settings.pad_to_bucket:  # all batches of a bucket then have one size
+            return BucketLayout(records, epoch, seed, partial(self.capacity, settings))
+        return _BudgetLayout(records, epoch, seed, self)
+
+    @property
+    def limits_transforms(self) -> bool:
+        return self.strict
+
+    def overrun(self, settings: Settings, field: LengthField, lengths: Array) -> float | None:
+        costs = self.cost(settings, field, lengths)
+        total = math.fsum(costs) if field.concat else float(costs.max() * len(costs))
+        allowed = total <= self.limit(field.name) or (len(lengths) == 1 and self.oversize == "alone")
+        return None if allowed else total
+
+    def cost(self, settings: Settings, field: LengthField, lengths: Array) -> Array:
+        """What the budget charges for a row of each of these lengths."""
+        padded = settings.padded(field, lengths)
+        return padded + padded * padded / self.quadratic if self.quadratic else padded
+
+    def capacity(self, settings: Settings, lengths: list[Array], stacked_only: bool = False) -> Ints:
+        """For each record, how many rows a batch may have if that record is its longest."""
+        rows = np.full(len(lengths[0]), float(self.max_records or _UNLIMITED))
+        for field, length in zip(settings.length_fields, lengths, strict=True):
+            limit = self.limit(field.name)
+            if limit < math.inf and not (stacked_only and field.concat):
+                cost = self.cost(settings, field, length)
+                np.minimum(rows, limit // np.where(cost > 0, cost, min(1, limit)), out=rows)
+        return rows.clip(1).astype(np.int64)
+
+
+class _BudgetLayout(Layout):
+    """Cuts each buffer, or each explicit bucket of it, in one of two ways.
+
+    The general way sorts the records and fills one batch after another. The usual case of one padded length has a way
+    that needs only a histogram to count the batches, which makes counting as quick as reading the lengths.
+    """
+
+    def __init__(self, records: SelectedRecords, epoch: int, seed: Seed, budget: TokenBudget) -> None:
+        super().__init__(records, epoch, seed)
+        self.budget, fields = budget, self.settings.length_fields
+        self._by_histogram = self.settings.shuffle and self.settings.sorts and len(fields) == 1 and not fields[0].concat
+
+    def batches(self, buffer: int) -> Batches:
+        return [batch for items in self._buckets(buffer) for batch in split_by(*self._cut(items, self.seed(buffer)))]
+
+    def count(self, buffer: int) -> int:
+        buckets = self._buckets(buffer)
+        if self._by_histogram:
+            return sum(int(self._sizes_in_pairs(self.records.lengths(items)[0])[1].sum()) for items in buckets)
+        return sum(len(self._cut(items, self.seed(buffer))[1]) for items in buckets)
+
+    def _buckets(self, buffer: int) -> list[Ints]:
+        items = self.buffers.items(buffer)
+        if self.settings.bounds is None:
+            return [items]
+        order, edges = into_buckets(self.records.lengths(items), self.settings.bounds)
+        return [items[order[start:stop]] for start, stop in pairwise(edges)]
+
+    def _cut(self, items: Ints, seed: Seed | None) -> tuple[Ints, Ints]:
+        """The items in the order of their batches, and the sizes of those."""
+        lengths = self.records.lengths(items)
+        if self._by_histogram and seed is not None:
+            order, sizes = self._cut_in_pairs(lengths[0], seed)
+            return items[order], sizes
+        if self.settings.sorts:
+            order = by_length(lengths, self.budget.capacity(self.settings, lengths), seed)
+        else:
+            order = np.arange(len(items)) if seed is None else draw.permutation(len(items), seed)
+        return items[order], self._fill_in_order([length[order] for length in lengths])
+
+    def _sizes_in_pairs(self, lengths: Array) -> tuple[Ints, Ints]:
+        """From the longest record down: batch sizes, and how many batches in a row have each.
+
+        Batches come in pairs that are sized for the pair's longest record. The records of a pair can then be shuffled
+        without breaking the budget or changing the count.
+        """
+        distinct, counts = histogram(lengths)
+        capacity = self.budget.capacity(self.settings, [distinct[::-1]])
+        steps = changes(capacity)
+        capacities, edges = capacity[steps[:-1]].tolist(), edges_of(counts[::-1])[steps].tolist()
+        sizes, batch_counts, done = [], [], 0
+        while done < len(lengths):
+            step = bisect_right(edges, done) - 1
+            size = capacities[step]
+            batches = -((done - edges[step + 1]) // size)  # enough to reach the records that allow a larger size
+            in_pairs = batches + (batches % 2 if size > 1 else 0)
+            batches = min(in_pairs, -((done - len(lengths)) // size))
+            sizes.append(size)
+            batch_counts.append(batches)
+            done += size * batches
+        return np.array(sizes), np.array(batch_counts)
+
+    def _cut_in_pairs(self, lengths: Array, seed: Seed) -> tuple[Ints, Ints]:
+        """Sort the records, then shuffle them within each pair of batches, or several pairs if those are small."""
+        size, batch_counts = self._sizes_in_pairs(lengths)
+        sizes = np.repeat(size, batch_counts)
+        shuffled_together = -(-FEWEST_SHUFFLED // (2 * sizes)) * 2
+        group = np.cumsum(ramps(batch_counts) % shuffled_together == 0)
+        sizes[-1] -= sizes.sum() - len(lengths)
+        longest_first = sort(lengths, seed)[::-1]
+        return longest_first[draw.random_order(np.repeat(group, sizes), (*seed, "windows"))], sizes
+
+    def _fill_in_order(self, lengths: list[Array]) -> Ints:
+        """The sizes of batches that each take the next records for as long as they fit."""
+        budget, count = self.budget, len(lengths[0])
+        reach = np.minimum(np.arange(count) + (budget.max_records or count), count)
+        for field, length in zip(self.settings.length_fields, lengths, strict=True):
+            if field.concat:
+                costs = budget.cost(self.settings, field, length)
+                np.minimum(reach, reach_of_sums(costs, budget.limit(field.name)), out=reach)
+        capacity = budget.capacity(self.settings, lengths, stacked_only=True)
+        rows, edges = np.arange(1, count + 1), [0]
+        while (start := edges[-1]) < count:
+            ahead = capacity[start : min(reach.item(start), start + capacity.item(start))]
+            fitting = np.count_nonzero(np.minimum.accumulate(ahead) >= rows[: len(ahead)])
+            edges.append(start + max(1, int(fitting)))
+        return np.diff(edges)
