@@ -42,6 +42,11 @@ MAX_INFLATED = 1 << 30
 """The most bytes that a gz or npz file may inflate to."""
 
 ANY_MEDIA = "*/*"
+MEASURES: dict[str | None, tuple[str, ...]] = {
+    "image": ("height", "width", "bits", "frames"),
+    "audio": ("frames", "duration", "sample_rate", "channels"),
+    "video": ("frames", "duration", "height", "width"),
+}
 
 _TEXT = ("txt", "text", "transcript")
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
@@ -121,8 +126,7 @@ def kind(codec: str) -> Literal["array", "number", "text", "bytes", "json", "oth
 def measure(codec: str, file: IO[bytes]) -> dict[str, Any]:
     """What the header of a seekable file says. Raises `DataError`, or `ImportError` for a missing extra.
 
-    Audio has frames, sample_rate, channels and duration; an image height, width, bits and frames; video frames,
-    duration, height and width; and npy shape and dtype. Other files have nothing.
+    Media have their `MEASURES`, npy has a shape and a dtype, and other files have nothing.
     """
     try:
         if is_gzipped(codec):

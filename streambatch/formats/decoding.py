@@ -1,7 +1,7 @@
 """Which fields a reader delivers, and how it decodes them."""
 
 from collections.abc import Collection, Container, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from streambatch.core.columns import KEY
@@ -19,7 +19,7 @@ class Decoding:
     fields: tuple[str, ...] | None = None
     decode: bool = True
     unpickle: tuple[str, ...] = ()
-    raw: Container[str] = ()
+    raw: Container[str] = field(default=(), compare=False, repr=False)
 
     def decodes(self, name: str) -> bool:
         return self.decode and name not in self.raw

@@ -1,0 +1,76 @@
+"""One field from several alternatives, such as "jpg;png" where each record has one or the other."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from streambatch.core.columns import ABSENT, Array, Ints, Objects, Table
+from streambatch.core.schema import Field, merge
+from streambatch.formats import codecs
+from streambatch.formats.decoding import alternatives
+from streambatch.sources.base import Source
+from streambatch.sources.view import View
+
+
+def with_alternatives(source: Source, names: Iterable[str]) -> Source:
+    """Make a field of each name such as "jpg;png", in the place of its alternatives. Other names are passed over."""
+    groups = {name: alternatives(name, source.fields) for name in names if name not in source.fields}
+    groups = {name: found for name, found in groups.items() if found}
+    return _Alternatives(source, groups) if groups else source
+
+
+class _Alternatives(View):
+    """Each record gives the first of the alternatives that it has, as in webdataset."""
+
+    def __init__(self, base: Source, groups: Mapping[str, list[str]]) -> None:
+        super().__init__(base)
+        self._groups = groups
+        self.fields = fields = {}
+        for name, field in base.fields.items():
+            owners = {group: members for group, members in groups.items() if name in members}
+            fields |= {group: _merged([base.fields[one] for one in members]) for group, members in owners.items()}
+            fields |= {} if owners else {name: field}
+
+    def convert(self, table: Table, ids: Ints) -> Table:
+        table = dict(table)
+        for group, members in self._groups.items():
+            rows = zip(*(table[name].values() for name in members), strict=True)
+            firsts = (
+                next((value for value in row if value is not ABSENT and value is not None), row[0]) for row in rows
+            )
+            table[group] = Objects.of(list(firsts)) if len(members) > 1 else table[members[0]]
+        return {name: table[name] for name in self.fields}
+
+    def lengths(self, name: str, axis: int = 0) -> Array:
+        return self._first_known(name, lambda one: self.base.lengths(one, axis))
+
+    def values(self, name: str) -> Array:
+        return self._first_known(name, self.base.values)
+
+    def sections(self) -> list[tuple[str, range]]:
+        return [(f"{name} {self._groups}", ids) for name, ids in self.base.sections()]
+
+    def _first_known(self, name: str, look_up: Callable[[str], Array]) -> Array:
+        for group, members in self._groups.items():
+            if f"{name}.".startswith(f"{group}."):
+                return reduce(_filled, (look_up(member + name.removeprefix(group)) for member in members))
+        return look_up(name)
+
+
+def _filled(first: Array, second: Array) -> Array:
+    """A missing number is NaN, and missing text is None."""
+    missing = np.isnan(first) if first.dtype.kind == "f" else np.array([value is None for value in first.tolist()])
+    filled = np.where(missing, second, first)
+    is_whole = filled.dtype.kind == "f" and (filled == filled.round()).all()
+    return filled.astype(np.int64) if is_whole else filled
+
+
+def _merged(fields: list[Field]) -> Field:
+    if len(fields) == 1:
+        return fields[0]
+    kinds = {codecs.media_kind(field.codec) for field in fields}
+    merged = reduce(merge, (replace(field, codec=None) for field in fields))
+    # Each alternative is optional because of the others, which says nothing of the field that they make together.
+    return replace(merged, optional=False, codec=f"{kinds.pop()}/*" if len(kinds) == 1 and None not in kinds else None)
