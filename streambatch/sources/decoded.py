@@ -72,7 +72,7 @@ def _named_fields(source: Source, name: str) -> list[str]:
 
 
 def _holds_bytes(source: Source, name: str) -> bool:
-    """Whether a field of no particular kind holds files, as a struct of bytes and a path does. Its first values tell."""
+    """Whether a field of no particular kind holds files, as a struct of bytes and a path does, by its first value."""
     with closing(source.open(Meter())) as reader:
         column = reader.read(np.arange(min(source.blocks.counts[0], _SAMPLE))).get(name)
     values = [value for value in column.values() if value is not None and value is not ABSENT] if column else [None]

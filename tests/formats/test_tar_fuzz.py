@@ -1,17 +1,22 @@
-"""Mutated tars: nothing but DataError may come out, and what is accepted is what Python's tarfile finds."""
+"""Mutated tars: nothing but DataError may come out, and what is accepted is what Python's tarfile finds.
+
+Each check returns what became of its case, and each test has a floor on that, since refusing all would pass the checks.
+"""
 
 import io
 import tarfile
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import tars
 from support.tars import COMPRESSORS, END, member, npy, patched, tar
 
 from streambatch import DataError
-from streambatch.core.columns import KEY
+from streambatch.core.columns import KEY, Arrays
 from streambatch.formats import codecs, tar_headers
 from streambatch.formats.tar_headers import BadTarError
 
@@ -38,6 +43,19 @@ def mutated(data, edits):
     return data
 
 
+def outcomes(check, *strategies):
+    """The share of each outcome of a check over many drawn cases."""
+    counts = Counter()
+
+    @settings(max_examples=max(120, settings().max_examples))
+    @given(st.tuples(*strategies))
+    def run(arguments):
+        counts[check(*arguments)] += 1
+
+    run()
+    return Counter({outcome: count / counts.total() for outcome, count in counts.items()})
+
+
 def files_of(listing):
     members = listing.members
     columns = (members.begins.tolist(), members.starts.tolist(), members.sizes.tolist(), members.names().tolist())
@@ -56,6 +74,7 @@ def check_listings_agree(data):
             assert (files_of(at_once), at_once[1:]) == (files_of(in_turn), in_turn[1:])
     with suppress(BadTarError):
         tar_headers.list_members(raw, verify=False).members.names()
+    return "at once" if at_once and len(at_once.members) else "in turn"
 
 
 def tarfile_members(data):
@@ -81,7 +100,7 @@ def check_against_tarfile(data, path):
     try:
         records = tars.read(shard, 2000, decode=False)
     except DataError:
-        return
+        return "refused"
     ours = [(record[KEY], name, value) for record in records for name, value in record.items() if name != KEY]
     if (theirs := tarfile_members(data)) is not None:
         expected = []
@@ -92,49 +111,70 @@ def check_against_tarfile(data, path):
         assert sorted(ours) == sorted(expected)
     with suppress(DataError):
         tars.read(shard)
+    return "compared" if theirs and ours else "not compared"
 
 
 def check_against_numpy(payloads, path):
     """The vectorised reader looks at less of a header than numpy does, but must never see another array in it."""
     data = tar({f"{number}.npy": payload for number, payload in enumerate(payloads)})
-    values = [value for _, table in tars.scan(tars.shard_at(path, data)) for value in table["npy"].values()]
-    for value, payload in zip(values, payloads, strict=True):
+    ((_, table),) = tars.scan(tars.shard_at(path, data))
+    for value, payload in zip(table["npy"].values(), payloads, strict=True):
         try:
             expected = codecs.decoder("npy")(payload)
         except DataError:
             continue
         assert (value.dtype, value.shape, value.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
+    return "vectorised" if isinstance(table["npy"], Arrays) else "one by one"
 
 
-@given(st.sampled_from(SEEDS), EDITS, st.integers(0, 20))
-def test_both_ways_of_listing_agree(seed, edits, sectors):
-    check_listings_agree(mutated(seed, edits)[: sectors * 512])
+@pytest.mark.parametrize("seed", SEEDS[:3], ids=["ustar", "gnu", "pax"])
+def test_the_usual_tars_are_listed_at_once(seed):
+    assert check_listings_agree(seed) == "at once"
 
 
-@given(st.sampled_from(SEEDS), EDITS)
-def test_mutated_tars_are_refused_or_read_as_tarfile_reads_them(tmp_path_factory, seed, edits):
-    check_against_tarfile(mutated(seed, edits), tmp_path_factory.getbasetemp() / "fuzz")
+def test_both_ways_of_listing_agree():
+    def check(seed, edits, sectors):
+        return check_listings_agree(mutated(seed, edits)[: sectors * 512])
+
+    shares = outcomes(check, st.sampled_from(SEEDS), EDITS, st.integers(0, 20))
+    assert shares["at once"] > 0.3 and shares["in turn"] > 0.05, shares
 
 
-@given(
-    st.sampled_from([(), (4,), (2, 2), (0, 4), (1, 2, 2)]),
-    st.integers(0, 80),
-    st.text("0124(), <>fiu", min_size=1, max_size=3).map(str.encode),
-    st.sampled_from([1, -1]),
-)
-def test_mutated_arrays_are_read_as_numpy_reads_them(tmp_path_factory, shape, place, new, order):
-    good = npy(np.arange(np.prod(shape), dtype=np.int32).reshape(shape))
-    payloads = [good, good[:place] + new + good[place + len(new) :]]
-    check_against_numpy(payloads[::order], tmp_path_factory.getbasetemp() / "fuzz")
+def test_mutated_tars_are_refused_or_read_as_tarfile_reads_them(tmp_path):
+    def check(seed, edits):
+        return check_against_tarfile(mutated(seed, edits), tmp_path / "fuzz")
+
+    shares = outcomes(check, st.sampled_from(SEEDS), EDITS)
+    assert shares["compared"] > 0.4 and shares["refused"] > 0.05, shares
 
 
-@given(st.sampled_from(["gzip", "zstd"]), st.integers(0, 999), st.binary(max_size=3), st.integers(0, 3))
-def test_mutated_streams_are_refused_or_lose_no_record(tmp_path_factory, compression, place, new, removed):
+def test_mutated_arrays_are_read_as_numpy_reads_them(tmp_path):
+    def check(shape, place, new, order):
+        good = npy(np.arange(np.prod(shape), dtype=np.int32).reshape(shape))
+        return check_against_numpy([good, good[:place] + new + good[place + len(new) :]][::order], tmp_path / "fuzz")
+
+    shares = outcomes(
+        check,
+        st.sampled_from([(), (4,), (2, 2), (0, 4), (1, 2, 2)]),
+        st.integers(0, 127),
+        st.text("0124(), <>fiu", min_size=1, max_size=3).map(str.encode),
+        st.sampled_from([1, -1]),
+    )
+    assert shares["vectorised"] > 0.15 and shares["one by one"] > 0.15, shares
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zstd"])
+def test_mutated_streams_are_refused_or_lose_no_record(tmp_path, compression):
     data = COMPRESSORS[compression](SEEDS[2])
-    place %= len(data)
-    path = tmp_path_factory.getbasetemp() / "fuzz"
-    try:
-        records = tars.read(tars.shard_at(path, data[:place] + new + data[place + removed :]), 1, decode=False)
-    except DataError:
-        return
-    assert len(records) == 3
+
+    def check(place, new, removed):
+        try:
+            shard = tars.shard_at(tmp_path / "fuzz", data[:place] + new + data[place + removed :])
+            assert len(tars.read(shard, 1, decode=False)) == 3
+        except DataError:
+            assert new != data[place : place + removed]
+            return "refused"
+        return "whole"
+
+    shares = outcomes(check, st.integers(0, len(data) - 1), st.binary(max_size=3), st.integers(0, 3))
+    assert shares["whole"] > 0.02 and shares["refused"] > 0.5, shares
