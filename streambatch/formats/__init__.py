@@ -23,11 +23,13 @@ class Entry(NamedTuple):
         home: The module in this package, and the class in it.
         extensions: The endings of its files' names. `format=` takes these too.
         magic: A pattern that matches the start of its files, for those whose names say nothing.
+        needs_options: Whether a file cannot be read without more from the user, so that its name does not choose this.
     """
 
     home: str
     extensions: tuple[str, ...] = ()
     magic: bytes | None = None
+    needs_options: bool = False
 
 
 OWN = "streambatch"
@@ -37,7 +39,11 @@ REGISTRY = {
     OWN: Entry("tar_own.OwnTar"),
     "parquet": Entry("parquet.Parquet", ("parquet", "parq", "pq"), rb"PAR1"),
     "webdataset": Entry("tar_foreign.ForeignTar", ("tar", "tgz", "tzst"), rb"(?s).{257}ustar"),
-    "jsonl": Entry("lines.JsonLines", ("jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"), rb'\s*\[?\s*\{\s*["}]'),
+    "jsonl": Entry("json.Json", ("jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"), rb'\s*\[?\s*\{\s*["}]'),
+    "arrow": Entry("arrow.Arrow", ("arrow", "arrows", "feather", "ipc"), rb"ARROW1|\xff{4}"),
+    "csv": Entry("csv.Csv", ("csv", "tsv")),
+    "megatron": Entry("megatron.Megatron", ("idx",), rb"MMIDIDX\0\0"),
+    "tokens": Entry("tokens.Tokens", ("bin", "npy"), needs_options=True),
     "text": Entry("lines.TextLines", ("txt", "text")),
 }
 
@@ -53,17 +59,20 @@ def named(format: object) -> str:
     """Check a user's `format=`, and give the string that stands for it."""
     if isinstance(format, FormatWithOptions):
         return format.as_format()
-    names = [name for name in REGISTRY if name != OWN]
+    names = [name for name, entry in REGISTRY.items() if name != OWN and not entry.needs_options]
     if not isinstance(format, str):
         raise TypeError(f"format must be one of {listed(names)} or a TokenFile, not {format!r}")
-    found = format if format.partition("?")[0] in names else with_extension(format)
+    found = format if format in names else with_extension(format)
+    if found is None and "?" in format and format.partition("?")[0] in REGISTRY:
+        return format
     if found is None:
         raise ValueError(f"format={format!r} is not known; give one of {listed(names)}, or a TokenFile")
     return found
 
 
 def with_extension(extension: str) -> str | None:
-    return next((name for name, entry in REGISTRY.items() if extension in entry.extensions), None)
+    found = (name for name, entry in REGISTRY.items() if extension in entry.extensions and not entry.needs_options)
+    return next(found, None)
 
 
 def is_own(format: str) -> bool:

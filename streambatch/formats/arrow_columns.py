@@ -19,7 +19,11 @@ def to_column(array: Any, field: Field | None) -> Column:
     if not array.null_count and not (field and field.optional):
         column = _plain_column(array, field)
         return Objects.of(array.to_pylist()) if column is None else column
-    present = _plain_column(array.drop_null(), field) if kind in (None, "array", "number") else None
+    present = (
+        _plain_column(array.drop_null(), field)
+        if kind in (None, "array", "number") and _is_numeric(array.type)
+        else None
+    )
     if not isinstance(present, Arrays | Scalars):
         return Objects.of(array.to_pylist())
     values = iter(present.values())
@@ -31,14 +35,16 @@ def plain_array(array: Any) -> Any:
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if _types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+        # pyarrow cannot take rows from text of a view type, which is what Polars writes.
+        values = array.dictionary
+        array = (values.cast(pa.large_string()) if values.type == pa.string_view() else values).take(array.indices)
     return array.storage if isinstance(array.type, pa.ExtensionType) else array
 
 
 def field_of(array: Any) -> Field:
     """The field of a whole column, which is taken to be as regular as its first rows are."""
     sample = plain_array(array[:_SAMPLE])
-    column = _plain_column(sample.drop_null() if sample.null_count else sample, None)
+    column = _plain_column(sample.drop_null() if _is_numeric(sample.type) else sample, None)
     if isinstance(column, Arrays):
         field = Field("array", column.dtype.name, _fixed_axes(array.type))
     elif isinstance(column, Scalars):
@@ -58,13 +64,17 @@ def _fixed_axes(kind: Any) -> tuple[int | None, ...]:
 
 
 def holds_arrays(kind: Any) -> bool:
-    """Whether this is a list of numbers, however deep, or a struct with such a member."""
+    """Whether this is a list of numbers, or a struct with such a member."""
     kind = getattr(kind, "storage_type", kind)
     if _types.is_struct(kind):
         return any(holds_arrays(member.type) for member in kind)
-    if not _is_list(kind):
-        return False
-    return _is_number(kind.value_type) or (_is_list(kind.value_type) and holds_arrays(kind.value_type))
+    return _is_list(kind) and _is_numeric(kind)
+
+
+def _is_numeric(kind: Any) -> bool:
+    """Whether this is a number or a list of numbers, however deep. Lists that are all empty have the type null."""
+    kind = getattr(kind, "storage_type", kind)
+    return _is_numeric(kind.value_type) if _is_list(kind) else _is_number(kind) or _types.is_null(kind)
 
 
 def _plain_column(array: Any, field: Field | None) -> Column | None:

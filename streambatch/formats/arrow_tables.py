@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,18 +16,33 @@ from streambatch.core.columns import ABSENT, KEY, Objects, Table
 from streambatch.core.errors import DataError
 from streambatch.core.paths import name_of
 from streambatch.core.schema import Field, FieldPath
+from streambatch.formats import codecs
 from streambatch.formats.arrow_columns import field_of, holds_arrays, plain_array, to_column
 from streambatch.formats.base import Format, Shard
 from streambatch.formats.decoding import Decoding
 from streambatch.storage import is_storage_failure
 
+if TYPE_CHECKING:
+    from streambatch.index.merge import Columns
+
+_MEDIA = {"Image": "image/*", "Audio": "audio/*"}
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class ArrowTables(Format):
+    """A scan sets `scanned_media` to the `media_codecs` of its file."""
+
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
         self.wanted = decoding.choose(fields)
+        self.scanned_media: Mapping[str, str] = {}
+
+    def measurable(self, table: Table) -> Table:
+        media = self.scanned_media
+        return {name: codecs.measurable(media[name], one) if name in media else one for name, one in table.items()}
+
+    def indexed(self, fields: dict[str, Field], columns: "Columns") -> tuple[dict[str, Field], "Columns"]:
+        return {name: replace(field, codec=self.scanned_media.get(name)) for name, field in fields.items()}, columns
 
     @classmethod
     def delivered(cls, fields: Mapping[str, Field]) -> Mapping[str, Field]:
@@ -44,7 +59,8 @@ class ArrowTables(Format):
 def fields_of(rows: Any) -> dict[str, Field]:
     """The fields of an Arrow table, by its types, its counts of nulls and its first rows."""
     check_names(rows.schema.names)
-    fields = {name: replace(field_of(array), path=path) for name, path, array in leaves(rows)}
+    media = media_codecs(rows.schema)
+    fields = {name: replace(field_of(array), path=path, codec=media.get(name)) for name, path, array in leaves(rows)}
     return {name: field for name, field in without_pandas_index(fields).items() if name != KEY}
 
 
@@ -70,6 +86,22 @@ def leaves(rows: Any) -> Iterator[tuple[str, FieldPath | None, Any]]:
 
     for name, array in zip(rows.schema.names, rows.columns, strict=True):
         yield from below((name,), array)
+
+
+def media_codecs(schema: Any) -> dict[str, str]:
+    """The codecs of the `{bytes, path}` columns that Hugging Face datasets has marked as images or audio to decode."""
+
+    def marked(features: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+        for name, feature in features.items():
+            if isinstance(feature, dict) and not isinstance(feature.get("_type"), str):
+                yield from marked(feature, f"{prefix}{name}.")
+            elif isinstance(feature, dict) and feature["_type"] in _MEDIA and feature.get("decode", True):
+                yield f"{prefix}{name}", _MEDIA[feature["_type"]]
+
+    try:
+        return dict(marked(json.loads(schema.metadata[b"huggingface"])["info"]["features"], ""))
+    except (TypeError, LookupError, ValueError, AttributeError, RecursionError):
+        return {}
 
 
 def without_pandas_index(fields: Mapping[str, Field]) -> dict[str, Field]:

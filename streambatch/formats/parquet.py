@@ -19,6 +19,7 @@ from streambatch.formats.arrow_tables import (
     ArrowTables,
     check_names,
     explained,
+    media_codecs,
     range_columns,
     size_of,
     without_dictionaries,
@@ -42,6 +43,7 @@ class Parquet(ArrowTables):
     def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
         with explained(shard, "Parquet"):
             footer = Footer.scan(shard)
+            self.scanned_media = media_codecs(footer.schema)
             for groups in _runs(footer, block_size):
                 small = _scan_seekable(shard, footer, groups, block_size)
                 for block, rows in [small] if small else _scan_chain(shard, footer, groups, block_size):

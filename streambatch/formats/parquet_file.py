@@ -50,7 +50,8 @@ class Footer:
     def __init__(self, data: bytes, start: int) -> None:
         self.size, self.checksum = len(data), checksum(data)
         self.metadata = pq.read_metadata(pa.BufferReader(data))
-        self.ranges = named_ranges(self.metadata.schema.to_arrow_schema())
+        self.schema = self.metadata.schema.to_arrow_schema()
+        self.ranges = named_ranges(self.schema)
         groups = [self.metadata.row_group(number) for number in range(self.metadata.num_row_groups)]
         self.rows: list[int] = [group.num_rows for group in groups]
         columns = range(self.metadata.num_columns)

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
+from types import SimpleNamespace
 from typing import Protocol
 
 import zstandard
@@ -16,12 +17,13 @@ from streambatch.formats.base import Shard
 from streambatch.formats.compression import MAX_WINDOW, sniff
 from streambatch.storage import Location
 
-FORMATS = {suffix: name for name, entry in formats.REGISTRY.items() for suffix in entry.extensions}
+FORMATS = {suffix: name for name, e in formats.REGISTRY.items() for suffix in e.extensions if not e.needs_options}
 
 _HEAD = 1 << 18
 _COMPRESSED = r"gz|gzip|zst|zstd"
 _OTHERWISE_COMPRESSED = r"bz2|xz|lz4|lzma|br|zip|7z"
-_OTHER_TABLES = ("csv", "tsv", "xls", "xlsx", "arrow", "feather", "tfrecord", "avro", "orc", "npy", "npz", "h5", "pkl")
+_OTHER_TABLES = ("xls", "xlsx", "tfrecord", "avro", "orc", "npz", "h5", "pkl")
+_JSON_RECORDS = re.compile(rb"\s*(\[\s*\{|\{[^\r\n]*\}[ \t]*[\r\n]\s*\{)")
 _NUMBERED = r"[-_.]\d+(-of-\d+)?"
 
 
@@ -59,6 +61,8 @@ def format_of(location: Location, size: int, *, named: bool) -> str | None:
         named or by_name or suffix in ("tbz", "tbz2", "txz")
     ):
         raise DataError(f"{location} is compressed in a way that cannot be read; unpack it, or use gzip or zstd")
+    if by_name == "megatron" and not named:  # Other tools name their indexes of tars and lines .idx too.
+        return by_name if _by_content(_head(location, size)) == by_name else None
     if by_name or (suffix and not named):
         return by_name
     if suffix in _OTHER_TABLES:
@@ -67,11 +71,27 @@ def format_of(location: Location, size: int, *, named: bool) -> str | None:
             "convert it to Parquet, or pass its records to ShardWriter"
         )
     head = _head(location, size)
-    for format, entry in formats.REGISTRY.items():
-        if entry.magic and re.match(entry.magic, head):
-            return format
+    if by_content := _by_content(head):
+        return by_content
+    if suffix == "npy" or (suffix == "bin" and not _is_text(head)):
+        raise DataError(
+            f"{location} does not say where its records end; for flat token ids pass a format such as "
+            'TokenFile("uint16", eos=50256), and for a dataset of Megatron name its .idx file'
+        )
     is_part = size and b"\0" not in head and re.search(rf"\.({_COMPRESSED})$|^part-\d+", name)
     return "text" if named or is_part else None
+
+
+def _by_content(head: bytes) -> str | None:
+    return next((name for name, entry in formats.REGISTRY.items() if entry.magic and re.match(entry.magic, head)), None)
+
+
+def _is_text(head: bytes) -> bool:
+    return b"\0" not in head and "\ufffd" not in head.decode(errors="replace")[:-1]
+
+
+def without_compression(name: str) -> str:
+    return re.sub(rf"\.({_COMPRESSED})$", "", name, flags=re.IGNORECASE)
 
 
 def is_plain_text(format: str) -> bool:
@@ -89,10 +109,14 @@ def side_files(files: Sequence[Found], map: Callable[..., Iterable[bool]] = map)
     }
     files = [file for file in files if file.location not in reasons]
     doubtful = [file for file in files if file.location.name.lower().endswith(".json")]
-    certain = {file.format for file in files if not file.location.name.lower().endswith(".json")}
-    if certain:
-        answers = map(lambda file: is_json_document(file.location, file.size, among_lines="jsonl" in certain), doubtful)
+    if certain := {file.format for file in files if not file.location.name.lower().endswith(".json")}:
+        answers = map(lambda file: _is_json_document(file, certain), doubtful)
         reasons |= {file.location: "a JSON document" for file, yes in zip(doubtful, answers, strict=True) if yes}
+    tables = [file for file in files if file.format == "csv"]
+    shards = [file for file in files if file.format not in ("csv", "text") and file.location not in reasons]
+    stems = {_stem(file) for file in shards}
+    if all(_stem(file) in stems for file in tables) or _total(tables) < _total(shards):
+        reasons |= {file.location: "a table about the shards beside it, or a copy of them" for file in tables}
     return reasons
 
 
@@ -100,17 +124,33 @@ def _stem(file: Found) -> tuple[Location, str]:
     return file.location.parent, file.location.name.partition(".")[0]
 
 
-def is_json_document(location: Location, size: int, *, among_lines: bool) -> bool:
-    """Whether a `.json` file beside shards is some tool's notes. One object on one line could be either."""
-    lines = _head(location, size).strip().splitlines()
+def _total(files: Sequence[Found]) -> int:
+    return sum(file.size for file in files)
+
+
+def _is_json_document(file: Found, others: set[str]) -> bool:
+    """Whether a `.json` file beside shards of the formats `others` is some tool's notes."""
+    head, among_lines = _head(file.location, file.size).strip(), "jsonl" in others
+    if head.startswith(b"["):
+        return others.isdisjoint(("jsonl", "csv")) or not _JSON_RECORDS.match(head)
+    lines = head.splitlines()
     if len(lines) > 1:
-        return not lines[0].rstrip().endswith(b"}") and not (among_lines and lines[0].startswith(b"["))
-    if among_lines and lines and size <= _HEAD:
+        return not lines[0].rstrip().endswith(b"}")
+    if among_lines and lines and file.size <= _HEAD:
         raise ValueError(
-            f"{location} could be a shard of one line or notes on the shards beside it; "
+            f"{file.location} could be a shard of one line or notes on the shards beside it; "
             "name the shards with a glob or a list"
         )
     return not among_lines
+
+
+def is_json_document(location: Location, size: int, *, among_lines: bool) -> bool:
+    return _is_json_document(SimpleNamespace(location=location, size=size), {"jsonl"} if among_lines else set())
+
+
+def has_json_records(location: Location, size: int) -> bool:
+    """Whether a file is an array of objects or several lines of them, as opposed to one object or anything else."""
+    return bool(_JSON_RECORDS.match(_head(location, size)))
 
 
 def shard_at(location: Location, size: int) -> Shard:

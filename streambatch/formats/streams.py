@@ -1,7 +1,7 @@
 """The base of formats whose records lie one after another in a stream of bytes, compressed or not."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
@@ -13,7 +13,17 @@ from streambatch.core import memory
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Ints, Table
 from streambatch.core.errors import DataError
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Cursor, FetchedBlock, FetchedBlocks, Format, Shard
+from streambatch.formats.base import (
+    LARGE_RECORD,
+    MAX_BLOCK,
+    SEEKABLE,
+    Block,
+    Cursor,
+    FetchedBlock,
+    FetchedBlocks,
+    Format,
+    Shard,
+)
 from streambatch.formats.compression import Bytes, RawStream, inflate_into
 
 _STEP = 4 << 20
@@ -58,9 +68,6 @@ class Lookahead:
     def stored_offset(self) -> int:
         """About how many stored bytes are behind it."""
         return self._stream.stored.position * self.offset // max(self.offset + len(self._data), 1)
-
-
-Window = Lookahead
 
 
 class ByteFormat(Format):
@@ -158,6 +165,16 @@ class _StreamCursor(Cursor):
 
     def close(self) -> None:
         self._stream.close()
+
+
+def cuts_of(ahead: Lookahead, starts: Ints, sizes: Ints, size: int, table: Callable[[slice], Table]) -> list[Cut]:
+    """The next `size` bytes as one block, but with each large record alone. Records lie at `starts`, with `sizes`."""
+    can_seek = ahead.shard.compression is None
+    large = np.flatnonzero((sizes >= LARGE_RECORD) & can_seek).tolist()
+    rows = [0, *sorted({*large, *(row + 1 for row in large)} - {0, len(starts)}), len(starts)]
+    edges = [0, *starts[rows[1:-1]].tolist(), size]
+    spans = zip(pairwise(edges), pairwise(rows), strict=True)
+    return [Cut(end - start, last - first, table(slice(first, last))) for (start, end), (first, last) in spans]
 
 
 def changed(shard: Shard, offset: int) -> DataError:

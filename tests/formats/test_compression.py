@@ -111,7 +111,7 @@ def test_a_wrong_raw_size_is_refused(tmp_path, compression, raw_size):
     shard = tars.shard_at(tmp_path / "a", COMPRESSORS[compression](RAW))
     block = tars.scan(shard)[0][0]._replace(raw_size=raw_size)
     with pytest.raises(DataError):
-        READER.decode(FetchedBlocks.of(tars.piece(shard, block)))
+        READER.decode(FetchedBlocks.of(tars.fetched_block(shard, block)))
 
 
 @pytest.mark.parametrize("compression", ["gzip", "zstd"])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.servers import FileServer
 from support.sources import COMPRESSORS, jsonl, own, parquet, plain, put, records_of, tables, webdataset
-from support.tars import piece
+from support.tars import fetched_block
 
 import streambatch as sb
 from streambatch import formats
@@ -77,7 +77,7 @@ def test_any_blocks_can_be_read_without_the_others(dataset):
     numbers = list(range(len(index.blocks)))[::-3]
     pairs = [(index.shards[index.blocks.shard[number]], index.blocks[number]) for number in numbers]
     if all(block.chain == SEEKABLE for _, block in pairs):
-        found = to_records(reader.decode(FetchedBlocks.of(*[piece(*pair) for pair in pairs])))
+        found = to_records(reader.decode(FetchedBlocks.of(*[fetched_block(*pair) for pair in pairs])))
     else:
         found = []
         for shard, block in pairs:

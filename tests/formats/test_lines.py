@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import tars
 from support.sources import COMPRESSORS, jsonl, plain, put, read, records_of, tables
-from support.tars import piece, shard_at
+from support.tars import fetched_block, shard_at
 
-from streambatch import DataError, formats
+from streambatch import DataError, Records, formats
 from streambatch.core.columns import WHOLE, Encoded, to_records
 from streambatch.formats import lines
 from streambatch.formats.base import LARGE_RECORD, FetchedBlocks
@@ -57,8 +57,8 @@ def test_text_is_a_record_per_line_that_is_not_blank(tmp_path):
 def test_a_last_line_does_not_run_into_the_next_shard(tmp_path):
     shards = [shard_at(tmp_path / name, name.encode()) for name in ("a", "b")]
     reader = formats.get("text", {}, Decoding())
-    pieces = [piece(shard, block) for shard in shards for block, _ in reader.scan(shard, 100)]
-    assert to_records(reader.decode(FetchedBlocks.of(*pieces))) == [{"text": "a"}, {"text": "b"}]
+    fetched = [fetched_block(shard, block) for shard in shards for block, _ in reader.scan(shard, 100)]
+    assert to_records(reader.decode(FetchedBlocks.of(*fetched))) == [{"text": "a"}, {"text": "b"}]
 
 
 @pytest.mark.parametrize("block_size", [7, 64, 1 << 20])
@@ -71,7 +71,8 @@ def test_a_last_line_does_not_run_into_the_next_shard(tmp_path):
         (b'{"a": "caf\xe9"}', "0xe9 is not valid UTF-8"),
         (b'{"a": 1}\0\0', "NUL byte"),
         (b'"text"', "not a JSON object"),
-        (b'[{"a": 1}]', "JSON array"),
+        (b'[{"a": 1}]', "not a JSON object"),
+        (b'{"a": 1, "a": 2}', "'a' comes twice"),
         (b'{"a": %s}' % (b"[" * 101 + b"]" * 101), "deeper than the limit of 100"),
         (b'{"a": %s}' % (b"[" * 20_000), "deeper than the limit of 100"),
         (b'{"a": %s}' % (b"1" * 5000), "not valid JSON"),
@@ -92,10 +93,41 @@ def test_wide_encodings_are_named(tmp_path, name, encoding):
         read(put(tmp_path / name, '{"a": 1}\n'.encode(encoding)))
 
 
-@pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_file_says_how_to_convert_it(tmp_path, indent):
-    with pytest.raises(DataError, match=r"line 1: .*jq -c"):
-        read(put(tmp_path / "a.json", json.dumps(RECORDS, indent=indent).encode()))
+TEXTS = st.text(st.sampled_from('a"\\{}[],\né'), max_size=6)
+OBJECTS = st.dictionaries(TEXTS, st.recursive(TEXTS, lambda s: st.lists(s) | st.dictionaries(TEXTS, s), max_leaves=3))
+
+
+@given(st.lists(OBJECTS, max_size=6), st.sampled_from([None, 2]), st.integers(1, 80), st.sampled_from(["", ".gz"]))
+def test_a_json_array_gives_its_objects(tmp_path_factory, objects, indent, block_size, compression):
+    data = COMPRESSORS[compression](json.dumps(objects, indent=indent, ensure_ascii=False).encode())
+    assert scan_and_read(shard_at(tmp_path_factory.getbasetemp() / "array", data), "jsonl", block_size) == objects
+
+
+def test_arrays_and_lines_make_one_dataset(tmp_path):
+    put(tmp_path / "a.json", codecs.BOM_UTF8 + json.dumps(RECORDS).encode() + b"\r\n")
+    put(tmp_path / "b.jsonl", CLEAN)
+    assert list(Records(tmp_path)) == 2 * RECORDS
+
+
+@pytest.mark.parametrize("block_size", [7, 1 << 20])
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [
+        (b'{"a": 1}', "cut short"),
+        (b"", "cut short"),
+        (b'{"a": "b', "cut short"),
+        (b'{"a": 1,}]', "not valid JSON"),
+        (b'{"a": 1} {"a": 2}]', "comma is missing"),
+        (b"]", "comma is left over"),
+        (b'7, {"a": 1}]', "not a JSON object"),
+        (b'[{"a": 1}]]', "not a JSON object"),
+        (b'{"a": 1}] [{"a": 2}]', "more follows"),
+    ],
+)
+def test_a_bad_array_is_reported_with_file_line_and_cause(tmp_path, rest, cause, block_size):
+    shard = shard_at(tmp_path / "bad.json", b"[\n" + b'{"a":\n1},\n' * 20 + rest)
+    with pytest.raises(DataError, match=rf"bad\.json, line 42: .*{cause}"):
+        scan_and_read(shard, "jsonl", block_size)
 
 
 def test_an_endless_line_is_refused_at_the_limit(tmp_path, monkeypatch):
@@ -139,12 +171,12 @@ def test_json_stays_encoded_and_only_asked_for_fields_come_out(tmp_path):
     assert plain(records_of(index, fields=("b", "__key__"))) == [{"__key__": "k", "b": [2]}]
 
 
-PIECES = [b"\n", b"\r", b"\r\n", b" ", b"\t", b"a", b"bc", "é".encode(), b"\xef\xbb\xbf", "\ufefe".encode()]
+SNIPPETS = [b"\n", b"\r", b"\r\n", b" ", b"\t", b"a", b"bc", "é".encode(), b"\xef\xbb\xbf", "\ufefe".encode()]
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=60), st.integers(1, 40), st.sampled_from(list(COMPRESSORS)))
-def test_lines_are_those_that_python_reads(tmp_path_factory, pieces, block_size, compression):
-    data = b"".join(pieces)
+@given(st.lists(st.sampled_from(SNIPPETS), max_size=60), st.integers(1, 40), st.sampled_from(list(COMPRESSORS)))
+def test_lines_are_those_that_python_reads(tmp_path_factory, fetched, block_size, compression):
+    data = b"".join(fetched)
     expected = [line.removeprefix("\ufeff").rstrip("\n") for line in io.StringIO(data.decode(), newline=None)]
     shard = shard_at(tmp_path_factory.getbasetemp() / "lines", COMPRESSORS[compression](data))
     assert scan_and_read(shard, "text", block_size) == [{"text": line} for line in expected if line.strip(" \t")]

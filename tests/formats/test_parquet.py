@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.servers import FileServer
 from support.sources import parquet, plain, put, read, records_of, tables
-from support.tars import piece, shard_at
+from support.tars import fetched_block, shard_at
 
 from streambatch import DataError, formats
 from streambatch.core.columns import Arrays, Encoded, Objects, Scalars, to_records
@@ -93,8 +93,8 @@ def test_shards_with_different_schemas_read_as_one(tmp_path):
     put(tmp_path / "1.parquet", parquet({"y": [2**40], "x": [[2**40]]}))
     put(tmp_path / "2.parquet", parquet({"y": pa.array([], I32)}))
     index = open_index(tmp_path)
-    pieces = [piece(index.shards[number], index.blocks[number]) for number in range(2)]
-    records = to_records(formats.get("parquet", index.fields, Decoding()).decode(FetchedBlocks.of(*pieces)))
+    fetched = [fetched_block(index.shards[number], index.blocks[number]) for number in range(2)]
+    records = to_records(formats.get("parquet", index.fields, Decoding()).decode(FetchedBlocks.of(*fetched)))
     assert plain(records) == [{"x": [1], "y": 1, "old": "a"}, {"x": [2**40], "y": 2**40}]
     assert records[0]["x"].dtype == np.int64
     assert read(tmp_path, fields=("old",)) == [{"old": "a"}, {}]

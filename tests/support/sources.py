@@ -1,8 +1,11 @@
 """Small datasets in every format, and reading any source through its index and format alone."""
 
+import csv
 import gzip
+import io
 import itertools
 import json
+import struct
 from contextlib import closing
 
 import numpy as np
@@ -15,7 +18,7 @@ from streambatch.core.columns import to_records
 from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
 from streambatch.index import open_index
-from support.tars import npy, piece, tar
+from support.tars import fetched_block, npy, tar
 
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".zst": zstandard.compress}
 
@@ -59,7 +62,7 @@ def tables(index, **decoding):
     for (number, chain), run in itertools.groupby(blocks, lambda pair: (pair[0], pair[1].chain)):
         shard = index.shards[number]
         if chain == SEEKABLE:
-            yield reader.decode(FetchedBlocks.of(*[piece(shard, block) for _, block in run]))
+            yield reader.decode(FetchedBlocks.of(*[fetched_block(shard, block) for _, block in run]))
         else:
             with closing(reader.open(shard, chain)) as cursor:
                 yield from (cursor.read(block) for _, block in run)
@@ -80,3 +83,29 @@ def plain(value):
     if isinstance(value, list):
         return [plain(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def arrow(table, rows=None, stream=False, **options):
+    """An IPC file or stream with batches of `rows` rows."""
+    table, out = pa.Table.from_pylist(table) if isinstance(table, list) else pa.table(table), pa.BufferOutputStream()
+    new = pa.ipc.new_stream if stream else pa.ipc.new_file
+    with new(out, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, rows)
+    return out.getvalue().to_pybytes()
+
+
+def csv_file(records, **options):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list(records[0]), **options)
+    writer.writeheader()
+    writer.writerows(records)
+    return out.getvalue().encode()
+
+
+def megatron(path, sequences, dtype=np.uint16):
+    """Write `path`, an .idx file, and the .bin beside it."""
+    lengths = np.array([len(sequence) for sequence in sequences], "<i4")
+    offsets = (lengths.cumsum() - lengths).astype("<i8") * np.dtype(dtype).itemsize
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8 if dtype == np.uint16 else 4, len(lengths), len(lengths) + 1)
+    put(path.with_suffix(".bin"), np.concatenate(sequences).astype(dtype).tobytes())
+    return put(path, header + lengths.tobytes() + offsets.tobytes() + np.arange(len(lengths) + 1).tobytes())

@@ -1,0 +1,118 @@
+"""The start of a CSV file: its delimiter, the names of its columns, and the doubts that those can leave."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from itertools import islice
+from typing import NamedTuple
+
+from streambatch.core.arguments import listed
+from streambatch.formats.lines import BadLine
+
+UNNAMED = "Unnamed: {}"
+"""What pandas calls a column without a name, such as the one in which it saved its own index."""
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 20
+_STATED = re.compile(rb'"?sep=([^\w"\r\n])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+_BLANK_LINES = re.compile(rb'(?:(?:[ \t,;|]|"")*(?:\r\n?|\n))*')
+_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
+_TITLE = "if that is a title or a comment above the header, delete such lines"
+
+
+class Header(NamedTuple):
+    """`names` has "" for a column that must be empty, as after a delimiter at the end of every line."""
+
+    delimiter: str
+    names: list[str]
+
+
+def cell_pattern(delimiter: str) -> bytes:
+    """A cell in quotes, or one that does not start with a quote."""
+    return rb'(?:"[^"]*+(?:""[^"]*+)*+"|(?!")[^%s\r\n]*+)' % re.escape(delimiter).encode()
+
+
+def read_header(head: bytes, usual: str) -> tuple[Header | None, int]:
+    """The header in a file's first whole lines, if it has any, and where the rows start.
+
+    `usual` is the delimiter that the file's name stands for.
+    """
+    start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    if stated := _STATED.match(head, start):
+        start = stated.end()
+    start += len((_BLANK_LINES.match(head, start) or [b""])[0])
+    text = head[start:].decode()
+    if not text.strip():
+        return None, len(head)
+    delimiter = stated[1].decode("latin-1") if stated else _delimiter(text, usual, start)
+    cell = cell_pattern(delimiter)
+    line = re.compile(rb"%s(?:%s%s)*+(?:\r\n?|\n|\Z)" % (cell, re.escape(delimiter).encode(), cell)).match(head, start)
+    rows = _sample(text, delimiter)
+    if line is None or not rows:
+        raise BadLine(start, "the header has a quote that is not closed, or is far too long; correct it")
+    if doubt := _doubt([name.strip() for name in rows[0]], rows[1:]):
+        raise BadLine(start, doubt)
+    names = [name.strip() for name in rows[0]]
+    leading = next(number for number, name in enumerate(names) if name)
+    return Header(delimiter, [*map(UNNAMED.format, range(leading)), *names[leading:]]), line.end()
+
+
+def _sample(text: str, delimiter: str) -> list[list[str]]:
+    """The first rows that are not blank, as far as Python can read them. The scan itself reports any fault."""
+    rows: list[list[str]] = []
+    try:
+        found = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+        rows.extend(islice((row for row in found if "".join(row).strip()), _SAMPLE_ROWS))
+    except csv.Error:
+        pass
+    return rows
+
+
+def _delimiter(text: str, usual: str, position: int) -> str:
+    """The delimiter that splits the header, and of several, the one that splits the rows in the same way."""
+    widths = {delimiter: list(map(len, _sample(text, delimiter))) for delimiter in _DELIMITERS}
+    splitting = [delimiter for delimiter, counts in widths.items() if counts and counts[0] > 1]
+    fitting = [delimiter for delimiter in splitting if len(set(widths[delimiter])) == 1]
+    if "\t" in fitting:
+        return "\t"
+    if len(fitting) > 1 and len(widths[fitting[0]]) > 1:
+        raise BadLine(position, f"the delimiter could be any of {listed(fitting)}; add a first line such as sep=;")
+    if splitting:
+        return max(fitting or splitting, key=lambda delimiter: widths[delimiter][0])
+    for delimiter, counts in widths.items():
+        if len(counts) > 2 and len(set(counts[len(counts) // 2 :])) == 1 and counts[-1] > 1 and delimiter != usual:
+            raise BadLine(
+                position,
+                f"{text.splitlines()[0][:40]!r} is one column, but {delimiter!r} splits the rows below into "
+                f"{counts[-1]}; {_TITLE}, and if not, add the first line sep={usual}",
+            )
+    return usual
+
+
+def _doubt(names: list[str], rows: list[list[str]]) -> str | None:
+    """Why a first row may not be the header."""
+    rows = [row for row in rows if len(row) == len(names)]
+    leading = next(number for number, name in enumerate(names) if name)
+    shown = listed([name[:40] for name in names if name], 5)
+    for number in range(leading, len(names)):
+        if not names[number] and any(row[number].strip() for row in rows):
+            return f"column {number + 1} has values but no name in the row {shown}; {_TITLE}, and if not, name it"
+    if _looks_like_data(names, rows):
+        return f"the first row, {shown}, looks like data and not like a header; add a first line that names the columns"
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        return f"several columns are named {listed(repeated)}; give each a name of its own"
+    return None
+
+
+def _looks_like_data(names: list[str], rows: list[list[str]]) -> bool:
+    """Numbers are names only if they are years, or count the columns as pandas does."""
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    counting = numbers == list(map(str, range(len(numbers)))) and len(numbers) >= min(3, sum(map(bool, names)))
+    years = len(numbers) > 1 and all(re.fullmatch(r"(19|20)\d\d", name) for name in numbers)
+    if numbers and not (counting or years):
+        return True
+    # A sentence beside a label that the next rows have too.
+    recurs = any(name and name == cell for row in rows if row != names for name, cell in zip(names, row, strict=True))
+    return recurs and any(len(name.split()) > 2 for name in names)
