@@ -17,7 +17,8 @@ import xxhash
 
 from streambatch.core.columns import Array
 from streambatch.index import store, work
-from streambatch.index.merge import Measure, narrowest
+from streambatch.index.columns import ColumnName, narrowest
+from streambatch.index.split import shard_indexes
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location, cache_folder
 
@@ -99,9 +100,9 @@ def digests_in(index: StoredIndex) -> dict[str, str]:
 
 def load_from_index(index: StoredIndex, name: str, sections: Sections) -> Results:
     """`sections` are the index's own. Shards that were appended after the function had run have no results."""
-    if not index.manifest.columns.get(Measure((name,), "given")):
+    if not index.manifest.columns.get(ColumnName((name,), "given")):
         return {}
-    lengths = index.column(Measure((name,), "given"))
+    lengths = index.column(ColumnName((name,), "given"))
     parts = {section: lengths[ids.start : ids.stop] for section, ids in sections}
     return {section: part for section, part in parts.items() if np.isfinite(part).all()}
 
@@ -112,6 +113,6 @@ def save_in_index(
     """Save an index again, with these lengths. Each of its shards is one of `sections`."""
     shards = (
         replace(shard, given={**shard.given, **{name: results[section] for name, results in lengths.items()}})
-        for shard, (section, _) in zip(store.shard_indexes(index), sections, strict=True)
+        for shard, (section, _) in zip(shard_indexes(index), sections, strict=True)
     )
     return store.save(folder, index.format, shards, notes=notes)

@@ -14,10 +14,12 @@ from streambatch.core.checksum import checksum
 from streambatch.core.errors import DataError
 from streambatch.core.paths import name_of
 from streambatch.core.schema import Field
-from streambatch.index.merge import Measure
+from streambatch.index.columns import ColumnName, narrowest
 from streambatch.storage import Location
 
 VERSION = 1
+EXTENDED_VERSION = 2
+"""Written only where it is needed: for fields with paths, or for sparse keys."""
 MANIFEST = "streambatch.json"
 OWN_FORMAT = formats.OWN
 MAX_RECORDS = 10**11
@@ -52,6 +54,18 @@ class Section(NamedTuple):
     checksum: int
 
 
+class StoredColumn(NamedTuple):
+    """A sparse column has a row and a value for each entry. Any other has a value for each record, or one for all."""
+
+    dtype: np.dtype[Any]
+    section: Section
+    sparse: bool = False
+
+
+def sparse_dtype(dtype: np.dtype[Any], records: int) -> np.dtype[Any]:
+    return np.dtype([("row", narrowest(0, records)), ("value", dtype)])
+
+
 @dataclass(frozen=True)
 class Manifest:
     format: str
@@ -62,17 +76,19 @@ class Manifest:
     index: Section
     shards: Section
     blocks: Section
-    columns: Mapping[Measure, tuple[np.dtype[Any], Section] | None]
+    columns: Mapping[ColumnName, StoredColumn | None]
     notes: Mapping[str, Any]
+    version: int
 
     def to_bytes(self) -> bytes:
         columns = [
-            {"path": measure.path, "of": measure.of}
-            | ({"dtype": stored[0].str, **_section_json(stored[1])} if stored else {})
-            for measure, stored in self.columns.items()
+            {"path": name.path, "of": name.of}
+            | ({"dtype": stored.dtype.str, **_section_json(stored.section)} if stored else {})
+            | ({"sparse": True} if stored and stored.sparse else {})
+            for name, stored in self.columns.items()
         ]
         body = {
-            "version": VERSION,
+            "version": self.version,
             "format": self.format,
             "records": self.records,
             "fingerprint": self.fingerprint,
@@ -92,12 +108,12 @@ def read_manifest(file: Location) -> Manifest:
     with reporting_damage(file):
         require(len(data) <= _MAX_MANIFEST, f"it has {len(data)} bytes")
         body = typed(json.loads(data), dict)
-        if typed(body["version"], int) > VERSION:
+        if typed(body["version"], int) > EXTENDED_VERSION:
             raise DataError(
-                f"{file} has format version {body['version']}, but this streambatch reads version {VERSION}; "
-                "upgrade streambatch"
+                f"{file} has format version {body['version']}, but this streambatch reads up to version "
+                f"{EXTENDED_VERSION}; upgrade streambatch"
             )
-        require(body.pop("checksum") == _digest(body) and body["version"] == VERSION, "its checksum is wrong")
+        require(body.pop("checksum") == _digest(body) and body["version"] >= VERSION, "its checksum is wrong")
         return _parse(body)
 
 
@@ -107,16 +123,7 @@ def _parse(body: dict[str, Any]) -> Manifest:
     require(re.fullmatch(_INDEX_FILE, body["index"]["name"]), f"it names the index {body['index']['name']!r}")
     formats.entry(typed(body["format"], str))
     index = _section(body["index"], 2**62)
-    columns: dict[Measure, tuple[np.dtype[Any], Section] | None] = {}
-    for entry in body["columns"]:
-        measure = Measure(tuple(typed(key, str) for key in typed(entry["path"], list)), entry["of"])
-        require(measure.path and (type(measure.of) is int or measure.of in ("value", "given", "inside")), "a column")
-        columns[measure] = None
-        if "dtype" in entry:
-            require(_COLUMN_DTYPE.fullmatch(entry["dtype"]), f"a column has dtype {entry['dtype']!r}")
-            dtype, section = np.dtype(entry["dtype"]), _section(entry, index.size)
-            require(section.size in (dtype.itemsize, records * dtype.itemsize), f"a column has {section.size} bytes")
-            columns[measure] = dtype, section
+    columns = {_column_name(entry): _stored_column(entry, records, index.size) for entry in body["columns"]}
     fields = fields_from_json(body["fields"])
     for field in fields.values():
         numeric = field.kind in ("array", "number")
@@ -125,8 +132,27 @@ def _parse(body: dict[str, Any]) -> Manifest:
     require(re.fullmatch("[0-9a-f]{32}", body["fingerprint"]), "its fingerprint is malformed")
     return Manifest(
         body["format"], records, body["fingerprint"], fields, body["index"]["name"], index, shards, blocks, columns,
-        typed(body["notes"], dict),
+        typed(body["notes"], dict), body["version"],
     )  # fmt: skip
+
+
+def _column_name(entry: dict[str, Any]) -> ColumnName:
+    name = ColumnName(tuple(typed(key, str) for key in typed(entry["path"], list)), entry["of"])
+    require(name.path and (type(name.of) is int or name.of in ("value", "given", "inside")), "a column")
+    return name
+
+
+def _stored_column(entry: dict[str, Any], records: int, end: int) -> StoredColumn | None:
+    if "dtype" not in entry:
+        return None
+    require(_COLUMN_DTYPE.fullmatch(entry["dtype"]), f"a column has dtype {entry['dtype']!r}")
+    dtype, section, sparse = np.dtype(entry["dtype"]), _section(entry, end), typed(entry.get("sparse", False), bool)
+    if sparse:
+        fits = section.size % sparse_dtype(dtype, records).itemsize == 0
+    else:
+        fits = section.size in (dtype.itemsize, records * dtype.itemsize)
+    require(fits, f"a column has {section.size} bytes")
+    return StoredColumn(dtype, section, sparse)
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 
 from streambatch.core import schema
-from streambatch.core.columns import ABSENT, KEY, WHOLE, Array, Arrays, Coded, Column, Scalars, Table, to_records
+from streambatch.core.columns import ABSENT, KEY, WHOLE, Arrays, Coded, Column, Scalars, Table, to_records
 from streambatch.core.schema import Field
 from streambatch.core.values import array_field, classify, int_dtype
 from streambatch.formats import codecs
-from streambatch.index.merge import NO_TEXT, Columns, Keys, Measure, Merger, Path, check_field_count
+from streambatch.index.columns import SHORT_TEXT, ColumnName, Columns, Entries, IndexColumn, KeyPath
+from streambatch.index.merge import Merger, NestedKeys, check_field_count
 
-SHORT_TEXT = 64
-"""A field's text is kept in the index if no value has more bytes than this."""
 MAX_DEPTH = 3
 """How many keys deep JSON values are indexed."""
 
-_RUN = 4096
-_Pairs = Iterator[tuple[Measure, Array | None]]
+_ROWS_HELD = 4096
+"""How many records' lengths are held as Python objects before they become arrays."""
+
+_NamedColumns = Iterator[tuple[ColumnName, IndexColumn | None]]
 
 
 class Measurer:
@@ -32,25 +33,25 @@ class Measurer:
 
     def __init__(self) -> None:
         self._merger = Merger()
-        self._nodes: dict[str, _Node] = {}
+        self._fields: dict[str, _FieldMeasurer] = {}
         self._rows = 0
 
     def add(self, record: Mapping[str, Any]) -> None:
-        nodes, row = self._nodes, self._rows
+        measurers, row = self._fields, self._rows
         for name, value in record.items():
-            (nodes.get(name) or self._node(name)).add(row, value)
+            (measurers.get(name) or self._new_field(name)).add(row, value)
         self._next_row()
 
     def add_classified(self, values: Iterable[tuple[str, Any, Field]]) -> None:
-        """Add a record whose kinds the caller has decided, as `(name, value, draft)` for each field."""
-        nodes, row = self._nodes, self._rows
-        for name, value, draft in values:
-            (nodes.get(name) or self._node(name)).add(row, value, draft)
+        """Add a record whose kinds the caller has decided, as `(name, value, field)` for each field."""
+        measurers, row = self._fields, self._rows
+        for name, value, field in values:
+            (measurers.get(name) or self._new_field(name)).add(row, value, field)
         self._next_row()
 
     def _next_row(self) -> None:
         self._rows += 1
-        if self._rows == _RUN:
+        if self._rows == _ROWS_HELD:
             self._flush()
 
     def add_table(self, table: Table) -> None:
@@ -63,72 +64,65 @@ class Measurer:
         for name, column in table.items():
             self._rows = len(column)
             if name != KEY and self._rows:
-                self._node(name).add_column(column)
+                self._new_field(name).add_column(column)
         self._flush()
 
     def finish(self) -> tuple[dict[str, Field], Columns]:
-        """The draft fields (see `schema`) and the columns of everything added. Call it once."""
+        """The provisional fields (see `schema`) and the columns of everything added."""
+        merger = self.merged()
+        return merger.fields(), {name: kept[1] if kept else None for name, kept in merger.columns().items()}
+
+    def merged(self) -> Merger:
         self._flush()
-        merger = self._merger
-        try:
-            return merger.fields, {
-                measure: None if dtype is None else np.concatenate(list(merger.pieces(measure, dtype)))
-                for measure, dtype in merger.dtypes().items()
-            }
-        finally:
-            self.close()
+        return self._merger
 
-    def close(self) -> None:
-        """Give up without finishing."""
-        self._merger.close()
-
-    def _node(self, name: str) -> "_Node":
-        check_field_count(len(self._nodes) + 1)
-        node = self._nodes[name] = _Node((name,), self._merger.keys)
-        return node
+    def _new_field(self, name: str) -> "_FieldMeasurer":
+        check_field_count(len(self._fields) + 1)
+        measurer = self._fields[name] = _FieldMeasurer((name,), self._merger.keys)
+        return measurer
 
     def _flush(self) -> None:
-        rows, nodes = self._rows, self._nodes
-        self._rows, self._nodes = 0, {}
-        fields = {name: node.field(rows) for name, node in nodes.items()}
-        self._merger.add(rows, fields, dict(pair for node in nodes.values() for pair in node.columns(rows)))
+        rows, measurers = self._rows, self._fields
+        self._rows, self._fields = 0, {}
+        fields = {name: measurer.field(rows) for name, measurer in measurers.items()}
+        self._merger.add(rows, fields, dict(pair for measurer in measurers.values() for pair in measurer.columns()))
 
 
-class _Node:
-    """What one field, or one key inside a field, holds in a run of records."""
+class _FieldMeasurer:
+    """What one field, or one key inside a field, holds in the latest records."""
 
-    def __init__(self, path: Path, keys: Keys) -> None:
+    def __init__(self, path: KeyPath, keys: NestedKeys) -> None:
         self._path, self._keys = path, keys
-        self._draft: Field | None = None
+        self._field: Field | None = None
         self._last: Field | None = None
         self._seen = 0
         self._shapes: dict[int, tuple[int, ...]] = {}
         self._values: dict[int, Any] = {}
         self._long = False
-        self._children: dict[str, _Node] = {}
-        self._whole: Column | None = None
+        self._children: dict[str, _FieldMeasurer] = {}
+        self._column: Column | None = None
 
     def add(self, row: int, value: Any, decided: Field | None = None) -> None:
         found = self._measure(row, value)
-        draft = decided or found
-        if draft.codec:
-            self._measure_object(row, codecs.headers(draft.codec, value))
-        if draft is not self._last:
-            self._draft, self._last = schema.merge(self._draft or draft, draft), draft
+        field = decided or found
+        if field.codec:
+            self._measure_object(row, codecs.headers(field.codec, value))
+        if field is not self._last:
+            self._field, self._last = schema.merge(self._field or field, field), field
         self._seen += 1
 
     def add_column(self, column: Column) -> None:
         if isinstance(column, Arrays) and column.shapes.shape[1]:
-            self._draft = array_field(column.data.dtype, column.shapes.shape[1], column.tensor)
+            self._field = array_field(column.data.dtype, column.shapes.shape[1], column.tensor)
         elif isinstance(column, Scalars):
             dtype = column.data.dtype
-            self._draft = Field("number", int_dtype(column.data) if dtype == np.int64 else dtype.name)
+            self._field = Field("number", int_dtype(column.data) if dtype == np.int64 else dtype.name)
         else:
             for row, value in enumerate(column.values()):
                 if value is not ABSENT:
                     self.add(row, value.decode(value.raw) if type(value) is Coded else value)
             return
-        self._whole, self._seen = column, len(column)
+        self._column, self._seen = column, len(column)
 
     def _measure(self, row: int, value: Any) -> Field:
         if len(self._path) > 1 and isinstance(value, list | tuple):
@@ -168,53 +162,50 @@ class _Node:
             if key not in self._children:
                 if not isinstance(key, str) or not self._keys.admit((*self._path, key)):
                     continue
-                self._children[key] = _Node((*self._path, key), self._keys)
+                self._children[key] = _FieldMeasurer((*self._path, key), self._keys)
             self._children[key]._measure(row, item)
 
     def field(self, rows: int) -> Field:
-        draft = self._draft or schema.NULL
-        if draft.shape and draft.dtype != "empty":
-            if isinstance(self._whole, Arrays):
-                shapes = self._whole.shapes
+        field = self._field or schema.NULL
+        if field.shape and field.dtype != "empty":
+            if isinstance(self._column, Arrays):
+                shapes = self._column.shapes
                 axes = [{low, high} for low, high in zip(shapes.min(0).tolist(), shapes.max(0).tolist(), strict=True)]
             else:
                 distinct = set(self._shapes.values())
-                axes = [{shape[axis] for shape in distinct if axis < len(shape)} for axis in range(len(draft.shape))]
-            draft = replace(draft, shape=tuple(sizes.pop() if len(sizes) == 1 else None for sizes in axes))
-        return draft if self._seen == rows else replace(draft, optional=True)
+                axes = [{shape[axis] for shape in distinct if axis < len(shape)} for axis in range(len(field.shape))]
+            field = replace(field, shape=tuple(sizes.pop() if len(sizes) == 1 else None for sizes in axes))
+        return field if self._seen == rows else replace(field, optional=True)
 
-    def columns(self, rows: int) -> _Pairs:
-        if isinstance(self._whole, Arrays):
-            yield from ((Measure(self._path, axis), sizes) for axis, sizes in enumerate(self._whole.shapes.T))
-        elif isinstance(self._whole, Scalars):
-            yield Measure(self._path, "value"), self._whole.data
+    def columns(self) -> _NamedColumns:
+        if isinstance(self._column, Arrays):
+            yield from ((ColumnName(self._path, axis), sizes) for axis, sizes in enumerate(self._column.shapes.T))
+        elif isinstance(self._column, Scalars):
+            yield ColumnName(self._path, "value"), self._column.data
         if self._shapes:
-            yield from self._lengths(rows)
+            for axis in range(len(self._field.shape) if self._field and self._field.shape else 1):
+                sizes = {row: shape[axis] for row, shape in self._shapes.items() if axis < len(shape)}
+                yield ColumnName(self._path, axis), _column(sizes)
         if self._values or self._long:
-            yield Measure(self._path, "value"), None if self._long else _values(self._values, rows)
+            yield ColumnName(self._path, "value"), None if self._long else _column(self._values)
         for child in self._children.values():
-            yield from child.columns(rows)
-
-    def _lengths(self, rows: int) -> _Pairs:
-        yield Measure(self._path, 0), _values({row: shape[0] for row, shape in self._shapes.items()}, rows)
-        for axis in range(1, len(self._draft.shape or ()) if self._draft else 0):
-            shapes = (self._shapes.get(row, ()) for row in range(rows))
-            yield Measure(self._path, axis), np.array([shape[axis] if axis < len(shape) else 0 for shape in shapes])
+            yield from child.columns()
 
 
-def _values(found: dict[int, Any], rows: int) -> Array | None:
-    """One array of the values by row, or None if none holds them all exactly."""
-    values = list(found.values())
+def _column(found: dict[int, Any]) -> list[Entries] | None:
+    """The values by row, or None if no one dtype holds them all exactly."""
+    if not found:
+        return []
+    first, last, values = next(iter(found)), next(reversed(found)), list(found.values())
+    rows = range(first, last + 1) if last + 1 - first == len(found) else np.array(list(found))
     types = set(map(type, values))
     if types == {bytes}:
-        return np.array(values if len(values) == rows else [found.get(row, NO_TEXT) for row in range(rows)], "S")
+        return [Entries(rows, np.array(values, "S"))]
+    if all(issubclass(kind, int) for kind in types):
+        whole = np.array(values)
+        return [Entries(rows, whole)] if whole.dtype.kind in "biu" else None
     if not all(issubclass(kind, int | float) for kind in types):
         return None
-    if len(values) == rows and all(issubclass(kind, int) for kind in types):
-        whole = np.array(values)
-        return whole if whole.dtype.kind in "biu" else None
     if any(isinstance(value, int) and abs(value) > schema.EXACT for value in values):
         return None
-    column = np.full(rows, np.nan)
-    column[list(found)] = values
-    return column
+    return [Entries(rows, np.array(values, np.float64))]

@@ -1,53 +1,44 @@
-"""Joining the per-record columns of many runs of records, each in its narrowest dtype, in bounded memory."""
+"""Joining the columns of many shards, each in its narrowest dtype, at a cost that only their entries decide."""
 
-import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from streambatch.core.columns import Array
 from streambatch.core.errors import DataError
-from streambatch.core.schema import EXACT, Field, merge_schemas
+from streambatch.core.schema import EXACT, Field, MergedFields
+from streambatch.index.columns import (
+    ColumnName,
+    Columns,
+    Entries,
+    KeyPath,
+    Spill,
+    SpilledColumn,
+    entries_of,
+    is_later_axis,
+    narrowest,
+)
+
+Measure = ColumnName
 
 MAX_FIELDS = 4096
 MAX_KEYS = 64
 """An object inside a field is not indexed once it has shown more keys than this."""
 MAX_NESTED = 256
 """The most names inside fields that are indexed."""
-NO_TEXT = b"\xff"
-"""Stands for a missing value in a column of text, as NaN does among numbers. It is not UTF-8."""
-
-Path = tuple[str, ...]
 
 
-class Measure(NamedTuple):
-    """Names one per-record column. `path` is a field, followed by keys for something inside a JSON value.
-
-    `of` is an axis (0 for text, bytes and lists), "value" for a number, bool or short text itself, or "given" for a
-    length that was worked out elsewhere. "inside" has no data: it says that nothing below `path` is indexed.
-    """
-
-    path: Path
-    of: int | Literal["value", "given", "inside"]
-
-
-Columns = Mapping[Measure, Array | None]
-"""None is a column that could not be kept. One that is left out has no value in these records."""
-
-
-class Keys:
+class NestedKeys:
     """Keeps the number of nested names bounded, for data that uses ids or words as keys."""
 
     def __init__(self) -> None:
-        self.closed: set[Path] = set()
-        self._children: dict[Path, set[str]] = {}
+        self.closed: set[KeyPath] = set()
+        self._children: dict[KeyPath, set[str]] = {}
 
-    def is_open(self, path: Path) -> bool:
+    def is_open(self, path: KeyPath) -> bool:
         return not self.closed or not any(path[:depth] in self.closed for depth in range(1, len(path)))
 
-    def admit(self, path: Path) -> bool:
+    def admit(self, path: KeyPath) -> bool:
         if len(path) > 1 and self.is_open(path) and path[-1] not in self._children.get(path[:-1], ()):
             siblings = self._children.setdefault(path[:-1], set())
             siblings.add(path[-1])
@@ -57,99 +48,89 @@ class Keys:
                 self.close(path[:1])
         return self.is_open(path)
 
-    def close(self, path: Path) -> None:
+    def close(self, path: KeyPath) -> None:
         self.closed.add(path)
         self._children = {parent: keys for parent, keys in self._children.items() if parent[: len(path)] != path}
 
 
-@dataclass
-class _Spilled:
-    """Where a column's pieces are, and enough about their values to choose one dtype for all."""
+class MergedColumn(SpilledColumn):
+    """A column's entries so far, and enough about their values to choose one dtype for all."""
 
-    pieces: dict[int, tuple[int, np.dtype[Any]]] = field(default_factory=dict)
-    ints: tuple[int, ...] = ()
-    lost: bool = False
+    def __init__(self, spill: Spill) -> None:
+        super().__init__(spill)
+        self.count = 0
+        self.lost = False
+        self._dtypes: set[np.dtype[Any]] = set()
+        self._int_range: tuple[int, ...] = ()
+
+    def add(self, entries: Entries) -> None:
+        rows, values = entries
+        if not len(values) or self.lost:
+            return
+        if values.dtype.kind in "iu":
+            low, high = int(values.min()), int(values.max())
+            self._int_range = min(low, *self._int_range, high), max(low, *self._int_range, high)
+            values = values.astype(narrowest(low, high) or values.dtype, copy=False)
+        self.count += len(values)
+        self._dtypes.add(values.dtype)
+        self.offsets.append(self._spill.write(Entries(rows, values)))
+
+    def dtype(self, name: ColumnName, records: int) -> np.dtype[Any] | None:
+        """The narrowest that holds every value exactly, and can mark the missing ones. None if there is none."""
+        kinds = {dtype.kind for dtype in self._dtypes}
+        if self.lost or ("S" in kinds and len(kinds) > 1):
+            return None
+        if "S" in kinds:
+            return max(self._dtypes, key=lambda dtype: dtype.itemsize)
+        if is_later_axis(name) and "f" not in kinds:
+            return narrowest(0, max(self._int_range, default=0))
+        if self.count < records or "f" in kinds:
+            return np.dtype("<f8") if all(abs(end) <= EXACT for end in self._int_range) else None
+        return narrowest(*self._int_range) if self._int_range else np.dtype(bool)
 
 
 class Merger:
-    """Takes runs of records in order and gives their draft `fields` and whole `columns`. Close it after use."""
+    """Takes the provisional fields and the columns of consecutive records, and gives those of all together."""
 
     def __init__(self) -> None:
-        self.fields: dict[str, Field] = {}
-        self.keys = Keys()
-        self._counts: list[int] = []
-        self._columns: dict[Measure, _Spilled] = {}
-        self._spill = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
-
-    @property
-    def records(self) -> int:
-        return sum(self._counts)
+        self.records = 0
+        self.keys = NestedKeys()
+        self._fields = MergedFields()
+        self._columns: dict[ColumnName, MergedColumn] = {}
+        self._spill = Spill()
 
     def add(self, records: int, fields: Mapping[str, Field], columns: Columns) -> None:
         if not records:
             return
-        self.fields = merge_schemas(self.fields, fields) if self._counts else dict(fields)
-        check_field_count(len(self.fields))
-        for measure, data in columns.items():
-            if data is not None and data.shape != (records,):
-                raise ValueError(f"{measure} has shape {data.shape}, but there are {records} records")
-            if measure.of == "inside":
-                self.keys.close(measure.path)
-            elif self.keys.admit(measure.path):
-                self._keep(self._columns.setdefault(measure, _Spilled()), data)
-        self._counts.append(records)
+        self._fields.add(fields)
+        check_field_count(len(self._fields))
+        for name, column in columns.items():
+            if isinstance(column, np.ndarray) and column.shape != (records,):
+                raise ValueError(f"{name} has shape {column.shape}, but there are {records} records")
+            if name.of == "inside":
+                self.keys.close(name.path)
+            elif self.keys.admit(name.path):
+                if name not in self._columns:
+                    self._columns[name] = MergedColumn(self._spill)
+                self._columns[name].lost |= column is None
+                for entries in () if column is None else entries_of(column):
+                    self._columns[name].add(entries.moved(self.records))
+        self.records += records
 
-    def _keep(self, column: _Spilled, data: Array | None) -> None:
-        if data is None or column.lost:
-            column.lost = True
-            return
-        if data.dtype.kind in "iu":
-            low, high = int(data.min()), int(data.max())
-            column.ints = min(low, *column.ints, high), max(low, *column.ints, high)
-            data = data.astype(narrowest(low, high) or data.dtype, copy=False)
-        column.pieces[len(self._counts)] = self._spill.seek(0, 2), data.dtype
-        self._spill.write(np.ascontiguousarray(data).view(np.uint8).data)
+    def fields(self) -> dict[str, Field]:
+        return self._fields.fields()
 
-    def dtypes(self) -> dict[Measure, np.dtype[Any] | None]:
-        """Every column, with None for those that cannot be kept."""
-        dtypes = {m: self._dtype(m, column) for m, column in self._columns.items() if self.keys.is_open(m.path)}
-        return dtypes | {Measure(path, "inside"): None for path in sorted(self.keys.closed)}
-
-    def _dtype(self, measure: Measure, column: _Spilled) -> np.dtype[Any] | None:
-        dtypes = {dtype for _, dtype in column.pieces.values()}
-        kinds = {dtype.kind for dtype in dtypes}
-        gaps = len(column.pieces) < len(self._counts)
-        if column.lost or ("S" in kinds and len(kinds) > 1):
-            return None
-        if "S" in kinds:
-            return max(dtypes, key=lambda dtype: dtype.itemsize)
-        if gaps and isinstance(measure.of, int) and measure.of > 0:  # an empty list has no later axes
-            return narrowest(0, column.ints[1])
-        if gaps or "f" in kinds:
-            return np.dtype("<f8") if all(abs(end) <= EXACT for end in column.ints) else None
-        return narrowest(*column.ints) if column.ints else np.dtype(bool)
-
-    def pieces(self, measure: Measure, dtype: np.dtype[Any]) -> Iterator[Array]:
-        """A column, one run of records at a time."""
-        missing: Any = NO_TEXT if dtype.kind == "S" else np.nan if dtype.kind == "f" else 0
-        pieces = self._columns[measure].pieces
-        for run, count in enumerate(self._counts):
-            if run in pieces:
-                offset, stored = pieces[run]
-                self._spill.seek(offset)
-                yield np.frombuffer(self._spill.read(count * stored.itemsize), stored).astype(dtype, copy=False)
-            else:
-                yield np.full(count, missing, dtype)
+    def columns(self) -> dict[ColumnName, tuple[np.dtype[Any], MergedColumn] | None]:
+        """Every column with its dtype, or None if it cannot be kept."""
+        found: dict[ColumnName, tuple[np.dtype[Any], MergedColumn] | None] = {}
+        for name, column in self._columns.items():
+            if self.keys.is_open(name.path):
+                dtype = column.dtype(name, self.records)
+                found[name] = None if dtype is None else (dtype, column)
+        return found | {ColumnName(path, "inside"): None for path in sorted(self.keys.closed)}
 
     def close(self) -> None:
         self._spill.close()
-
-
-def narrowest(low: int, high: int) -> np.dtype[Any] | None:
-    for name in ("u1", "u2", "u4", "u8") if low >= 0 else ("i1", "i2", "i4", "i8"):
-        if low >= -(1 << 8 * int(name[1]) - 1) and high < 1 << 8 * int(name[1]) - (low < 0):
-            return np.dtype(f"<{name}")
-    return None
 
 
 def check_field_count(count: int) -> None:

@@ -2,11 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from streambatch.core.columns import Array
 from streambatch.core.schema import Field
-from streambatch.formats.base import Blocks, Shard
+from streambatch.formats.base import Block, Blocks, Shard
+from streambatch.index.columns import Columns, IndexColumn
+
+
+@dataclass(frozen=True)
+class ShardIndex:
+    """All that an index knows of one shard. It can be pickled.
+
+    `stamp` is any text that changes with the shard. `fields` and `columns` come from `Measurer.finish`. `given`
+    has the results of length functions, which go before a field of the same name.
+    """
+
+    shard: Shard
+    stamp: str
+    blocks: Sequence[Block]
+    fields: Mapping[str, Field]
+    columns: Columns
+    given: Mapping[str, IndexColumn] = field(default_factory=dict)
+
+    @property
+    def records(self) -> int:
+        return sum(block.records for block in self.blocks)
 
 
 @dataclass(frozen=True, eq=False)

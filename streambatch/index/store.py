@@ -4,7 +4,6 @@
     shard_index = ShardIndex(shard, stamp, blocks, *measurer.finish())
     index = save(folder, "jsonl", [shard_index, ...])
     index = load(folder)
-    unchanged = [one for one in shard_indexes(index) if one.stamp == ...]
 
 An index is two files: one index file named after its content, and the manifest, which is written last.
 """
@@ -14,9 +13,8 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
@@ -26,42 +24,35 @@ from streambatch import formats
 from streambatch.core.columns import Array, Ints
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field, settle
-from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Blocks, Shard
+from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Blocks
+from streambatch.index.columns import ColumnName, filled
 from streambatch.index.manifest import (
+    EXTENDED_VERSION,
     MANIFEST,
+    VERSION,
     Manifest,
     Section,
+    StoredColumn,
     fields_from_json,
     fields_to_json,
     read_manifest,
     records_identity,
     reporting_damage,
     require,
+    sparse_dtype,
     typed,
 )
-from streambatch.index.merge import Columns, Measure, Merger
+from streambatch.index.merge import MergedColumn, Merger
+from streambatch.index.model import ShardIndex as ShardIndex
+from streambatch.index.split import shard_indexes as shard_indexes
 from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_sections
 from streambatch.storage import Location
 
 _BLOCK_ROWS = ("shard", *Block._fields)
 _SHARD_COLUMNS = ("name", "size", "compression", "stamp", "notes", "schema")
+_FIELD_BYTES = 100
+"""About what one field takes in a list of fields."""
 _RELATIVE = re.compile(r"[^./\\%:?#\0][^/\\%:?#\0]*(/[^./\\%:?#\0][^/\\%:?#\0]*)*")
-
-
-@dataclass(frozen=True)
-class ShardIndex:
-    """All that an index knows of one shard. It can be pickled.
-
-    `stamp` is any text that changes with the shard. `fields` and `columns` come from `Measurer.finish`. `given`
-    has lengths that were worked out otherwise, one number per record; they go before a field of the same name.
-    """
-
-    shard: Shard
-    stamp: str
-    blocks: Sequence[Block]
-    fields: Mapping[str, Field]
-    columns: Columns
-    given: Mapping[str, Array] = field(default_factory=dict)
 
 
 class IndexBuilder:
@@ -71,15 +62,18 @@ class IndexBuilder:
         self._folder, self._format = folder, format
         self._merger = Merger()
         self._table: dict[str, list[Any]] = {key: [] for key in _SHARD_COLUMNS}
-        self._schemas: dict[tuple[tuple[str, Field], ...], int] = {}
+        # Each distinct field has a number, and so has each distinct list of such numbers.
+        self._fields: dict[tuple[str, Field], int] = {}
+        self._schemas: dict[tuple[int, ...], int] = {}
         self._blocks: list[Ints] = [np.empty((len(_BLOCK_ROWS), 0), np.int64)]
 
     def add(self, one: ShardIndex) -> None:
         rows = [(len(self._blocks) - 1, *block._replace(checksum=_signed(block.checksum))) for block in one.blocks]
         self._blocks.append(np.array(rows, "<i8").reshape(-1, len(_BLOCK_ROWS)).T)
-        given = {Measure((name,), "given"): np.asarray(data) for name, data in one.given.items()}
-        self._merger.add(sum(block.records for block in one.blocks), one.fields, {**one.columns, **given})
-        schema = self._schemas.setdefault(tuple(one.fields.items()), len(self._schemas))
+        given = {ColumnName((name,), "given"): column for name, column in one.given.items()}
+        self._merger.add(one.records, one.fields, {**one.columns, **given})
+        fields = tuple(self._fields.setdefault(pair, len(self._fields)) for pair in one.fields.items())
+        schema = self._schemas.setdefault(fields, len(self._schemas))
         notes = base64.b64encode(one.shard.notes).decode()
         row = self._name(one.shard.location), one.shard.size, one.shard.compression, one.stamp, notes, schema
         for column, value in zip(self._table.values(), row, strict=True):
@@ -92,23 +86,25 @@ class IndexBuilder:
         return location.url if location.is_local else str(location)
 
     def save(self, notes: Mapping[str, Any] | None = None, name: str = MANIFEST) -> StoredIndex:
-        merger = self._merger
-        fields = {name: settle(draft) for name, draft in merger.fields.items()}
+        records, merged = self._merger.records, self._merger.columns()
+        fields = {name: settle(field) for name, field in self._merger.fields().items()}
+        extended = any(field.path is not None for field in fields.values()) or self._has_sparse_keys(merged.values())
         blocks = np.ascontiguousarray(np.concatenate(self._blocks, axis=1))
-        table = json.dumps({**self._table, "schemas": [fields_to_json(dict(pairs)) for pairs in self._schemas]})
+        table = json.dumps({**self._table, **self._schemas_json(extended)})
         fingerprint = xxhash.xxh3_128(records_identity(self._format, fields))
         fingerprint.update(blocks.tobytes())
         with tempfile.SpooledTemporaryFile(1 << 20) as spool:
             shards_at = _append(spool, [np.frombuffer(table.encode(), np.uint8)])
             blocks_at = _append(spool, [blocks.ravel()])
             columns = {
-                measure: None if dtype is None else (dtype, _append(spool, self._column(measure, dtype)))
-                for measure, dtype in merger.dtypes().items()
+                column: _append_column(spool, *kept, records, extended) if kept else None
+                for column, kept in merged.items()
             }
             whole = _whole(spool)
             manifest = Manifest(
-                self._format, merger.records, fingerprint.hexdigest(), fields,
+                self._format, records, fingerprint.hexdigest(), fields,
                 f"streambatch-index-{whole.checksum:016x}.bin", whole, shards_at, blocks_at, columns, notes or {},
+                EXTENDED_VERSION if extended else VERSION,
             )  # fmt: skip
             index = _open(self._folder, manifest, table.encode(), blocks.ravel().view(np.uint8))
             with index.file.create() as out:
@@ -117,12 +113,18 @@ class IndexBuilder:
         (self._folder / name).write(manifest.to_bytes())
         return index
 
-    def _column(self, measure: Measure, dtype: np.dtype[Any]) -> Iterable[Array]:
-        """A column's pieces, or just one value if all are the same."""
-        first = next(self._merger.pieces(measure, dtype))[:1]
-        if all((piece == first).all() for piece in self._merger.pieces(measure, dtype)):
-            return [first]
-        return self._merger.pieces(measure, dtype)
+    def _has_sparse_keys(self, columns: Iterable[tuple[np.dtype[Any], MergedColumn] | None]) -> bool:
+        """Whether version 1, which has a value for every record and spells out each shard's fields, wastes room."""
+        sizes = [_sizes(*kept, self._merger.records) for kept in columns if kept]
+        plain = sum(dense for dense, _ in sizes) + _FIELD_BYTES * sum(map(len, self._schemas))
+        compact = sum(map(min, sizes)) + _FIELD_BYTES * len(self._fields)
+        return plain > 2 * compact + (64 << 10)
+
+    def _schemas_json(self, extended: bool) -> dict[str, Any]:
+        fields = [fields_to_json({name: field})[0] for name, field in self._fields]
+        if extended:
+            return {"fields": fields, "schemas": list(self._schemas)}
+        return {"schemas": [[fields[number] for number in schema] for schema in self._schemas]}
 
     def close(self) -> None:
         self._merger.close()
@@ -160,28 +162,33 @@ def load(folder: Location, name: str = MANIFEST) -> StoredIndex:
     return _open(folder, manifest, shards.tobytes(), blocks.copy())  # the copy is aligned
 
 
-def shard_indexes(index: StoredIndex) -> Iterator[ShardIndex]:
-    """Take an index apart again, to save it with other shards. This holds all its columns in memory."""
-    columns = {measure: stored and index.column(measure) for measure, stored in index.manifest.columns.items()}
-    edges = np.searchsorted(index.blocks.shard, np.arange(len(index.shards) + 1)).tolist()
-    rows = slice(0, 0)
-    for number, shard in enumerate(index.shards):
-        blocks = [index.blocks[block] for block in range(edges[number], edges[number + 1])]
-        rows = slice(rows.stop, rows.stop + sum(block.records for block in blocks))
-        own = {measure: None if data is None else data[rows] for measure, data in columns.items()}
-        given = {m.path[0]: data for m, data in own.items() if m.of == "given" and data is not None}
-        own = {measure: data for measure, data in own.items() if measure.of != "given"}
-        yield ShardIndex(shard, index.shards.stamps[number], blocks, index.shards.drafts[number], own, given)
-
-
 def _signed(checksum: int) -> int:
     return checksum - (checksum >> 63 << 64)
 
 
-def _append(spool: IO[bytes], pieces: Iterable[Array]) -> Section:
+def _sizes(dtype: np.dtype[Any], column: MergedColumn, records: int) -> tuple[int, int]:
+    """A column's bytes with a value for every record, and as a sparse column."""
+    return records * dtype.itemsize, column.count * sparse_dtype(dtype, records).itemsize
+
+
+def _append_column(
+    spool: IO[bytes], dtype: np.dtype[Any], column: MergedColumn, records: int, may_be_sparse: bool
+) -> StoredColumn:
+    dense_size, sparse_size = _sizes(dtype, column, records)
+    if may_be_sparse and sparse_size < dense_size:
+        layout = sparse_dtype(dtype, records)
+        parts = (np.rec.fromarrays([entries.row_array(), entries.values], layout) for entries in column)
+        return StoredColumn(dtype, _append(spool, map(np.asarray, parts)), sparse=True)
+    first = next(filled(column, dtype, records))[:1]
+    if all((part == first).all() for part in filled(column, dtype, records)):
+        return StoredColumn(dtype, _append(spool, [first]))
+    return StoredColumn(dtype, _append(spool, filled(column, dtype, records)))
+
+
+def _append(spool: IO[bytes], parts: Iterable[Array]) -> Section:
     start, digest = spool.tell(), xxhash.xxh3_64()
-    for piece in pieces:
-        data = piece.view(np.uint8).data
+    for part in parts:
+        data = np.ascontiguousarray(part).view(np.uint8).data
         digest.update(data)
         spool.write(data)
     return Section(start, spool.tell() - start, digest.intdigest())
@@ -214,7 +221,11 @@ def _shard_table(folder: Location, table: dict[str, Any], format: str) -> ShardT
     for name in names:
         if not _RELATIVE.fullmatch(name):
             require(is_absolute(name) and not formats.is_own(format), f"the shard {name!r} lies outside the dataset")
-    schemas = [fields_from_json(entries) for entries in table["schemas"]]
+    if "fields" in table:
+        distinct = [pair for entry in table["fields"] for pair in fields_from_json([entry]).items()]
+        schemas = [dict(map(distinct.__getitem__, schema)) for schema in table["schemas"]]
+    else:
+        schemas = [fields_from_json(entries) for entries in table["schemas"]]
     notes = [base64.b64decode(text) if text else b"" for text in encoded]
     return ShardTable(folder, names, sizes, compressions, stamps, notes, [schemas[number] for number in numbers])
 

@@ -1,26 +1,27 @@
 """An index as it is read from its manifest and index file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from streambatch.core.arguments import listed, suggestion
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field, MergedFields
 from streambatch.formats.base import Shard
-from streambatch.index.manifest import Manifest, Section, reporting_damage, require
-from streambatch.index.measure import SHORT_TEXT
-from streambatch.index.merge import NO_TEXT, Measure, narrowest
+from streambatch.index.columns import ROWS_AT_ONCE, ColumnName, Entries, as_array, without_missing
+from streambatch.index.lookup import ColumnLookup
+from streambatch.index.manifest import Manifest, Section, StoredColumn, reporting_damage, require, sparse_dtype
 from streambatch.index.model import Index
 from streambatch.storage import Location
 
+_STREAMED_REQUEST = 4 << 20
 _REQUEST = 96 << 20
-"""Few requests for the largest index, yet a remote store's copy of a reply stays small beside it."""
+"""The most bytes that are asked for at once. A remote store holds a copy of each reply, so this bounds memory."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,12 @@ class ShardTable(Sequence[Shard]):
     compressions: list[Literal["gzip", "zstd"] | None]
     stamps: list[str]
     notes: list[bytes]
-    drafts: list[dict[str, Field]]
+    fields: list[dict[str, Field]]
+    """Each shard's provisional fields. Shards that are alike share one dict."""
+
+    @property
+    def drafts(self) -> list[dict[str, Field]]:
+        return self.fields
 
     def __len__(self) -> int:
         return len(self.names)
@@ -66,116 +72,86 @@ class StoredIndex(Index):
     manifest: Manifest
 
     def lengths(self, name: str, axis: int = 0) -> Array:
-        measure = self._length_measure(name, axis)
-        field = self.fields.get(name) if isinstance(measure.of, int) else None
-        if field and field.shape and not field.optional and (size := field.shape[int(measure.of)]) is not None:
-            data = np.full(self.manifest.records, size, narrowest(0, size))
-        else:
-            data = self.column(measure)
-        if self._mixes_numbers_and_text(measure, data):
-            raise ValueError(
-                f"{name!r} is a number in some records and text in others, such as record "
-                f"{np.isnan(data).argmin()}, so it has no one length; write all as numbers or null, or give a "
-                "function in Records(lengths=...)"
-            )
-        if field and field.optional and measure.of != 0:
-            return np.where(np.isnan(self.lengths(name)), np.nan, data)
-        return data
+        return self.lookup().lengths(name, axis)
 
     def values(self, name: str) -> Array:
-        """Numbers come as bool, int64 or floats. A missing number is NaN, and missing text is None."""
-        measure = self._find(name, "given") or self._find(name, "value")
-        if measure is None:
-            names = self.value_names()
-            raise ValueError(
-                f"the index has no values of {name!r}: it keeps numbers, bools and short text, here "
-                f"{listed(names) or 'none'}{suggestion(name, names)}"
-            )
-        data, field = self.column(measure), self.fields.get(name)
-        if data.dtype.kind == "S":
-            return _text(data)
-        if data.dtype.kind in "ui":
-            return data if int(data.max()) >= 2**63 else data.astype(np.int64)
-        narrow = field and measure.of == "value" and field.dtype in ("float16", "float32")
-        return data.astype(field.dtype) if field and narrow else data
+        return self.lookup().values(name)
+
+    def lookup(self) -> ColumnLookup:
+        dtypes = {name: stored.dtype if stored else None for name, stored in self.manifest.columns.items()}
+        return ColumnLookup(self.fields, self.manifest.records, dtypes, self.column)
 
     def provisional_fields(self) -> dict[str, Field]:
         """The fields before they were settled, for merging with those of more records."""
-        return MergedFields(self.shards.drafts[shard] for shard in np.unique(self.blocks.shard).tolist()).fields()
+        with_records = (self.shards.fields[shard] for shard in np.unique(self.blocks.shard).tolist())
+        return MergedFields({id(fields): fields for fields in with_records}.values()).fields()
 
-    def length_names(self) -> list[str]:
-        """The names that have a length, though perhaps not in every record."""
-        found = (m for m, stored in self.manifest.columns.items() if stored and stored[0].kind in "uf")
-        return list(dict.fromkeys(".".join(m.path) for m in found if m.of in (0, "value", "given")))
-
-    def value_names(self) -> list[str]:
-        found = (m for m, stored in self.manifest.columns.items() if stored and m.of in ("value", "given"))
-        return list(dict.fromkeys(".".join(measure.path) for measure in found))
-
-    def column(self, measure: Measure) -> Array:
-        """Fetch one column as it is stored."""
-        stored = self.manifest.columns[measure]
-        assert stored is not None
+    def column(self, name: ColumnName) -> Array:
+        """Fetch one column, with a value for every record."""
+        stored, records = self._stored(name), self.manifest.records
         try:
-            data = read_sections(self.file, stored[1])[0].view(stored[0])
+            if stored.sparse:
+                return as_array(self.entries(name), stored.dtype, records)
+            data = read_sections(self.file, stored.section)[0].view(stored.dtype)
         except DataError:
             from streambatch.index.appended import column_after_append  # It imports this module.
 
-            if (later := column_after_append(self, measure)) is None:
+            if (later := column_after_append(self, name)) is None:
                 raise
             return later
-        return data if len(data) == self.manifest.records else data.repeat(self.manifest.records)
+        return data if len(data) == records else data.repeat(records)
 
-    def _find(self, name: str, of: int | str) -> Measure | None:
-        """The kept column of a dotted name. A field that has dots in its name goes before keys inside another."""
-        found = [m for m in self.manifest.columns if m.of == of and ".".join(m.path) == name]
-        measure = min(found, key=lambda measure: len(measure.path), default=None)
-        if measure is None or (name in self.fields and len(measure.path) > 1):
-            return None
-        return measure if self.manifest.columns[measure] else None
+    def entries(self, name: ColumnName) -> Iterator[Entries]:
+        """Go through the values that a column has, in bounded memory. Damage may be reported only at the end."""
+        stored, records, done = self._stored(name), self.manifest.records, 0
+        dtype = sparse_dtype(stored.dtype, records) if stored.sparse else stored.dtype
+        parts = _streamed(self.file, stored.section, dtype)
+        if not stored.sparse and stored.section.size == dtype.itemsize:
+            (value,) = parts
+            parts = (value.repeat(min(ROWS_AT_ONCE, records - start)) for start in range(0, records, ROWS_AT_ONCE))
+        for part in parts:
+            if stored.sparse:
+                rows = part["row"].astype(np.int64)
+                with reporting_damage(self.file):
+                    require((np.diff(rows, prepend=done - 1, append=records) > 0).all(), "a column is out of order")
+                entries = Entries(rows, part["value"])
+            else:
+                entries = Entries(range(done, done + len(part)), part)
+            done = int(entries.rows[-1]) + 1
+            if len((present := without_missing(name, entries)).values):
+                yield present
 
-    def _length_measure(self, name: str, axis: int) -> Measure:
-        field, given = self.fields.get(name), self._find(name, "given")
-        axes = len(field.shape) if field and field.shape and not given else 1
-        from_end = axes if field and field.kind != "json" else 0
-        measure = given or self._find(name, axis % axes) or self._find(name, "value")
-        stored = measure and self.manifest.columns[measure]
-        if not (measure and stored and stored[0].kind in "uif"):
-            known = field or any(".".join(m.path) == name for m in self.manifest.columns)
-            problem = f"{name!r} has no length" if known else f"there is no field {name!r}"
-            raise ValueError(problem + self._choices() + ("" if known else suggestion(name, self.length_names())))
-        if not -from_end <= axis < axes:
-            raise ValueError(f"{name!r} has no axis {axis}; choose one from 0 to {axes - 1}")
-        return measure
-
-    def _mixes_numbers_and_text(self, measure: Measure, sizes: Array) -> bool:
-        """Short text has its values kept unless there are numbers among it, which have no sizes."""
-        lost = self.manifest.columns.get(Measure(measure.path, "value"), True) is None
-        if not (lost and measure.of == 0 and self.fields[measure.path[0]].kind == "json"):
-            return False
-        return bool(np.isnan(sizes).any() and not (sizes > SHORT_TEXT).any())
-
-    def _choices(self) -> str:
-        lengths = listed(self.length_names()) or "none"
-        return f"; the lengths in the index are {lengths}, and the fields are {listed(self.fields)}"
+    def _stored(self, name: ColumnName) -> StoredColumn:
+        stored = self.manifest.columns[name]
+        assert stored is not None
+        return stored
 
 
-def _text(data: Array) -> Array:
-    if data.view(np.uint8).max() < 128:
-        return data.astype(str)
-    distinct, codes = np.unique(data, return_inverse=True)
-    texts = [None if raw == NO_TEXT else raw.decode("utf-8", "surrogatepass") for raw in distinct.tolist()]
-    return np.array(texts, object if None in texts else str)[codes]
+def _streamed(file: Location, section: Section, dtype: np.dtype[Any]) -> Iterator[Array]:
+    digest, end = xxhash.xxh3_64(), section.offset + section.size
+    step = _STREAMED_REQUEST // dtype.itemsize * dtype.itemsize
+    for start in range(section.offset, end, step):
+        data = _read(file, start, min(start + step, end))
+        digest.update(data.data)
+        if start + step >= end:
+            _check(file, section, digest.intdigest())
+        values = data.view(dtype)
+        yield from (values[first : first + ROWS_AT_ONCE] for first in range(0, len(values), ROWS_AT_ONCE))
 
 
 def read_sections(file: Location, *sections: Section) -> list[NDArray[np.uint8]]:
-    """Fetch neighbouring parts of an index file together, and check each.
+    """Fetch neighbouring parts of an index file together, and check each."""
+    first = min(section.offset for section in sections)
+    data = _read(file, first, max(section.offset + section.size for section in sections))
+    parts = [data[section.offset - first :][: section.size] for section in sections]
+    for section, part in zip(sections, parts, strict=True):
+        _check(file, section, checksum(part.data))
+    return parts
 
-    Nothing big is allocated until the file has proved to be that long.
-    """
-    first, end = min(one.offset for one in sections), max(one.offset + one.size for one in sections)
+
+def _read(file: Location, first: int, end: int) -> NDArray[np.uint8]:
     try:
-        if end - first > _REQUEST:
+        if end - first > _REQUEST:  # Allocate nothing big until the file has proved to be that long.
             file.read(end - 1, end)
         data = np.empty(end - first, np.uint8)
         for start in range(0, len(data), _REQUEST):
@@ -184,8 +160,10 @@ def read_sections(file: Location, *sections: Section) -> list[NDArray[np.uint8]]
         raise DataError(
             f"the index {file} is missing; if the dataset was replaced open it again, else restore the file"
         ) from None
-    parts = [data[one.offset - first :][: one.size] for one in sections]
+    return data
+
+
+def _check(file: Location, section: Section, found: int) -> None:
     with reporting_damage(file):
-        for (offset, size, expected), part in zip(sections, parts, strict=True):
-            require(checksum(part.data) == expected, f"the checksum of bytes {offset} to {offset + size} is wrong")
-    return parts
+        end = section.offset + section.size
+        require(found == section.checksum, f"the checksum of bytes {section.offset} to {end} is wrong")

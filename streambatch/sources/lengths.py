@@ -22,6 +22,8 @@ from streambatch.index.model import Index
 from streambatch.index.stored import StoredIndex
 from streambatch.index.work import Work
 from streambatch.sources.base import Source
+from streambatch.sources.decoded import decoded
+from streambatch.sources.decoders import Decoders
 from streambatch.sources.length_function import LengthFunction
 from streambatch.sources.shards import ShardSource
 from streambatch.sources.view import View
@@ -220,7 +222,7 @@ def _in_index(index: Index | None, name: str, digest: str) -> Results:
 
 def _plainly_read(index: Index) -> Source:
     """The records as `Records` gives them without options, which is how the `index` command sees them."""
-    return ShardSource(index, Decoding())
+    return decoded(ShardSource(index, Decoding()), Decoders())
 
 
 def _shards_of(source: Source) -> ShardSource | None:

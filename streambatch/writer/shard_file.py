@@ -14,7 +14,7 @@ from streambatch.core.checksum import checksum
 from streambatch.formats import raw_frames
 from streambatch.formats.base import LARGE_RECORD, Block, Shard
 from streambatch.index.measure import Measurer
-from streambatch.index.store import ShardIndex
+from streambatch.index.model import ShardIndex
 from streambatch.storage import Location
 from streambatch.writer.members import Classified
 
@@ -67,7 +67,6 @@ class ShardFile:
 
     def discard(self) -> None:
         self._thread.shutdown(cancel_futures=True)
-        self._measurer.close()
         reason = InterruptedError("the shard was discarded")
         with suppress(OSError):
             self._stack.__exit__(type(reason), reason, None)

@@ -16,8 +16,9 @@ from streambatch.core.columns import ABSENT, Arrays, Objects, Scalars
 from streambatch.core.schema import Field
 from streambatch.formats.base import Block, Shard
 from streambatch.index import manifest, store
+from streambatch.index.columns import ColumnName, Entries, as_array
+from streambatch.index.lookup import ColumnLookup
 from streambatch.index.measure import Measurer
-from streambatch.index.merge import Measure
 from streambatch.storage import Location
 
 
@@ -36,7 +37,7 @@ def indexed(path, *shards):
 
 
 def synthetic(folder, shards, lengths):
-    fields, columns = {"x": Field("array", "int32", (None,))}, {Measure(("x",), 0): lengths}
+    fields, columns = {"x": Field("array", "int32", (None,))}, {ColumnName(("x",), 0): lengths}
     blocks = [Block(0, 10**7, 10**7, len(lengths), 1)]
     ones = (
         store.ShardIndex(Shard(folder / f"{i}.tar", 10**7, None), "", blocks, fields, columns) for i in range(shards)
@@ -87,13 +88,13 @@ def test_columns_are_right_however_the_records_are_sharded(records, cut):
         again = store.save(Location(two), "jsonl", store.shard_indexes(parts))
         assert whole.fields == parts.fields == again.fields and again.fingerprint == parts.fingerprint
         for index in (whole, again):
-            for name in set(index.value_names()) & {"x", "y"}:
+            for name in set(index.lookup().value_names()) & {"x", "y"}:
                 for found, record in zip(index.values(name).tolist(), records, strict=True):
                     value = record.get(name)
                     assert found == value or (
                         not isinstance(value, int | float | str) and (found is None or found != found)
                     )
-        assert set(whole.length_names()) == set(parts.length_names())
+        assert set(whole.lookup().length_names()) == set(parts.lookup().length_names())
 
 
 def test_tables_and_given_lengths(tmp_path):
@@ -103,19 +104,20 @@ def test_tables_and_given_lengths(tmp_path):
     measurer.add({"x": [], "n": 0.5})
     shard = Shard(Location(tmp_path / "a"), 9, "gzip", bytearray(b"\0notes"))
     one = store.ShardIndex(shard, "s", [Block(0, 9, 9, 3, 0, 0)], *measurer.finish(), {"o": np.array([7, 8, 9])})
-    store.save(Location(tmp_path), "webdataset", [one], notes={"o": "module:function"})
+    store.save(Location(tmp_path), "jsonl", [one], notes={"o": "module:function"})
     index = store.load(Location(tmp_path))
     assert index.fields["x"] == Field("array", "float32", (None, 3))
     assert [index.lengths(name).tolist() for name in "xno"] == [[1, 2, 0], [4, 5, 0.5], [7, 8, 9]]
     (back,) = store.shard_indexes(index)
     assert (back.shard, back.shard.notes, back.stamp, back.blocks) == (shard, shard.notes, "s", one.blocks)
-    assert back.given["o"].tolist() == [7, 8, 9] and index.manifest.notes == {"o": "module:function"}
+    assert as_array(back.given["o"], np.dtype(int), 3).tolist() == [7, 8, 9]
+    assert index.manifest.notes == {"o": "module:function"}
 
 
 def test_objects_with_endless_keys_are_not_indexed(tmp_path):
     records = [{"m": {"width": i, "counts": {f"word{i}": 1}}} for i in range(100)]
     for index in (indexed(tmp_path / "a", records), indexed(tmp_path / "b", records[:50], records[50:])):
-        assert index.value_names() == ["m.width"]
+        assert index.lookup().value_names() == ["m.width"]
 
 
 def test_credentials_stay_out(tmp_path):
@@ -145,6 +147,50 @@ def test_a_column_costs_no_more_memory_than_itself(tmp_path):
     finally:
         tracemalloc.stop()
     assert lengths.nbytes == 20e6 and saving < 6e6 and loading < 22e6
+
+
+def index_size(folder):
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+@pytest.mark.parametrize(("shards", "value"), [(20, int), (1, str), (2, lambda i: [[i] * 3] * 2)])
+def test_sparse_keys_cost_only_their_values(tmp_path, shards, value):
+    records = [{"id": i, f"k{i % 100}": value(i)} for i in range(2000)]
+    step = len(records) // shards
+    index = indexed(tmp_path / "a", *(records[first : first + step] for first in range(0, len(records), step)))
+    assert index.manifest.version == 2 and index_size(tmp_path / "a") < 4 * len(json.dumps(records))
+    again = store.save(Location(tmp_path / "b"), "jsonl", store.shard_indexes(index))
+    assert again.manifest.columns.keys() == index.manifest.columns.keys()
+    size = {int: lambda found: found, str: len, list: lambda found: 3}[type(value(0))]
+    for one in (index, again):
+        assert one.values("id").tolist() == list(range(2000))
+        np.testing.assert_equal(one.lengths("k7", -1), [size(r["k7"]) if "k7" in r else np.nan for r in records])
+
+
+def test_an_index_that_needs_nothing_new_has_version_1(tmp_path):
+    records = [{"id": i, "text": "a" * (i % 99)} | ({"rare": 1} if i == 5 else {}) for i in range(3000)]
+    assert indexed(tmp_path, records).manifest.version == 1
+
+
+def test_text_ids_are_not_held_in_memory_while_indexing_or_appending(tmp_path):
+    folder, ids, blocks = Location(tmp_path), np.arange(5000).astype("S64"), [Block(0, 10**7, 10**7, 500_000, 1)]
+    column = [Entries(range(first, first + 5000), ids) for first in range(0, 500_000, 5000)]
+    shard = Shard(folder / "a.tar", 10**7, None)
+    one = store.ShardIndex(shard, "", blocks, {"id": Field("text")}, {ColumnName(("id",), "value"): column})
+    tracemalloc.start()
+    try:
+        again = store.save(folder, "jsonl", store.shard_indexes(store.save(folder, "jsonl", [one])))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20e6 and again.column(ColumnName(("id",), "value"))[-1] == b"4999"
+
+
+def test_records_without_an_index_are_looked_up_alike():
+    tables = [{"x": Objects.of([np.zeros((n, 3)), None]), "m": Objects.of([{"a": "b"}, {}])} for n in (1, 2)]
+    lookup = pickle.loads(pickle.dumps(ColumnLookup.of(tables)))
+    np.testing.assert_equal(lookup.lengths("x"), [1, np.nan, 2, np.nan])
+    assert lookup.values("m.a").tolist() == ["b", None, "b", None]
 
 
 def test_no_flipped_bit_or_cut_goes_unnoticed(tmp_path):
@@ -210,7 +256,7 @@ def test_absurd_or_newer_manifests_are_refused(tmp_path):
         (replace(good, index=huge, blocks=huge).to_bytes(), "streambatch-index"),
         (replace(good, index_name="../other").to_bytes(), "names the index"),
         (replace(good, fields={"x": Field("array", "object", (1,))}).to_bytes(), "dtype"),
-        (b'{"version": 2}', "version 2.*upgrade"),
+        (b'{"version": 3}', "version 3.*upgrade"),
         (b"[" * 100_000, "damaged"),
     ]:
         (folder / manifest.MANIFEST).write(data)
