@@ -6,10 +6,11 @@ reader that misses its own takes them from there.
 
 from typing import Any
 
+from streambatch import formats
 from streambatch.core.columns import Array
 from streambatch.core.errors import DataError, StorageError
 from streambatch.index import store
-from streambatch.index.manifest import OWN_FORMAT, is_own_file
+from streambatch.index.manifest import is_own_file
 from streambatch.index.merge import Measure
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location
@@ -30,7 +31,7 @@ def notes_after_append(index: StoredIndex) -> dict[str, Any]:
 def column_after_append(index: StoredIndex, measure: Measure) -> Array | None:
     """A column that cannot be read from the index's own file. None if no other index has taken its place."""
     folder = index.file.parent
-    present = _present(folder) if index.format == OWN_FORMAT else None
+    present = _present(folder) if formats.is_own(index.format) else None
     if present is None or present.file == index.file:
         return None
     if present.shards.names[: len(index.shards)] != index.shards.names:

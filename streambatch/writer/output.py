@@ -8,10 +8,12 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
+from streambatch import formats
 from streambatch.core.arguments import listed, one_of
 from streambatch.core.errors import DataError, StorageError
+from streambatch.core.schema import Field
 from streambatch.index import appended, store
-from streambatch.index.manifest import MANIFEST, OWN_FORMAT, is_own_file
+from streambatch.index.manifest import MANIFEST, is_own_file
 from streambatch.index.store import IndexBuilder
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location, Stat
@@ -39,7 +41,7 @@ class Output:
                 "or pass overwrite=True to write beside those files"
             )
         self.previous = store.load(folder) if append and MANIFEST in self.files else None
-        if self.previous and self.previous.format != OWN_FORMAT:
+        if self.previous and not formats.is_own(self.previous.format):
             raise ValueError(f"{folder} holds an index of {self.previous.format} files, which cannot be appended to")
         self.committed_shards = set(self.previous.shards.names if self.previous else ())
         self._written: list[str] = self.previous.manifest.notes.get(_WRITTEN, []) if self.previous else []
@@ -49,8 +51,11 @@ class Output:
         written = set() if self.may_repeat else set(self._written)
         return next((name for name, checksum in checksums.items() if checksum in written), None)
 
+    def previous_fields(self) -> dict[str, Field]:
+        return self.previous.provisional_fields() if self.previous else {}
+
     def start_index(self) -> IndexBuilder:
-        builder = IndexBuilder(self.folder, OWN_FORMAT)
+        builder = IndexBuilder(self.folder, formats.OWN)
         for one in store.shard_indexes(self.previous) if self.previous else ():
             builder.add(one)
         return builder

@@ -16,7 +16,6 @@ from streambatch.core.schema import Field
 from streambatch.index import store
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location
-from streambatch.writer.members import disagreement
 from streambatch.writer.output import Append, Output
 from streambatch.writer.repeats import sum_as_text
 
@@ -85,7 +84,7 @@ def commit_parts(output: Output, origins: Mapping[str, str | None]) -> StoredInd
     """
     checksums: dict[str, str] = {}
     total = 0
-    fields = draft_fields(output.previous)
+    fields = output.previous_fields()
     shards: list[str] = []
     with closing(output.start_index()) as builder:
         for (name, origin), part in zip(origins.items(), load_parts(output, list(origins)), strict=True):
@@ -93,7 +92,7 @@ def commit_parts(output: Output, origins: Mapping[str, str | None]) -> StoredInd
                 raise _not_finished(output, name)
             if output.committed_shards.issuperset(part.index.shards.names):
                 continue
-            fields = _joined(fields, draft_fields(part.index), name)
+            fields = _joined(fields, part.index.provisional_fields(), name)
             shards += part.index.shards.names
             for one in part.shards:
                 builder.add(one)
@@ -131,22 +130,13 @@ def load_parts(output: Output, names: Sequence[str]) -> Iterator[Part | None]:
             yield from threads.map(load, names[start : start + _AT_ONCE])
 
 
-def draft_fields(index: StoredIndex | None) -> dict[str, Field]:
-    fields: dict[str, Field] = {}
-    for drafts in index.shards.drafts if index else ():
-        fields = schema.merge_schemas(fields, drafts) if fields else drafts
-    return fields
-
-
 def _joined(fields: dict[str, Field], more: dict[str, Field], part: str) -> dict[str, Field]:
     if not fields or not more:
         return fields or more
-    if list(fields) != list(more):
+    try:
+        return schema.merge_alike(fields, more, stored=True)
+    except ValueError as error:
         raise ValueError(
-            f"part {part!r} has the fields {listed(more)}, but earlier records have {listed(fields)}; "
-            "write it again with the same fields in the same order"
-        )
-    for name, draft in more.items():
-        if not schema.agree(fields[name], draft):
-            raise ValueError(f"part {part!r}: field {name!r} {disagreement(fields[name], draft)}")
-    return schema.merge_schemas(fields, more)
+            f"the earlier records and part {part!r} do not agree: {error}; write the part again with the same fields, "
+            "in the same order and of the same kinds"
+        ) from None

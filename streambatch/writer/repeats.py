@@ -13,7 +13,7 @@ _NUMBER_DIGITS = 9
 
 def record_checksum(key: bytes, values: Iterable[bytes]) -> int:
     """A key that only numbers its record is left out, because a second run goes on from the last number."""
-    total = 0 if len(key) >= _NUMBER_DIGITS and key.isdigit() else xxh3_64_intdigest(key)
+    total = xxh3_64_intdigest(b"" if len(key) >= _NUMBER_DIGITS and key.isdigit() else key)
     for value in values:
         total = xxh3_64_intdigest(value, total)
     return total

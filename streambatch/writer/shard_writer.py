@@ -6,15 +6,16 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Literal, Self
 
+from streambatch import formats
 from streambatch.core.arguments import byte_size, listed, one_of
 from streambatch.core.columns import KEY
 from streambatch.formats.base import MAX_BLOCK
-from streambatch.index.manifest import MANIFEST, OWN_FORMAT
+from streambatch.index.manifest import MANIFEST
 from streambatch.index.store import IndexBuilder
 from streambatch.storage import Location
 from streambatch.writer.members import RecordEncoder, checked_key
 from streambatch.writer.output import Append, Output, already_exists, check_mode
-from streambatch.writer.parts import draft_fields, part_file, part_name
+from streambatch.writer.parts import part_file, part_name
 from streambatch.writer.repeats import record_checksum, sum_as_text
 from streambatch.writer.shard_file import ShardFile
 
@@ -47,8 +48,8 @@ class ShardWriter:
         if self._output is None:
             _check_part_output(self._folder, overwrite, append)
         previous = self._output.previous if self._output else None
-        self._index = self._output.start_index() if self._output else IndexBuilder(self._folder, OWN_FORMAT)
-        self._encoder = RecordEncoder(draft_fields(previous))
+        self._index = self._output.start_index() if self._output else IndexBuilder(self._folder, formats.OWN)
+        self._encoder = RecordEncoder(self._output.previous_fields() if self._output else {})
         label = f"{self._part}-" if self._part else ""
         self._name_format = f"streambatch-{label}{os.urandom(6).hex()}-%05d.tar{'.zst' if self._compress else ''}"
         self._key_format = f"{label}%09d".encode()
@@ -80,7 +81,7 @@ class ShardWriter:
             self._discard()
             raise
         self._count += 1
-        self._checksum += record_checksum(key, self._encoder.payloads)
+        self._checksum += record_checksum(key if KEY in record else b"", self._encoder.payloads)
         self._last_key = key
 
     def write_all(self, records: Iterable[Any], names: Sequence[str] | None = None) -> None:

@@ -58,7 +58,7 @@ def test_a_commit_that_is_repeated_after_a_crash_appends_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("record", "words"),
-    [({"a": "x", "b": 1}, "field 'a' is text"), ({"b": 1, "a": 1}, "same order"), ({"a": 1, "b": 2**60}, "exactly")],
+    [({"a": "x", "b": 1}, "'a' is .* text"), ({"b": 1, "a": 1}, "same order"), ({"a": 1, "b": 2**60}, "'b' is")],
 )
 def test_parts_that_disagree(tmp_path, record, words):
     write_part(tmp_path, 0, [{"a": 1, "b": 0.5}])
