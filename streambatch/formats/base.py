@@ -18,6 +18,7 @@ from streambatch.storage import Location
 
 if TYPE_CHECKING:
     from streambatch.index.merge import Columns
+    from streambatch.index.stored import StoredIndex
 
 LARGE_RECORD = 32_768
 """A record of this many bytes is a block of its own wherever the shard can seek, so that it can be fetched alone."""
@@ -194,6 +195,11 @@ class Format(ABC):
     def stands_alone(cls, shard: Shard) -> bool:
         """Whether what a scan found of this shard holds in any dataset, which is not so after a `second_scan`."""
         return True
+
+    @classmethod
+    def upgraded(cls, index: "StoredIndex") -> Mapping[str, Field]:
+        """The fields of an index, with whatever the version that wrote it did not yet note about them."""
+        return index.fields
 
     @classmethod
     def delivered(cls, fields: Mapping[str, Field]) -> Mapping[str, Field]:

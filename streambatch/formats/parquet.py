@@ -5,8 +5,9 @@ A chain has the number of its first row group, and a chain's block has the numbe
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,9 @@ from streambatch.formats.base import Block, Cursor, FetchedBlock, FetchedBlocks,
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.parquet_file import SPAN, CheckedFile, Footer, Footers, digest
 
+if TYPE_CHECKING:
+    from streambatch.index.stored import StoredIndex
+
 SEEKABLE_BLOCKS = 4
 """A row group up to this many times the block size is read whole."""
 
@@ -39,6 +43,17 @@ class Parquet(ArrowTables):
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
         self._footers = Footers()
+
+    @classmethod
+    def upgraded(cls, index: "StoredIndex") -> Mapping[str, Field]:
+        """Version 0.1 did not mark images and audio. One footer says which they are, so no new scan is needed."""
+        holding_bytes = {measure.path[0] for measure in index.manifest.columns if measure.path[1:] == ("bytes",)}
+        if all(field.codec for name, field in index.fields.items() if name in holding_bytes):
+            return index.fields
+        shard = index.shards[index.blocks.shard.item(0)]
+        with explained(shard, "Parquet"):
+            media = media_codecs(Footers().of(shard).schema)
+        return {name: replace(field, codec=field.codec or media.get(name)) for name, field in index.fields.items()}
 
     def scan(self, shard: Shard, block_size: int) -> Iterator[tuple[Block, Table]]:
         with explained(shard, "Parquet"):
