@@ -8,8 +8,11 @@ if TYPE_CHECKING:
     from streambatch.collate.collate import Collate as Collate
     from streambatch.core.errors import DataError as DataError
     from streambatch.core.errors import StorageError as StorageError
+    from streambatch.formats.tokens import TokenFile as TokenFile
     from streambatch.index import build_index as build_index
     from streambatch.loader import DataLoader as DataLoader
+    from streambatch.media.audio import Audio as Audio
+    from streambatch.media.images import Image as Image
     from streambatch.mixture import mix as mix
     from streambatch.plan.sizes import Pack as Pack
     from streambatch.plan.sizes import TokenBudget as TokenBudget
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that writing data and the command line never wait for torch.
 _HOMES = {
+    "Audio": "media.audio",
+    "Image": "media.images",
+    "TokenFile": "formats.tokens",
     "Batch": "collate.batch",
     "Collate": "collate.collate",
     "DataLoader": "loader",

@@ -1,79 +1,115 @@
-"""`Records`: an indexed dataset, or a part of one."""
+"""`Records`: a dataset, or a view of one."""
 
-import math
 import os
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from functools import partial
 from typing import Any, Self, overload
 
 import numpy as np
 
-from streambatch.core.arguments import listed, suggestion, whole_number
-from streambatch.core.columns import KEY, Array, Table, take, to_records
-from streambatch.core.ranges import edges_of
+from streambatch.core.arguments import listed, whole_number
+from streambatch.core.columns import Array, Ints
 from streambatch.core.schema import Field
-from streambatch.core.stats import Meter
-from streambatch.formats.decoding import Decoding
-from streambatch.index import open_index
+from streambatch.index.discover import names_in
 from streambatch.index.model import Index
-from streambatch.plan import draw
-from streambatch.plan.mixing import quotas_of
+from streambatch.sources import splitting
+from streambatch.sources.alternatives import with_alternatives
 from streambatch.sources.base import Source
+from streambatch.sources.decoded import decoded
+from streambatch.sources.decoders import Decoders
+from streambatch.sources.grouped import Grouped
+from streambatch.sources.lengths import with_lengths
+from streambatch.sources.lookup import Lookup
+from streambatch.sources.objects import is_path, source_of_object
+from streambatch.sources.opening import open_source
+from streambatch.sources.renamed import renamed, with_names, with_only
 from streambatch.sources.shards import ShardSource
 from streambatch.sources.subset import Subset
 from streambatch.sources.view import View
-from streambatch.storage import BlockCache
+from streambatch.sources.windows import windows
+from streambatch.storage import BlockCache, Location
 
 
 class Records:
-    """The records of a dataset, in stored order. Slices, `split` and `filter` give `Records` and read no shard.
+    """The records of a dataset, read where they are. Slices, filters and other views are `Records` again.
 
     Args:
-        source: A folder, file, glob or brace pattern, or a list of them; each a path or an fsspec URL.
-        fields: The fields to decode. `"__key__"` is the WebDataset key.
-        decode: `False` leaves a tar's members as bytes.
+        source: A folder, file, glob or brace pattern, or a list of them, each a path or an fsspec URL. Or any
+            map-style dataset, DataFrame, Arrow table, or dict of arrays.
+        split: Which split of a folder, Hub repository or `DatasetDict` to read.
+        format: The files' format, where their names do not tell it: a name such as `"files"`, or a `TokenFile`.
+        fields: The fields to read. `"__key__"` is the WebDataset key.
+        names: Names for the values of records that are tuples, which makes dicts of them.
+        files: For rows that point to files: the fields to add, each with the column that has its path or URL.
+        decode: `False` leaves media and a tar's members as bytes. A dict gives fields decoders of their own.
         unpickle: The fields that may be unpickled. That runs code from the data, so name only fields you trust.
-        lengths: Functions from a record to a length, by name. The index keeps their results.
+        lengths: Lengths by name: an array with one for each record, or a function of a record.
         storage_options: Passed to the fsspec driver.
         cache: Keeps fetched blocks on disk: `True`, a folder, or a folder and a size such as `("/scratch", "50GB")`.
     """
+
+    subset: Subset
+    """The source and the selected ids, for the package's own use."""
+
+    _lookup: Lookup | None = None
 
     def __init__(
         self,
         source: Any,
         *,
+        split: str | None = None,
+        format: Any = None,
         fields: Iterable[str] | None = None,
-        decode: bool = True,
+        names: Sequence[str] | None = None,
+        files: Mapping[str, str] | None = None,
+        decode: Any = True,
         unpickle: Iterable[str] = (),
-        lengths: Mapping[str, Callable[[dict[str, Any]], float]] | None = None,
+        lengths: Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache: Any = None,
     ) -> None:
-        if isinstance(source, Source):
-            self._adopt(Subset.whole(source))
-            return
-        block_cache = BlockCache.of(cache)
-        index = open_index(source, storage_options=storage_options, lengths=lengths)
-        wanted = None if fields is None else _known("fields", fields, index)
-        if wanted == ():
-            raise ValueError(f"fields is empty; name some of {listed(index.fields)}, or pass None for all")
-        decoding = Decoding(wanted, decode, _known("unpickle", unpickle, index))
-        self._adopt(Subset.whole(ShardSource(index, decoding, block_cache)))
+        if isinstance(source, Records):
+            raise TypeError("these are Records already; pass fields=, lengths= and the like where they are opened")
+        decoders, block_cache, in_files = Decoders(decode, unpickle), BlockCache.of(cache), is_path(source)
+        if in_files:
+            _refuse_unused("files and folders", names=names)
+            source = list(source) if isinstance(source, Iterator) else source
+        else:
+            unused = {} if files else {"storage_options": storage_options, "cache": cache}
+            _refuse_unused(f"a {type(source).__name__}", format=format, **unused)
 
-    def _adopt(self, subset: Subset) -> Self:
-        self._subset = subset
-        self._lookup: _Lookup | None = None
-        return self
+        def opened(wanted: Iterable[str] | None) -> Source:
+            decoding = decoders.decoding(wanted)
+            if in_files:
+                found = open_source(
+                    source,
+                    format=format,
+                    split=split,
+                    decoding=decoding,
+                    storage_options=storage_options,
+                    cache=block_cache,
+                )
+            else:
+                found = with_only(with_names(source_of_object(source, split), names), decoding)
+            return decoded(found, decoders, decoding.fields)
+
+        # `streambatch index` can take over measuring large data only if it would see the same records.
+        as_the_command_reads = in_files and decode is True and not (unpickle or files or format or split)
+        measured = with_lengths(
+            opened(fields),
+            lengths,
+            all_fields=None if fields is None else partial(opened, None),
+            names=[Location(name) for name in names_in(source)] if as_the_command_reads and lengths else None,
+        )
+        self.subset = Subset.whole(measured)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lookup": None}
+        return {"subset": self.subset}
 
     @property
     def index(self) -> Index:
         """The index of the shards that these records lie in."""
-        source = self._subset.source
+        source = self.subset.source
         while isinstance(source, View):
             source = source.base
         if not isinstance(source, ShardSource):
@@ -81,48 +117,41 @@ class Records:
         return source.index
 
     @property
-    def subset(self) -> Subset:
-        """The source and the selected ids, for the package's own use."""
-        return self._subset
-
-    @property
     def fields(self) -> dict[str, Field]:
         """The kind, dtype and shape of each field."""
-        return self._subset.fields
+        return self.subset.fields
 
     def __len__(self) -> int:
-        return len(self._subset)
+        return len(self.subset)
 
     def __repr__(self) -> str:
         return f"<Records: {len(self):,} with fields {listed(self.fields)}>"
 
     @overload
-    def __getitem__(self, position: int) -> dict[str, Any]: ...
+    def __getitem__(self, positions: int) -> Any: ...
     @overload
-    def __getitem__(self, position: slice) -> Self: ...
-    def __getitem__(self, position: int | slice) -> dict[str, Any] | Self:
-        if isinstance(position, slice):
-            if position.indices(len(self))[2] < 0:
-                raise ValueError("records stay in stored order, so a slice cannot have a negative step")
-            return self._narrowed(position)
-        position = whole_number("a record's position", position, least=None)
-        if not -len(self) <= position < len(self):
-            raise IndexError(f"record {position} is out of range for {len(self):,} records")
+    def __getitem__(self, positions: slice | Sequence[int] | Array) -> Self: ...
+    def __getitem__(self, positions: Any) -> Any:
+        """One record, or the subset for a slice, for positions in any order, or for an array of bools."""
+        if isinstance(positions, slice):
+            return self._of(self.subset.narrowed(positions))
+        if isinstance(positions, str):
+            raise TypeError(f"records are numbered; for a field's values, use records.column({positions!r})")
+        if np.ndim(positions):
+            array = np.asarray(positions)
+            return self.filter(array) if array.dtype == bool else self._of(self.subset.narrowed(self._checked(array)))
+        position = self._checked(np.array([whole_number("a record's position", positions, least=None)]))
         if self._lookup is None or self._lookup.process != os.getpid():
-            self._lookup = _Lookup(self._subset)
-        return self._lookup.record(position % len(self))
+            self._lookup = Lookup(self.subset.source)
+        return self._lookup.record(self.subset.ids(position).item())
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(_Lookup(self._subset).record, range(len(self)))
+    def __iter__(self) -> Iterator[Any]:
+        lookup = Lookup(self.subset.source)
+        return (lookup.record(self.subset.ids(np.array([position])).item()) for position in range(len(self)))
 
-    def split(self, fractions: Sequence[float], seed: int = 0) -> list[Self]:
-        """Deal the records at random into parts that do not overlap, by fractions that sum to 1 or by counts."""
-        counts = all(isinstance(part, int | np.integer) for part in fractions) and sum(fractions) == len(self)
-        if any(not part >= 0 for part in fractions) or not (counts or math.isclose(sum(fractions), 1)):
-            raise ValueError(f"{list(fractions)} must be fractions that sum to 1, or counts that sum to {len(self)}")
-        order = draw.permutation(len(self), (whole_number("seed", seed, least=None), "split"))
-        edges = edges_of(np.array(fractions if counts else quotas_of(fractions, len(self))))
-        return [self._narrowed(np.sort(order[start:stop])) for start, stop in pairwise(edges)]
+    def column(self, name: str) -> Array:
+        """Every record's value of a number, a bool or a short text, from the index."""
+        return _widened(self.subset.values(name))
 
     def filter(self, keep: Callable[["Indexed"], Any] | Array) -> Self:
         """Keep the records for which `keep` is true: an array of bools, or a function that computes one.
@@ -130,16 +159,65 @@ class Records:
         The function is called once, with the indexed values of all records:
         `records.filter(lambda r: (r.length("tokens") <= 2048) & (r["lang"] == "en"))`.
         """
-        mask = np.asarray(keep(Indexed(self._subset)) if callable(keep) else keep)
+        mask = np.asarray(keep(Indexed(self.subset)) if callable(keep) else keep)
         if mask.dtype != bool or mask.shape != (len(self),):
             raise ValueError(
                 f"a filter must give one bool for each of the {len(self):,} records, not {mask.dtype} of shape "
                 f'{mask.shape}; write it on whole columns, as in lambda r: r.length("tokens") <= 2048'
             )
-        return self._narrowed(np.flatnonzero(mask))
+        return self._of(self.subset.narrowed(np.flatnonzero(mask)))
 
-    def _narrowed(self, positions: slice | Array) -> Self:
-        return object.__new__(type(self))._adopt(self._subset.narrowed(positions))
+    def split(self, fractions: Sequence[float], seed: int = 0, *, by: str | Array | None = None) -> list[Self]:
+        """Deal the records at random into parts that do not overlap, by fractions that sum to 1 or by counts.
+
+        `by` is a field, or an array with a key for each record. Records with the same key go into the same part, so
+        the parts' sizes are only as near to the fractions as whole groups allow.
+        """
+        seed = whole_number("seed", seed, least=None)
+        if by is None:
+            parts = splitting.split_records(len(self), fractions, seed)
+        else:
+            keys = self.column(by) if isinstance(by, str) else np.asarray(by)
+            if keys.shape != (len(self),):
+                raise ValueError(f"by= must be a field, or a key for each of {len(self):,} records, not {keys.shape}")
+            groups = splitting.group_numbers(keys, repr(by) if isinstance(by, str) else "key")
+            parts = splitting.split_groups(groups, fractions, seed)
+        return [self._of(self.subset.narrowed(positions)) for positions in parts]
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **more_names: str) -> Self:
+        """Give fields other names, as in `rename(content="text")` or `rename({"tokens.npy": "tokens"})`."""
+        pairs = {**(names or {}), **more_names}
+        source = with_alternatives(self.subset.source, map(str, [*pairs, *pairs.values()]))
+        return self._of(Subset(renamed(source, pairs), self.subset.selection))
+
+    def group(self, key: str | None = None) -> Self:
+        """Make one record of the rows that share a key, or without a key, of all rows.
+
+        Numbers and arrays of one shape become arrays with a row for each, and other fields become lists.
+        """
+        return self._of(Subset.whole(Grouped(self.subset, key)))
+
+    def windows(self, field: str | tuple[str, int] | list[Any], size: int, stride: int = 1) -> Self:
+        """Sliding windows of `size` steps, `stride` apart, along a field's first axis or along `(field, axis)`.
+
+        Fields that are as long as it in every record are cut alike, and the others are repeated. A list of fields
+        says exactly which to cut.
+        """
+        return self._of(Subset.whole(windows(self.subset, field, size, stride)))
+
+    def _of(self, subset: Subset) -> Self:
+        records = object.__new__(type(self))
+        records.subset = subset
+        return records
+
+    def _checked(self, positions: Array) -> Ints:
+        if positions.ndim != 1 or (positions.dtype.kind not in "iu" and len(positions)):
+            raise TypeError(
+                f"positions must be a list of whole numbers, not {positions.dtype} of shape {positions.shape}"
+            )
+        if (outside := (positions < -len(self)) | (positions >= len(self))).any():
+            raise IndexError(f"record {positions[outside][0]} is out of range for {len(self):,} records")
+        return positions.astype(np.int64) % max(1, len(self))
 
 
 class Indexed:
@@ -150,45 +228,18 @@ class Indexed:
 
     def __getitem__(self, name: str) -> Array:
         """The values of a number, bool or short text."""
-        return self._widened(self._subset.values(name))
+        return _widened(self._subset.values(name))
 
     def length(self, name: str, axis: int = 0) -> Array:
-        return self._widened(self._subset.lengths(name, axis))
-
-    def _widened(self, column: Array) -> Array:
-        """The index keeps narrow integers, on which a user's sums and differences would wrap around."""
-        return column.astype(np.int64) if column.dtype.kind in "iu" and column.itemsize < 8 else column
+        return _widened(self._subset.lengths(name, axis))
 
 
-class _Lookup:
-    """Reads single records, keeping the block of the last one."""
-
-    def __init__(self, subset: Subset) -> None:
-        self.subset, self.process = subset, os.getpid()
-        self._reader = subset.source.open(Meter())
-        self._lock = threading.Lock()
-        self._latest: tuple[int, Table] = (-1, {})
-        weakref.finalize(self, self._reader.close)
-
-    def record(self, position: int) -> dict[str, Any]:
-        ids = self.subset.ids(np.array([position]))
-        blocks = self.subset.source.blocks
-        block = blocks.holding(ids).item()
-        with self._lock:
-            if self.subset.source.random_access:
-                return to_records(self._reader.read(ids))[0]
-            if self._latest[0] != block:
-                self._latest = block, self._reader.read(np.arange(*blocks.edges[block : block + 2]))
-            table = self._latest[1]
-        return to_records(take(table, ids - blocks.edges[block]))[0]
+def _widened(column: Array) -> Array:
+    """The index keeps narrow integers, on which a user's sums and differences would wrap around."""
+    return column.astype(np.int64) if column.dtype.kind in "iu" and column.itemsize < 8 else column
 
 
-def _known(argument: str, names: Iterable[str], index: Index) -> tuple[str, ...]:
-    names = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
-    for name in names:
-        if name != KEY and name not in index.fields:
-            raise ValueError(
-                f"{argument} names {name!r}, but the records have only {listed(index.fields)}"
-                + suggestion(name, index.fields)
-            )
-    return names
+def _refuse_unused(what: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value:
+            raise ValueError(f"{name}= has no effect on {what}; leave it out")

@@ -1,6 +1,5 @@
 """The source for indexed shards, in any format and on any store."""
 
-import json
 from functools import partial
 from itertools import pairwise
 
@@ -16,7 +15,7 @@ from streambatch.core.stats import Meter
 from streambatch.formats.base import SEEKABLE
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
-from streambatch.index.manifest import fields_to_json
+from streambatch.index.manifest import records_identity
 from streambatch.index.model import Index
 from streambatch.sources.base import BlockMap, Reader, Request, Source
 from streambatch.storage import BlockCache
@@ -27,6 +26,11 @@ class ShardSource(Source):
         self.index, self.decoding, self.cache = index, decoding, cache
         known = {KEY: Field("text"), **index.fields}
         self.fields = {name: known[name] for name in decoding.fields or [name for name in index.fields if name != KEY]}
+        if formats.is_own(index.format) and not decoding.decode:
+            as_bytes = {
+                n: Field("bytes", optional=f.optional, path=f.path, codec=f.codec) for n, f in self.fields.items()
+            }
+            self.fields = {name: field if name == KEY else as_bytes[name] for name, field in self.fields.items()}
         self.blocks = BlockMap(index.blocks.records, index.blocks.raw_size, _chains(index), index.blocks.size)
         self.fingerprint = index.fingerprint
         self.is_remote = not index.shards[0].location.is_local
@@ -51,7 +55,9 @@ class ShardSource(Source):
     def sections(self) -> list[tuple[str, range]]:
         """A section for each shard, named after its fields and the checksums of its blocks."""
         index = self.index
-        schema = json.dumps([index.format, fields_to_json(index.fields)]).encode()
+        schema = records_identity(index.format, index.fields)
+        if self.decoding != Decoding():
+            schema += repr(self.decoding).encode()
         first_blocks = index.blocks.shard.searchsorted(np.arange(len(index.shards) + 1)).tolist()
         return [
             (

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Self
 
@@ -13,13 +14,12 @@ from streambatch.core.ranges import changes, edges_of
 from streambatch.core.schema import Field
 from streambatch.core.shared_array import SharedArray
 from streambatch.plan.draw import stable_order
-from streambatch.plan.packing import PLACE_MASK
 from streambatch.sources.base import Source
 
 
 @dataclass(frozen=True, eq=False)
 class Subset:
-    """The records of a source whose ids are in `selection`, which increases."""
+    """The records of a source whose ids are in `selection`, in that order. An id may come more than once."""
 
     source: Source
     selection: range | SharedArray
@@ -40,13 +40,37 @@ class Subset:
             return self.selection.start + positions * self.selection.step
         return self.selection.array[positions].astype(np.int64)
 
+    @cached_property
+    def is_in_stored_order(self) -> bool:
+        return isinstance(self.selection, range) or bool((self.selection.array[1:] >= self.selection.array[:-1]).all())
+
+    @cached_property
+    def has_repeats(self) -> bool:
+        ids = self.in_stored_order().selection
+        return not isinstance(ids, range) and bool((ids.array[1:] == ids.array[:-1]).any())
+
+    def in_stored_order(self) -> Self:
+        """The same records. In this order, the records of a block are together, so a shuffle reads each block once."""
+        if isinstance(self.selection, range) or self.is_in_stored_order:
+            return self
+        return replace(self, selection=SharedArray(np.sort(self.selection.array)))
+
+    def by_block(self) -> tuple[Ints, Ints]:
+        """The runs of selected records that lie in one block: the number of each one's block, and its length."""
+        blocks, selection = self.source.blocks, self.selection
+        if isinstance(selection, range):
+            selected_before = (-((selection.start - blocks.edges) // selection.step)).clip(0, len(self))
+        elif self.is_in_stored_order:
+            selected_before = np.searchsorted(selection.array, blocks.edges.astype(selection.array.dtype))
+        else:
+            numbers = blocks.holding(selection.array)
+            edges = changes(numbers)
+            return numbers[edges[:-1]], np.diff(edges)
+        counts = np.diff(selected_before).astype(np.int64)
+        return np.flatnonzero(counts), counts[counts > 0]
+
     def per_block(self) -> Ints:
-        """How many records of each block are selected."""
-        edges = self.source.blocks.edges
-        if isinstance(self.selection, range):
-            before: Ints = -((self.selection.start - edges) // self.selection.step)
-            return np.diff(before.clip(0, len(self))).astype(np.int64)
-        return np.diff(np.searchsorted(self.selection.array, edges.astype(self.selection.array.dtype)))
+        return np.bincount(*self.by_block(), len(self.source.blocks.counts)).astype(np.int64)
 
     def select(self, column: Array) -> Array:
         """The selected records' part of an array with an entry for each record of the source."""
@@ -61,8 +85,8 @@ class Subset:
         return self.select(self.source.values(name))
 
     def narrowed(self, positions: slice | Ints) -> Self:
-        """Keep some records. The positions must increase."""
-        if isinstance(self.selection, range) and isinstance(positions, slice):
+        """Keep the records at these positions."""
+        if isinstance(self.selection, range) and isinstance(positions, slice) and (positions.step or 1) > 0:
             return replace(self, selection=self.selection[positions])
         if isinstance(positions, slice):
             positions = np.arange(*positions.indices(len(self)))
@@ -117,7 +141,7 @@ class Subsets:
             yield source, where, ids[where]
 
     def describe(self, place: int) -> str:
-        numbers, ids = self.identify(np.array([place & PLACE_MASK]))
+        numbers, ids = self.identify(np.array([place & ((1 << 40) - 1)]))
         return self.parts[numbers.item()].describe(ids.item())
 
 

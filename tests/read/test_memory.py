@@ -39,7 +39,7 @@ def test_bfloat16_is_cast_a_batch_at_a_time(tmp_path):
 def test_batches_above_the_buffer_size_are_read_two_at_a_time(tmp_path, root):
     source = write(f"{root}{tmp_path}", ({"x": np.ones(50_000, np.uint8)} for _ in range(100)), compression=None)
     stream = sb.BatchStream(source, 10, length="x", buffer_size="400KB")
-    assert dry_run(stream._pipeline, 1, 1, 0).memory.item() < 2.1 * 500_000
+    assert dry_run(stream.pipeline, 1, 1, 0).memory.item() < 2.1 * 500_000
     loader = sb.DataLoader(stream)
     next(iter(loader))
     assert loader.stats().bytes_read < 2.1 * 500_000

@@ -1,0 +1,90 @@
+"""The base of sources that wrap a Python object, in which any record is as quick to reach as any other."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import Array, Ints, Table
+from streambatch.core.schema import Field
+from streambatch.core.stats import Meter
+from streambatch.core.values import is_array, to_numpy
+from streambatch.index.lookup import ColumnLookup
+from streambatch.sources.base import BlockMap, Reader, Source
+
+_SAMPLE = 8
+_BYTES_AT_ONCE = 16_000_000
+
+
+def sample_ids(count: int) -> Ints:
+    """A few records from all over a dataset, which stand for the rest."""
+    if not count:
+        raise ValueError("the dataset has no records")
+    return np.unique(np.linspace(0, count - 1, _SAMPLE).astype(np.int64))
+
+
+class InMemory(Source):
+    """A subclass provides `read`. Lengths and values come from a pass over the records, when first asked for."""
+
+    random_access = True
+
+    def __init__(self, count: int, fields: Mapping[str, Field], sample: Table | None = None) -> None:
+        self.fields = fields
+        self._measures: dict[tuple[str, ...], ColumnLookup] = {}
+        sample = self.read(sample_ids(count), fields) if sample is None else sample
+        contents = [_contents(value) for column in sample.values() for value in column.values()]
+        self.blocks = BlockMap.of(
+            np.array([count]), np.array([sum(map(len, contents)) * count // len(sample_ids(count))])
+        )
+        # A user's code may give other values each time, as when it augments them, so they cannot name the dataset.
+        named = repr((count, list(fields))).encode() + (b"" if self.runs_user_code else b"".join(contents))
+        self.fingerprint = f"{checksum(named):016x}"
+
+    @abstractmethod
+    def read(self, ids: Ints, fields: Mapping[str, Field]) -> Table:
+        """These records, with at least these fields."""
+
+    def open(self, meter: Meter) -> Reader:
+        return _Reader(self, meter)
+
+    def lengths(self, name: str, axis: int = 0) -> Array:
+        return self._measured(name).lengths(name, axis)
+
+    def values(self, name: str) -> Array:
+        return self._measured(name).values(name)
+
+    def _measured(self, name: str) -> ColumnLookup:
+        """A user's code makes whole records, so one pass measures all fields. Otherwise one column is enough."""
+        holding = {own: field for own, field in self.fields.items() if name == own or name.startswith(f"{own}.")}
+        fields = self.fields if self.runs_user_code or not holding else holding
+        if tuple(fields) not in self._measures:
+            self._measures[tuple(fields)] = ColumnLookup.of(self._tables(fields))
+        return self._measures[tuple(fields)]
+
+    def _tables(self, fields: Mapping[str, Field]) -> Iterator[Table]:
+        step = min(max(_BYTES_AT_ONCE * len(self) // max(1, self.blocks.sizes.item()), 1), 1 << 16)
+        for start in range(0, len(self), step):
+            yield self.read(np.arange(start, min(start + step, len(self))), fields)
+
+
+class _Reader(Reader):
+    def __init__(self, source: InMemory, meter: Meter) -> None:
+        self._source, self._meter = source, meter
+
+    def read(self, ids: Ints) -> Table:
+        with self._meter.timing("fetch"):
+            return self._source.read(ids, self._source.fields)
+
+
+def _contents(value: object) -> bytes:
+    """Bytes that are about as many as a value takes, and the same in every process."""
+    if is_array(value):
+        array = to_numpy(value)
+        return array.tobytes() if array.dtype.kind != "O" else bytes(8 * array.size)
+    if isinstance(value, list | tuple | dict):
+        return b"".join(map(_contents, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str | int | float | np.generic):
+        return ascii(value).encode()
+    raw = getattr(value, "raw", value)  # of a value that is not decoded yet
+    return raw if isinstance(raw, bytes) else bytes(8)

@@ -1,0 +1,126 @@
+"""The source for any map-style dataset: an object with `__len__` and `__getitem__`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from streambatch.core.arguments import listed
+from streambatch.core.columns import ABSENT, Ints, Objects, Table
+from streambatch.core.errors import DataError, is_damage
+from streambatch.core.paths import fields_of, flatten, paths_of
+from streambatch.core.schema import Field
+from streambatch.sources.in_memory import InMemory, sample_ids
+
+_MOST_RANKS = 1 << 17
+
+
+class MapStyleSource(InMemory):
+    runs_user_code = True
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        count = _number_of_records(dataset)
+        records = self._sample(count)
+        self.fields = fields_of(records)
+        self._paths = paths_of(self.fields)
+        super().__init__(count, self.fields, self._table(records, np.arange(len(records))))
+
+    def _sample(self, count: int) -> list[Any]:
+        """A damaged record is left for its batch, where the user may skip it."""
+        records, errors = [], []
+        for record_id in sample_ids(count):
+            try:
+                records += self._records(np.array([record_id]))
+            except DataError as error:
+                errors.append(error)
+        if not records:
+            raise errors[0]
+        return records
+
+    def read(self, ids: Ints, fields: Mapping[str, Field]) -> Table:
+        return self._table(self._records(ids), ids)
+
+    def _records(self, ids: Ints) -> list[Any]:
+        dataset, wanted, records = self._dataset, ids.tolist(), []
+        in_one_call = callable(getattr(dataset, "__getitems__", None)) and len(wanted) > 1
+        try:
+            if in_one_call:
+                records = dataset.__getitems__(wanted)
+            else:
+                for record_id in wanted:
+                    records.append(dataset[record_id])
+        except Exception as error:
+            culprit = f"one of the records {listed(wanted, 5)}" if in_one_call else f"record {wanted[len(records)]}"
+            if not is_damage(error):
+                error.add_note(f"while reading {culprit} of {self._name}")
+                raise
+            raise DataError(f"{self._name} failed on {culprit} with {type(error).__name__}: {error}") from error
+        if in_one_call and not (isinstance(records, list) and len(records) == len(wanted)):
+            return [self._records(np.array([record_id]))[0] for record_id in wanted]  # It gave a finished batch.
+        for record_id, record in zip(wanted, records, strict=True):
+            if record is None:
+                raise DataError(f'{self.describe(record_id)} is None; pass on_error="skip" to leave such records out')
+        return records
+
+    def _table(self, records: list[Any], ids: Ints) -> Table:
+        if (columns := self._plain_columns(records)) is None:
+            flat = [flatten(record, self._paths)[0] for record in records]
+            for record_id, record in zip(ids.tolist(), flat, strict=True):
+                if not record.keys() <= self.fields.keys():
+                    raise ValueError(
+                        f"{self.describe(record_id)} has the fields {listed(record)}, but others have only "
+                        f"{listed(self.fields)}; return the same fields for all records, with None for a missing value"
+                    )
+            columns = {name: [record.get(name, ABSENT) for record in flat] for name in self.fields}
+        return {name: Objects.of(values) for name, values in columns.items()}
+
+    def _plain_columns(self, records: list[Any]) -> dict[str, Any] | None:
+        """The quick way, for tuples or dicts that have every field and nothing nested."""
+        fields, kinds = self.fields, set(map(type, records))
+        if kinds == {tuple} and list(self._paths.values()) == [(n,) for n in range(len(fields))]:
+            return (
+                dict(zip(fields, zip(*records, strict=True), strict=True))
+                if set(map(len, records)) == {len(fields)}
+                else None
+            )
+        if kinds == {dict} and not self._paths and all(record.keys() == fields.keys() for record in records):
+            return {name: [record[name] for record in records] for name in fields}
+        return None
+
+    @property
+    def _name(self) -> str:
+        return f"the {type(self._dataset).__name__}"
+
+    def describe(self, record_id: int) -> str:
+        return f"record {record_id} of {self._name}"
+
+
+def _number_of_records(dataset: Any) -> int:
+    """The length of a dataset that is also iterable, as MDS's and LitData's are, may be just one rank's share.
+
+    Such a dataset is asked for later and later records, to find its real end.
+    """
+    from torch.utils.data import IterableDataset
+
+    def exists(record_id: int) -> bool:
+        try:
+            dataset[record_id]
+        except (LookupError, ValueError):
+            return False
+        return True
+
+    stated = len(dataset)
+    if not isinstance(dataset, IterableDataset) or not stated:
+        return stated
+    present, absent = 0, stated
+    while exists(absent):
+        present, absent = absent, absent * 2
+        if absent > stated * _MOST_RANKS:  # It goes round without end.
+            return stated
+    if not present and exists(stated - 1):
+        return stated
+    while absent - present > 1:
+        middle = (present + absent) // 2
+        present, absent = (middle, absent) if exists(middle) else (present, middle)
+    return absent
