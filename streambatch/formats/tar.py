@@ -63,7 +63,7 @@ class Tar(ByteFormat):
             wanted = max(listing.needed - done + step, 0 if done else wanted * 3 // 2)
 
     def _cut_listing(self, ahead: Lookahead, listing: Listing, block_size: int, survey: Survey) -> Iterator[Cut]:
-        """Yield the blocks that are certain, and leave `ahead` where the rest begins."""
+        """Yield the blocks that no later member can join, and leave `ahead` at the start of the rest."""
         origin, grouped = ahead.offset, group(listing.members, [])
         bounds = grouped.bounds()
         begins, ends = grouped.members.begins[bounds[:-1]], grouped.members.ends()[bounds[1:] - 1]

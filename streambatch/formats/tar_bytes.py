@@ -25,7 +25,7 @@ def words_at(raw: Bytes, starts: Ints) -> Ints:
 
 
 def joined_digits(digits: Ints, base: int) -> Ints:
-    """The value of eight digits in a word's bytes, by joining neighbours three times."""
+    """The number whose eight digits are a word's bytes. Three steps join them into pairs, then fours, then all."""
     digits = digits * (base << 8 | 1) >> 8 & 0x00FF00FF00FF00FF
     digits = digits * (base**2 << 16 | 1) >> 16 & 0x0000FFFF0000FFFF
     return digits * (base**4 << 32 | 1) >> 32
@@ -59,7 +59,7 @@ def leading_decimals(raw: Bytes, starts: Ints, most: int = 18) -> tuple[Ints, In
     live = digits < 10
     counts = live.sum(axis=0) if (live[1:] <= live[:-1]).all() else np.logical_and.accumulate(live).sum(axis=0)
     longest = int(counts.max(initial=0))
-    # As if all had as many digits as the longest. What follows a shorter number is then divided away.
+    # Read every number as if it were as long as the longest, and then divide away the digits that are not its own.
     values = _POWERS[:longest][::-1] @ np.minimum(digits[:longest], 9).astype(np.int64)
     return values // _POWERS[longest - counts], counts
 

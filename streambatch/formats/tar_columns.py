@@ -18,7 +18,7 @@ _NPY_TEXT = 10
 _NPY_LAYOUT = re.compile(rb"\{'descr': '([<>|][biufc]\d{1,2})', 'fortran_order': False, 'shape': \(([\d, ]*)\)")
 _MAX_NUMBER = 64
 _FEW = 200
-"""Up to this many numbers, one cast that takes them in turn is quicker than several calls for each digit."""
+"""Up to this many numbers, numpy's cast from text is quicker than the arithmetic on digits, with its many calls."""
 
 
 class ArrayLayout(NamedTuple):
@@ -47,6 +47,7 @@ def numbers(members: Members, dtype: np.dtype[Any]) -> Array | None:
     if sizes.min(initial=1) < 1 or longest > _MAX_NUMBER:
         return None
     if dtype == np.int64 and len(members) > _FEW and longest <= 8:
+        # Each number is one word of eight bytes. A byte is a digit if neither it nor it plus 6 is above 15.
         digits = (words_at(raw, starts) ^ word(b"0" * 8)) << (64 - 8 * sizes)
         if not ((digits | digits + word(b"\6" * 8)) & ~word(b"\x0f" * 8)).any():
             return joined_digits(digits, 10)
@@ -90,7 +91,7 @@ def npy_arrays(members: Members, layout: ArrayLayout) -> tuple[Arrays, Array]:
 
 
 def with_rows(arrays: Arrays, rows: Sequence[int], values: Sequence[Array]) -> Arrays:
-    """Put other arrays in some rows."""
+    """Replace the arrays in some rows, by adding the new ones after the data."""
     sizes = np.array([value.size for value in values])
     arrays.starts[rows] = len(arrays.data) + np.cumsum(sizes) - sizes if sizes.any() else 0
     arrays.shapes[rows] = [value.shape for value in values]
@@ -127,6 +128,7 @@ def _npy_opening(dtype: np.dtype[Any]) -> bytes:
 
 def _npy_header_sizes(members: Members, opening: bytes) -> tuple[Ints, Array]:
     """Each member's header size, and whether it is version 1.0 of npy and its text starts with `opening`."""
+    # Compare the first 64 bytes of all members at once, with the size and whatever follows `opening` cleared.
     lines = members.raw.view("V64").take(members.starts >> 6, mode="clip").view(np.uint8).reshape(-1, 64)
     expected = (_NPY_MAGIC + bytes(2) + opening).ljust(64, b"\0")
     sizes = lines.view("<u2")[:, len(_NPY_MAGIC) // 2].astype(np.int64) + _NPY_TEXT

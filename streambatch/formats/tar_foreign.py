@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +19,8 @@ from streambatch.formats.tar_columns import encoded, npy_arrays, npy_layout, num
 from streambatch.formats.tar_headers import LINKS, SECTOR, Members
 from streambatch.formats.tar_links import LinkReader, note_links
 from streambatch.formats.tar_records import Grouped, group, key_column
+from streambatch.index.columns import ColumnName, Columns
 from streambatch.media import audio
-
-if TYPE_CHECKING:
-    from streambatch.index.merge import Columns
 
 _SIZE = "size"
 
@@ -57,9 +55,7 @@ class ForeignTar(Tar):
     def measurable(self, table: Table) -> Table:
         return {name: _measurable(name, column) for name, column in table.items()}
 
-    def indexed(self, fields: dict[str, Field], columns: "Columns") -> tuple[dict[str, Field], "Columns"]:
-        from streambatch.index.merge import Measure
-
+    def indexed(self, fields: dict[str, Field], columns: Columns) -> tuple[dict[str, Field], Columns]:
         kept = dict(columns)
         for name, field in fields.items():
             kind = codecs.kind(name)
@@ -67,9 +63,9 @@ class ForeignTar(Tar):
                 fields[name] = Field(kind, optional=field.optional)
             # A field's own length is that of its value: the frames of audio, and the bytes of video.
             if codecs.media_kind(name) == "audio":
-                kept[Measure((name,), 0)] = columns.get(Measure((name, "frames"), "value"))
+                kept[ColumnName((name,), 0)] = columns.get(ColumnName((name, "frames"), "value"))
             elif _has_measures(name) and kind == "bytes":
-                kept[Measure((name,), 0)] = kept.pop(Measure((name, _SIZE), "value"), None)
+                kept[ColumnName((name,), 0)] = kept.pop(ColumnName((name, _SIZE), "value"), None)
         return fields, kept
 
     @classmethod

@@ -112,10 +112,10 @@ def list_members(raw: Bytes, verify: bool) -> Listing:
 
 
 def _list_at_once(raw: Bytes, verify: bool) -> Listing | None:
-    chain = _chain(raw)
-    if chain is None:
+    found = _linked_headers(raw)
+    if found is None:
         return None
-    headers, sizes, ends = chain
+    headers, sizes, ends = found
     kinds, last = raw[_KIND:].take(headers), int(ends[-1])
     marked = last < len(raw)
     if sizes.max() > MAX_BLOCK or (marked and raw[last : last + SECTOR].any()):
@@ -133,7 +133,7 @@ def _list_at_once(raw: Bytes, verify: bool) -> Listing | None:
     return Listing(members, end, marked, last if last > len(raw) else last + SECTOR)
 
 
-def _chain(raw: Bytes) -> tuple[Ints, Ints, Ints] | None:
+def _linked_headers(raw: Bytes) -> tuple[Ints, Ints, Ints] | None:
     """Offsets, sizes and ends of the sectors that look like headers, for as long as each leads to the next."""
     if not len(raw):
         return None
@@ -141,7 +141,7 @@ def _chain(raw: Bytes) -> tuple[Ints, Ints, Ints] | None:
     headers = np.flatnonzero(magics == word(b"usta")) * SECTOR
     if not len(headers) or headers[0]:
         return None
-    # Eleven octal digits and a terminator: four digits end one word, and the rest is the next.
+    # A size is eleven octal digits and a terminator, in two aligned words: four digits in one, seven in the next.
     high = words_at(raw, headers + (_SIZE - 4)) >> 32 ^ word(b"0" * 4)
     low = words_at(raw, headers + (_SIZE + 4)) ^ word(b"0" * 7)
     odd = low & ~word(b"\7" * 7 + b" ") | high & ~word(b"\7" * 4)

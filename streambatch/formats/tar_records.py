@@ -146,7 +146,7 @@ class Survey:
     def __init__(self) -> None:
         self._fields: dict[str, None] = {}
         self._lone_fields: set[str] = set()
-        """Fields that are all there is to some record that is not a note."""
+        """The fields that some record has as its only one. A README with such a field may be data too."""
         self._has_data = False
         self._keys: list[Array] = []
         self._signatures: list[Ints] = []

@@ -10,7 +10,7 @@ from streambatch.formats.decoding import Decoding
 from streambatch.formats.recognize import shard_at
 from streambatch.index.discover import File
 from streambatch.index.measure import Measurer
-from streambatch.index.store import ShardIndex
+from streambatch.index.model import ShardIndex
 from streambatch.index.stored import StoredIndex
 
 BLOCK_SIZE = 1_000_000

@@ -84,6 +84,7 @@ class Audio:
 
 def read_audio(data: bytes) -> Samples:
     """`[frames]` or `[frames, channels]` in float32, or in float64 where the file has more bits than that holds."""
+    audio_streams.check_one_flac(data)
     with _streams(io.BytesIO(data)) as streams:
         parts = []
         for sound, frames in streams:
@@ -113,9 +114,7 @@ def _streams(file: IO[bytes]) -> Iterator[list[tuple[Any, int]]]:
         streams = []
         for stream in audio_streams.split(file):
             sound = stack.enter_context(_open(stream.file))
-            if stream.frames is not None and sound.frames < stream.frames:
-                sound = stack.enter_context(_open(audio_streams.with_stated_length(stream)))
-            streams.append((sound, sound.frames if stream.frames is None else min(sound.frames, stream.frames)))
+            streams.append((sound, sound.frames if stream.frames is None else stream.frames))
         if len({(sound.samplerate, sound.channels) for sound, _ in streams}) > 1:
             raise ValueError("it joins recordings with different rates or channels; split or convert it")
         _check_size(sum(frames * sound.channels for sound, frames in streams))

@@ -15,9 +15,11 @@ MAX_STREAMS = 10_000
 
 _OGG_FIRST_PAGE = re.compile(b"OggS\0[\2\6]")
 _OGG_HEADER = 27
-_MP3_START = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]|ID3[\2-\4]")
+_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+_MP3_START = re.compile(rb"\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]|ID3[\2-\4]")
 _MPEG1_KILOBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+_MP2_KILOBITS = (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 0)
 _CLOSING_TAG = 128
 
 
@@ -54,16 +56,10 @@ def split(file: IO[bytes]) -> list[Stream]:
     return streams or [Stream(file)]
 
 
-def with_stated_length(stream: Stream) -> IO[bytes]:
-    """An MP3 stream behind a length frame."""
-    stream.file.seek(0)
-    data = stream.file.read()
-    # Like the first packet, but without a checksum or padding, and at a bit rate that leaves enough room.
-    start = bytes([data[0], data[1] | 1, 0x90 | data[2] & 0x0C, data[3]])
-    header = _header(start)
-    assert header and stream.frames
-    content = b"Xing\0\0\0\1" + (stream.frames // header.frames).to_bytes(4)
-    return io.BytesIO((start.ljust(header.content_at, b"\0") + content).ljust(header.size, b"\0") + data)
+def check_one_flac(data: bytes) -> None:
+    """Joined FLAC files are refused, because measuring them would mean reading all of every FLAC file."""
+    if data.startswith(b"fLaC") and _FLAC_START.search(data, 4):
+        raise ValueError("it is several FLAC files joined end to end; split or convert it")
 
 
 def _ogg_streams(data: bytes) -> list[Stream]:
@@ -104,12 +100,14 @@ def _mp3_streams(data: bytes) -> Iterator[Stream]:
 
 
 def _mp3_stream(packets: list[bytes], first: _Header, stated: int | None) -> Stream:
-    # Some encoders count the length frame itself.
     if stated and len(packets) < stated:
         raise ValueError(f"it is cut short, with {len(packets) - 1:,} of {stated:,} MP3 packets")
-    is_stated = stated and len(packets) > stated
-    audio = packets[1:] if stated and not is_stated else packets
-    return Stream(io.BytesIO(b"".join(audio)), None if is_stated else len(audio) * first.frames)
+    if stated and len(packets) > stated:
+        return Stream(io.BytesIO(b"".join(packets)))
+    audio = packets[1:] if stated else packets  # Some encoders count the length frame itself.
+    # The estimate is the file's size over that of its first packet. Zeros, which are never read, make it large enough.
+    size = (len(audio) + 1) * (len(audio[0]) + 1) if audio else 0
+    return Stream(io.BytesIO(b"".join(audio).ljust(size, b"\0")), len(audio) * first.frames)
 
 
 def _packets(data: bytes) -> Iterator[tuple[int, _Header]]:
@@ -141,12 +139,12 @@ def _header(start: bytes) -> _Header | None:
     if len(start) < 4 or start[0] != 0xFF or not _MP3_START.match(start):
         return None
     version, mono = start[1] >> 3 & 3, start[3] >> 6 == 3
-    is_mpeg1 = version == 3
-    kilobits = (_MPEG1_KILOBITS if is_mpeg1 else _MPEG2_KILOBITS)[start[2] >> 4]
+    is_mpeg1, is_mp2 = version == 3, start[1] >> 1 & 3 == 2
+    kilobits = ((_MP2_KILOBITS if is_mp2 else _MPEG1_KILOBITS) if is_mpeg1 else _MPEG2_KILOBITS)[start[2] >> 4]
     rate = (44_100, 48_000, 32_000, 0)[start[2] >> 2 & 3] // {3: 1, 2: 2, 0: 4}[version]
     if not kilobits or not rate:
         return None
-    frames = 1152 if is_mpeg1 else 576
+    frames = 1152 if is_mpeg1 or is_mp2 else 576
     side_information = (17 if mono else 32) if is_mpeg1 else (9 if mono else 17)
     return _Header(frames * kilobits * 125 // rate + (start[2] >> 1 & 1), frames, (rate, mono), 4 + side_information)
 

@@ -22,9 +22,7 @@ def bits(image: Any) -> int:
     if image.format == "PNG":
         return 16 if image.tile and ";16" in _layout(image.tile[0]) else 8
     if image.format == "PPM":
-        arguments = image.tile[0][3]
-        largest = arguments[-1] if image.tile[0][0] != "raw" and not isinstance(arguments, str) else 255
-        return 32 if image.mode == "F" else 16 if image.mode == "I" or largest > 255 else 8
+        return 32 if image.mode == "F" else 16 if image.mode == "I" or (_ppm_largest(image) or 0) > 255 else 8
     if image.format == "JPEG2000" and (found := re.search(rb"(?s)\xff\x4f\xff\x51.{38}(.)", _head(image))):
         return (found[1][0] & 0x7F) + 1
     if image.format == "AVIF" and (found := re.search(rb"(?s)av1C..(.)", _head(image))):
@@ -37,7 +35,10 @@ def stored_pixels(image: Any, reopen: Callable[[], Any]) -> Array:
     depth = bits(image)
     if depth > 8 and not image.mode.startswith(("I", "F")):
         return _deep_colour(image, reopen, depth)
+    largest = _ppm_largest(image) if image.format == "PPM" else None
     pixels = np.array(image)
+    if largest:  # Pillow has stretched the values to the whole range.
+        pixels = np.rint(pixels * (largest / (65535 if image.mode == "I" else 255))).astype(pixels.dtype)
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
     if depth > 8 * pixels.itemsize:
         raise _too_deep(depth)
@@ -61,6 +62,12 @@ def _deep_colour(image: Any, reopen: Callable[[], Any], depth: int) -> Array:
         again.tile = [_with_layout(tile, swapped) for tile in again.tile]
         pixels: Array = np.array(image).astype(np.uint16) << 8 | np.array(again)
     return pixels
+
+
+def _ppm_largest(image: Any) -> int | None:
+    """The largest value that the header allows, unless Pillow can take the bytes as they are."""
+    decoder, _, _, arguments = image.tile[0]
+    return None if decoder == "raw" or isinstance(arguments, str) else int(arguments[-1])
 
 
 def _layout(tile: Any) -> str:

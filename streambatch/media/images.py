@@ -184,6 +184,8 @@ def _has_alpha(image: Any) -> bool:
 def _in_mode(image: Any, mode: str) -> Any:
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         image = _cmyk_to_rgb(profile)(image)
+    if image.mode == "LAB":  # Pillow converts it to nothing else.
+        image = image.convert("RGB")
     if mode != "RGBA" and _has_alpha(image):
         image = _pillow().alpha_composite(_pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)

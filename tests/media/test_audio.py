@@ -61,11 +61,7 @@ def test_an_mp3_without_a_length_frame_is_whole(rate, channels, noisy):
     for data in (rest, ID3 + rest + b"TAG" + bytes(125)):
         found = whole(data)
         # Only the length frame says how much silence the encoder has put before and after the recording.
-        assert any(
-            np.allclose(found[delay : delay + 40_000], expected, atol=1e-4)
-            for delay in (576, 1105)
-            if len(found) >= delay + 40_000
-        )
+        np.testing.assert_allclose(found[1105:41_105], expected, atol=1e-4)
 
 
 def test_joined_recordings_follow_one_another():
@@ -74,6 +70,8 @@ def test_joined_recordings_follow_one_another():
         np.testing.assert_allclose(whole(first + between + second), np.r_[decode(first), decode(second)], atol=1e-6)
         with pytest.raises(DataError, match="different rates"):
             decode(first + sound(tone(5000), 8000, format))
+    with pytest.raises(DataError, match="several FLAC files"):
+        decode(sound(tone(100), format="FLAC") * 2)
 
 
 @pytest.mark.parametrize("format", ["wav", "flac", "ogg", "mp3", "aiff", "au", "nist", "rf64", "w64"])

@@ -69,6 +69,11 @@ def test_colour_keeps_16_bits(codec, options):
     assert_same(Image()(data), (pixels >> 8).astype(np.uint8))
 
 
+def test_a_pgm_keeps_its_values_whatever_its_range():
+    assert_same(decode(b"P5 2 1 4095\n\x00\xc8\x0f\xff"), np.uint16([[[200] * 3, [4095] * 3]]))
+    assert_same(stored(b"P5 2 1 10\n\x03\x07"), np.uint8([[3, 7]]))
+
+
 def test_depth_that_cannot_be_read_is_refused():
     pixels = noise(32, 32, 3, dtype=np.uint16)
     for data in (by_ffmpeg(pixels, "ppm"), by_ffmpeg(pixels, "jpeg2000"), deep_png(pixels[..., :2])):

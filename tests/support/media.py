@@ -1,13 +1,18 @@
 """Small images, recordings and clips, as their libraries save them."""
 
 import io
+import json
 import struct
 import zlib
 
 import av
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import soundfile
 from PIL import Image
+
+from support.tars import tar
 
 
 def noise(*shape, dtype=np.uint8):
@@ -61,3 +66,22 @@ def clip(frames, rate=10, format="mp4"):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(noise(16, 32, 3), "rgb24")))
         container.mux(stream.encode(None))
     return file.getvalue()
+
+
+def save_media(path, rows):
+    """Rows of files by extension: as a tar, as the Hub stores them in Parquet, or as a folder, by the path's suffix."""
+    files = {f"{number}.{name}": data for number, row in enumerate(rows) for name, data in row.items()}
+    if path.suffix == ".tar":
+        path.write_bytes(tar(files))
+    elif path.suffix == ".parquet":
+        structs = [
+            {n: {"bytes": d, "path": f"{number}.{n}"} for n, d in row.items()} for number, row in enumerate(rows)
+        ]
+        features = {name: {"_type": "Image" if name in ("png", "jpg") else "Audio"} for name in rows[0]}
+        metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+        pq.write_table(pa.Table.from_pylist(structs).replace_schema_metadata(metadata), path)
+    else:
+        path.mkdir()
+        for name, data in files.items():
+            (path / name).write_bytes(data)
+    return path

@@ -67,9 +67,6 @@ def fetched_block(shard, block):
     return FetchedBlock(shard, block, np.frombuffer(data, np.uint8).copy())
 
 
-piece = fetched_block
-
-
 def tables(reader, shard, blocks):
     if all(block.chain == SEEKABLE for block in blocks):
         return [reader.decode(FetchedBlocks.of(*[fetched_block(shard, block) for block in blocks]))] if blocks else []
