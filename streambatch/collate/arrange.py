@@ -1,6 +1,5 @@
 """Makes the tensors of an array field."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import repeat
@@ -13,8 +12,8 @@ from streambatch.collate import gather
 from streambatch.collate.batch import Placement, each_span
 from streambatch.collate.gather import Extents
 from streambatch.collate.handover import as_array
-from streambatch.collate.options import Options
-from streambatch.core.columns import Array, Ints, Loose, Ragged, as_tensor
+from streambatch.collate.options import Options, can_pad, holds, misfit, torch_dtype
+from streambatch.core.columns import Array, Arrays, Ints, Loose, Ragged, as_tensor
 from streambatch.core.ranges import edges_of
 
 
@@ -22,7 +21,7 @@ from streambatch.core.ranges import edges_of
 def _working_dtype(held: str | None, wanted: torch.dtype | None) -> tuple[Any, str | None]:
     """The numpy dtype to gather in, and the torch dtype whose bits it holds if numpy has no such dtype."""
     array, exotic = as_array(torch.empty(0, dtype=wanted or getattr(torch, held or "")))
-    return (np.dtype(np.float64), None) if exotic and exotic != held else (array.dtype, exotic)
+    return (np.dtype(np.float32), None) if exotic and exotic != held else (array.dtype, exotic)
 
 
 @lru_cache(maxsize=256)
@@ -30,11 +29,7 @@ def _fill(value: float, dtype: np.dtype[Any], exotic: str | None) -> Any:
     """The pad value as a numpy scalar, or `None` if the dtype cannot hold it."""
     if exotic:
         return as_array(torch.tensor([value]).to(getattr(torch, exotic)))[0][0]
-    if dtype.kind in "biu":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not (math.isfinite(value) and value == int(value) and low <= value <= high):
-            return None
-    return dtype.type(value)
+    return dtype.type(value) if can_pad(torch_dtype(dtype), value) else None
 
 
 def outgrown(cause: str) -> str:
@@ -44,6 +39,16 @@ def outgrown(cause: str) -> str:
     )
 
 
+def checked_axis(name: str, option: str, axis: int, dimensions: int) -> int:
+    """The axis, counted from the front."""
+    if not -dimensions <= axis < dimensions:
+        raise ValueError(
+            f"{option} {axis} does not exist for {name!r}, which has {dimensions} dimension(s); "
+            f'give that field its own with Collate(fields={{{name!r}: {{"{option}": 0}}}})'
+        )
+    return axis % dimensions
+
+
 Made = Iterator[tuple[Any, Placement | None]]
 
 
@@ -51,6 +56,7 @@ class Arranger:
     """One array field of consecutive batches, whose records are the `spans` of a column.
 
     What the batches have in common is worked out once, since for small ones that takes longer than the copying.
+    Dtypes that numpy lacks, such as bfloat16, are called exotic here, and are copied as unsigned integers.
     """
 
     def __init__(
@@ -64,22 +70,12 @@ class Arranger:
             self.dtype, self.exotic = _working_dtype(None if self._cast_from else column.tensor, options.dtype)
         self.spans, self.dimensions = spans, column.shapes.shape[1]
         self._firsts = np.array([span.start for span in spans])
-
-    def varying_axis(self) -> int | None:
-        varies = (self.column.shapes != self.column.shapes[0]).any(axis=0)
-        return int(varies.argmax()) if varies.any() else None
-
-    def axis(self, axis: int, dimensions: int) -> int:
-        if not -dimensions <= axis < dimensions:
-            raise ValueError(
-                f"axis {axis} does not exist for {self.name!r}, whose records have {self.dimensions} dimension(s); "
-                f'give that field its own with Collate(fields={{{self.name!r}: {{"axis": 0}}}})'
-            )
-        return axis % dimensions
+        if column.dtype.kind == "c" and options.dtype and not options.dtype.is_complex:
+            raise ValueError(f"{name!r} is complex, and cannot be cast to {options.dtype}; convert it in a transform")
 
     def scalars(self) -> Made:
         column = self._part(slice(None))
-        values = np.array(column.arrays) if isinstance(column, Loose) else column.data[column.starts]
+        values = np.array(column.arrays, column.dtype) if isinstance(column, Loose) else column.data[column.starts]
         return zip(self._tensors(values[span].astype(self.dtype) for span in self.spans), repeat(None))
 
     def stacked(self, axis: int, at_least: int) -> Made:
@@ -163,18 +159,36 @@ class Arranger:
     def _padding(self) -> Any:
         fill = _fill(self.options.pad_value, self.dtype, self.exotic)
         if fill is None:
-            raise ValueError(
-                f"pad_value={self.options.pad_value} does not fit {self.name!r}, which is {self.dtype}; give it "
-                f'another pad_value or a wider dtype, as in Collate(fields={{{self.name!r}: {{"dtype": "int64"}}}})'
-            )
+            raise ValueError(misfit(self.name, torch_dtype(self.dtype), self.options.pad_value))
         return fill
 
     def _batch_axis_placed(self, out: Array) -> Array:
         if self.options.axis == 0:
             return out
-        return np.ascontiguousarray(np.moveaxis(out, 0, self.axis(self.options.axis, out.ndim)))
+        return np.ascontiguousarray(np.moveaxis(out, 0, checked_axis(self.name, "axis", self.options.axis, out.ndim)))
 
     def _tensors(self, arrays: Iterator[Array]) -> Iterator[torch.Tensor]:
         exotic, dtype = self.exotic, self.options.dtype
+        if dtype is not None and self._may_overflow(dtype):
+            arrays = self._without_overflow(arrays)
         tensors = (as_tensor(array, exotic) for array in arrays) if exotic else map(torch.from_numpy, arrays)
         return tensors if dtype is None else (tensor.to(dtype) for tensor in tensors)
+
+    def _may_overflow(self, dtype: torch.dtype) -> bool:
+        is_exotic = self._cast_from or dtype.itemsize != self.dtype.itemsize
+        return bool(is_exotic) or not np.can_cast(self.column.dtype, self.dtype)
+
+    def _without_overflow(self, arrays: Iterator[Array]) -> Iterator[Array]:
+        """Check each batch's values before they are cast."""
+        dtype = self.options.dtype
+        for span in self.spans:
+            part = self._part(span)
+            if not (isinstance(part, Arrays) and holds(dtype, part.flatten())):
+                for row, array in enumerate(part.views(), span.start):
+                    if not holds(dtype, array):
+                        raise ValueError(
+                            f"casting {self.name!r} to {dtype} would overflow: {self.describe(row)} has values from "
+                            f"{array.min()} to {array.max()}; give that field a dtype that holds them, or keep its own "
+                            f'with Collate(fields={{{self.name!r}: {{"dtype": None}}}})'
+                        )
+            yield next(arrays)

@@ -1,4 +1,4 @@
-"""`Batch`: a dict of fields that also knows where each record's data lies."""
+"""`Batch` and `TupleBatch`: the fields of some records, which also know where each record's data lies."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -13,6 +13,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from streambatch.collate.handover import reduce_for_queue
 from streambatch.core.arguments import listed
 from streambatch.core.columns import Ints
+from streambatch.core.paths import Paths, nest
 
 Numbers: TypeAlias = bytes
 """The bytes of an int64 array. A tensor, and even a list, is slow to make, send and free for every small batch."""
@@ -39,8 +40,17 @@ class Placement(NamedTuple):
         return Placement, tuple(self)
 
 
-class Batch(dict[str, Any]):
-    """A dict of just the records' fields, so that `model(**batch)` works. `batch.tokens` is `batch["tokens"]`."""
+class _Lengths(dict[str, torch.Tensor]):
+    """The fields of tuples are named "0", "1" and so on, and can be asked for by position too."""
+
+    def __missing__(self, name: str | int) -> torch.Tensor:
+        if str(name) not in self:
+            raise KeyError(f"{name!r} has no lengths in this batch; those that have are {listed(self)}")
+        return self[str(name)]
+
+
+class BatchBase:
+    """What a batch knows beside its fields. Methods take a nested field's dotted name, and a tuple's position."""
 
     skipped: int = 0
     """How many records `on_error="skip"` left out of this batch."""
@@ -55,7 +65,7 @@ class Batch(dict[str, Any]):
     def lengths(self) -> dict[str, torch.Tensor]:
         """The records' lengths before padding, for each array field and for the `length` field."""
         others = {name: torch.from_numpy(np.array(lengths)) for name, lengths in self._other_lengths.items()}
-        return others | {name: _tensor(placement.lengths) for name, placement in self._placements.items()}
+        return _Lengths(others | {name: _tensor(placement.lengths) for name, placement in self._placements.items()})
 
     @cached_property
     def record_ids(self) -> torch.Tensor | None:
@@ -67,24 +77,14 @@ class Batch(dict[str, Any]):
         """In a mixture, the number of the source that each record came from."""
         return None if self._sources is None else _tensor(self._sources)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self:
-            return self[name]
-        raise AttributeError(f"the batch has no field {name!r}; its fields are {listed(self)}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        beside = hasattr(type(self), name) or (name.startswith("_") and name not in self)
-        (vars(self) if beside else self)[name] = value
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return assembled, (dict(self), vars(self), type(self))
+        return assembled, (self._plain(), vars(self), type(self))
 
-    def copy(self) -> Self:
-        return assembled(self, vars(self), type(self))
+    def _plain(self) -> Any:
+        """The fields alone, as a plain dict or tuple."""
+        raise NotImplementedError
 
-    __copy__ = copy
-
-    def mask(self, field: str) -> torch.Tensor:
+    def mask(self, field: str | int) -> torch.Tensor:
         """True where there is data: `[B, T]` whatever the batch axis, or `[rows, length]` for packed rows."""
         lengths, placement = self._placed(field)
         if placement.mode == "pack":
@@ -92,11 +92,11 @@ class Batch(dict[str, Any]):
         steps = torch.arange(placement.width, device=lengths.device)
         return steps >= placement.width - lengths[:, None] if placement.mode == "left" else steps < lengths[:, None]
 
-    def offsets(self, field: str) -> torch.Tensor:
+    def offsets(self, field: str | int) -> torch.Tensor:
         """The B + 1 cumulative lengths: record i is `[offsets[i], offsets[i + 1])` of the data without padding."""
         return torch.nn.functional.pad(self._placed(field)[0].cumsum(0), (1, 0))
 
-    def segments(self, field: str) -> torch.Tensor:
+    def segments(self, field: str | int) -> torch.Tensor:
         """For every position, which record of the batch it belongs to, counting from 1. Padding is 0."""
         lengths, placement = self._placed(field)
         numbers = torch.arange(1, len(lengths) + 1, device=lengths.device)
@@ -109,7 +109,7 @@ class Batch(dict[str, Any]):
         steps.index_add_(0, starts, numbers).index_add_(0, starts + lengths, -numbers)
         return steps[:-1].cumsum(0).view(placement.rows, placement.width)
 
-    def positions(self, field: str) -> torch.Tensor:
+    def positions(self, field: str | int) -> torch.Tensor:
         """Position ids: they count from 0 in every record, and are 0 on padding."""
         segments = self.segments(field)
         real = segments > 0
@@ -125,26 +125,74 @@ class Batch(dict[str, Any]):
 
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         """A new batch with `function` applied to every tensor, those beside the fields included."""
+        beside = _mapped(function, {"record_ids": self.record_ids, "sources": self.sources, **vars(self)})
+        beside["lengths"] = _Lengths({name: function(lengths) for name, lengths in self.lengths.items()})
+        return assembled(_mapped(function, self._plain()), beside, type(self))
 
-        def mapped(values: dict[str, Any]) -> dict[str, Any]:
-            return {name: function(v) if isinstance(v, torch.Tensor) else v for name, v in values.items()}
-
-        beside = {"record_ids": self.record_ids, "sources": self.sources, **vars(self), "lengths": mapped(self.lengths)}
-        return assembled(mapped(self), mapped(beside), type(self))
-
-    def _placed(self, field: str) -> tuple[torch.Tensor, Placement]:
-        if field not in self._placements:
+    def _placed(self, field: str | int) -> tuple[torch.Tensor, Placement]:
+        if (name := str(field)) not in self._placements:
             raise KeyError(f"{field!r} is not an array field of this batch; those are {listed(self._placements)}")
-        return self.lengths[field], self._placements[field]
+        return self.lengths[name], self._placements[name]
 
 
-B = TypeVar("B", bound=Batch)
+class Batch(BatchBase, dict[str, Any]):
+    """A dict of just the records' fields, so that `model(**batch)` works. `batch.tokens` is `batch["tokens"]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(f"the batch has no field {name!r}; its fields are {listed(self)}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        beside = hasattr(type(self), name) or (name.startswith("_") and name not in self)
+        (vars(self) if beside else self)[name] = value
+
+    def copy(self) -> Self:
+        return assembled(self, vars(self), type(self))
+
+    __copy__ = copy
+
+    def _plain(self) -> dict[str, Any]:
+        return dict(self)
 
 
-def assembled(fields: Mapping[str, Any], beside: Mapping[str, Any], kind: type[B]) -> B:
+class TupleBatch(BatchBase, tuple[Any, ...]):
+    """The batch of records that are tuples, so that `for X, y in loader` works."""
+
+    def _plain(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+
+B = TypeVar("B", bound=BatchBase)
+
+
+def assembled(fields: Any, beside: Mapping[str, Any], kind: Callable[[Any], B]) -> B:
     batch = kind(fields)
     vars(batch).update(beside)
     return batch
+
+
+def nested(batch: Batch, paths: Paths) -> Any:
+    """Give a flat batch the form that its records have: nested dicts, a tuple or a bare tensor."""
+    if not paths:
+        return batch
+    if len(batch) > len(paths) and any(not path or isinstance(path[0], int) for path in paths.values()):
+        raise ValueError(
+            f"records that are not dicts have no room for {listed(batch.keys() - paths.keys())}; "
+            "name their fields with Records(names=[...]), or have the transform return a dict"
+        )
+    fields = nest(batch, paths)
+    if isinstance(fields, dict | tuple):
+        return assembled(fields, vars(batch), Batch if isinstance(fields, dict) else TupleBatch)
+    return fields
+
+
+def _mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if type(value) is dict:
+        return {name: _mapped(function, inner) for name, inner in value.items()}
+    if type(value) is tuple:
+        return tuple(_mapped(function, inner) for inner in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _tensor(numbers: Numbers) -> torch.Tensor:
@@ -161,5 +209,6 @@ def _refuse_second_batching(batches: Any, **_: Any) -> NoReturn:
     raise TypeError(BATCHED_AGAIN)
 
 
-default_collate_fn_map[Batch] = _refuse_second_batching
-ForkingPickler.register(Batch, reduce_for_queue)
+for _kind in (Batch, TupleBatch):
+    default_collate_fn_map[_kind] = _refuse_second_batching
+    ForkingPickler.register(_kind, reduce_for_queue)

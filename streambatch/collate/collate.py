@@ -1,6 +1,7 @@
 """`Collate`: pads, stacks, concatenates or packs a batch's fields."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any, Literal
@@ -8,29 +9,33 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from streambatch.collate.arrange import Arranger, Made
-from streambatch.collate.batch import Batch
-from streambatch.collate.options import Options
-from streambatch.collate.values import Prepared, by_field, prepare
-from streambatch.core.arguments import listed
-from streambatch.core.columns import Scalars
-from streambatch.plan.sizes import Pack
+from streambatch.collate.arrange import Arranger, Made, checked_axis
+from streambatch.collate.batch import Batch, nested
+from streambatch.collate.options import Options, for_arrays
+from streambatch.collate.values import Describe, Prepared, by_field, flattened, prepare
+from streambatch.core.arguments import listed, suggestion
+from streambatch.core.columns import Arrays, Ints, Scalars
+
+stream_axis: ContextVar[Callable[[str, Ints], int | None]] = ContextVar("stream_axis")
+"""While a stream runs a user's collate function: the length axis that it knows for a field of these shapes."""
 
 
 @dataclass(slots=True)
 class Guide:
     """What a stream knows about batches that their records do not show.
 
-    `axes` has the length axis of fields for which it is settled, and `usual_axes` the one to assume when no axis
-    varies within them. `widths` is the least padded length of fields, and `packed` the fields that share rows.
+    Attributes:
+        axes: The length axis of fields that have several axes.
+        fixed: The fields whose arrays all have one shape.
+        widths: The least padded length of some fields.
+        packed: The fields whose records share rows, each with the number of rows and their length.
     """
 
-    describe: Callable[[int], str] = "record {} of the batch".format
+    describe: Describe = "record {} of the batch".format
     axes: Mapping[str, int] = field(default_factory=dict)
-    usual_axes: Mapping[str, int] = field(default_factory=dict)
+    fixed: Collection[str] = ()
     widths: Mapping[str, int] = field(default_factory=dict)
-    packed: Sequence[str] = ()
-    pack: Pack | None = None
+    packed: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
 class Collate:
@@ -38,10 +43,14 @@ class Collate:
 
     Args:
         axis: Where the batch axis goes (`"stack"`), or the axis to join along (`"concat"`).
+        length_axis: The axis of a record's array that lengths and masks follow, if not the one that varies.
         mode: `"stack"` pads every axis that varies; `"concat"` joins records with no new axis and no padding.
-        pad_value, pad_side, pad_to_multiple: How to pad. The multiple applies to the length axis.
-        dtype: What to cast arrays to. Numbers are cast only by an entry in `fields`.
-        fields: Other options for some fields, as in `{"labels": {"pad_value": -100}}`.
+        pad_value, pad_side, pad_to_multiple: How to pad. The multiple applies to the length axis. Integer arrays
+            named `labels` are padded with -100, unless their entry in `fields` says otherwise.
+        dtype: What to cast arrays of its own kind to: an integer dtype leaves floats alone, and a float dtype leaves
+            integers that it could round. An entry in `fields` casts anything, numbers too. Overflow is an error.
+        fields: Other options for some fields, as in `{"mel": {"length_axis": -1}}`. Nested fields go by their dotted
+            names, and those of tuples by position.
         masks, positions, segments, offsets: Add what the `Batch` method of that name gives as a field of its own, as
             in `masks={"attention_mask": "input_ids"}`. Offsets are added as int32, for attention kernels.
     """
@@ -50,39 +59,55 @@ class Collate:
         self,
         *,
         axis: int = 0,
+        length_axis: int | None = None,
         mode: Literal["stack", "concat"] = "stack",
         pad_value: float = 0,
         pad_side: Literal["right", "left"] = "right",
         pad_to_multiple: int = 1,
         dtype: Any = None,
-        fields: Mapping[str, Mapping[str, Any]] | None = None,
+        fields: Mapping[Any, Mapping[str, Any]] | None = None,
         masks: Mapping[str, str] | None = None,
         positions: Mapping[str, str] | None = None,
         segments: Mapping[str, str] | None = None,
         offsets: Mapping[str, str] | None = None,
     ) -> None:
-        self._options = Options(axis, mode, pad_value, pad_side, pad_to_multiple, dtype)
-        self._fields = {name: self._options.overridden(name, changes) for name, changes in (fields or {}).items()}
-        self._casts = {name for name, changes in (fields or {}).items() if changes.get("dtype") is not None}
-        added = {"mask": masks, "positions": positions, "segments": segments, "offsets": offsets}
-        self._added = [(name, method, of) for method, names in added.items() for name, of in (names or {}).items()]
+        self._options = Options(axis, length_axis, mode, pad_value, pad_side, pad_to_multiple, dtype)
+        changes = _by_name("fields", fields, '{"labels": {"pad_value": 0}}')
+        self._fields = {name: self._options.overridden(name, changed) for name, changed in changes.items()}
+        self._added: list[tuple[str, str, str]] = []
+        for method, names in {"mask": masks, "positions": positions, "segments": segments, "offsets": offsets}.items():
+            added = _by_name(method.removesuffix("s") + "s", names, '{"new_field": "input_ids"}')
+            self._added += [(name, method, str(of)) for name, of in added.items()]
+        own = [options for options in self._fields.values() if "pad_to_multiple" in options.named]
+        all_joined = all(options.mode == "concat" for options in self._fields.values())
+        if any(o.mode == "concat" and o.pad_to_multiple > 1 for o in own + [self._options] * all_joined):
+            raise ValueError('mode="concat" does not pad, so pad_to_multiple would do nothing; drop one of the two')
 
-    def __call__(self, records: Sequence[Mapping[str, Any]]) -> Batch:
-        guide = Guide()
-        columns = {name: prepare(name, values, None, guide.describe) for name, values in by_field(records).items()}
-        return next(self.arrange(columns, [slice(0, len(records))], guide))
+    def __call__(self, records: Sequence[Any]) -> Any:
+        flat, paths = flattened(records)
+        axes: dict[str, int] = {}
+        guide = Guide(axes=axes)
+        columns = {name: prepare(name, values, None, guide.describe) for name, values in by_field(flat).items()}
+        for name, column in columns.items():
+            if not isinstance(column, list | Scalars) and column.shapes.shape[1] > 1:
+                known = stream_axis.get(lambda name, shapes: None)(name, column.shapes)
+                axes[name] = int((column.shapes != column.shapes[0]).any(axis=0).argmax()) if known is None else known
+        return nested(next(self.arrange(columns, [slice(0, len(records))], guide)), paths)
 
     def options(self, name: str) -> Options:
         return self._fields.get(name, self._options)
 
-    def check_fields(self, names: Sequence[str]) -> None:
+    def check_fields(self, names: Collection[str]) -> None:
         """Refuse options for fields that the records do not have."""
         for name in [*self._fields, *(of for _, _, of in self._added)]:
             if name not in names:
-                raise ValueError(f"Collate names the field {name!r}, but the records have only {listed(names)}")
+                raise ValueError(
+                    f"Collate names the field {name!r}, but the records have only {listed(names)}"
+                    + suggestion(name, names)
+                )
 
     def arrange(self, columns: Mapping[str, Prepared], spans: list[slice], guide: Guide) -> Iterator[Batch]:
-        """A batch for each span of the columns' rows."""
+        """A flat batch for each span of the columns' rows."""
         makers = [(name, self._made(name, column, spans, guide)) for name, column in columns.items()]
         for _ in spans:
             batch = Batch()
@@ -99,24 +124,47 @@ class Collate:
             yield batch
 
     def _made(self, name: str, column: Prepared, spans: list[slice], guide: Guide) -> Made:
-        options, cast = self.options(name), name in self._casts
+        options = self.options(name)
+        cast = options.dtype if "dtype" in options.named else None
         if isinstance(column, list):
+            if options.named and any(value is not None for value in column):
+                raise ValueError(
+                    f"Collate has options for {name!r}, whose values are not arrays or numbers and so stay in a list; "
+                    "make arrays of them with a transform, or drop those options"
+                )
             return ((column[span], None) for span in spans)
         if isinstance(column, Scalars):
-            numbers = map(torch.from_numpy, map(np.ndarray.copy, map(column.data.__getitem__, spans)))
-            return zip((tensor.to(options.dtype) for tensor in numbers) if cast else numbers, repeat(None))
-        if not column.shapes.shape[1]:
-            options = options if cast or options.dtype is None else replace(options, dtype=None)
+            if cast is None:
+                return zip(
+                    map(torch.from_numpy, map(np.ndarray.copy, map(column.data.__getitem__, spans))), repeat(None)
+                )
+            rows = len(column)
+            column = Arrays(np.ascontiguousarray(column.data), np.arange(rows), np.empty((rows, 0), np.int64))
+        dimensions = column.shapes.shape[1]
+        if not dimensions:
+            options = options if options.dtype is cast else replace(options, dtype=cast)
             return Arranger(name, column, spans, options, guide.describe).scalars()
 
-        arranger = Arranger(name, column, spans, options, guide.describe)
-        axis = options.axis if options.mode == "concat" else guide.axes.get(name)
-        axis = arranger.varying_axis() if axis is None else axis
-        if axis is None:
-            axis = min(guide.usual_axes.get(name, 0), arranger.dimensions - 1)
-        axis = arranger.axis(axis, arranger.dimensions)
+        stretched = name in guide.packed or name in guide.widths or options.pad_to_multiple > 1
+        may_pad = options.mode == "stack" and (stretched or name not in guide.fixed)
+        options = for_arrays(options, name, column.tensor or column.dtype, may_pad)
+        arranger, axis = Arranger(name, column, spans, options, guide.describe), self.stated_axis(name, dimensions)
+        axis = guide.axes.get(name, 0) if axis is None else axis
         if options.mode == "concat":
             return arranger.concatenated(axis)
-        if guide.pack and name in guide.packed:
-            return arranger.packed(axis, guide.pack.rows, guide.pack.length)
+        if name in guide.packed:
+            return arranger.packed(axis, *guide.packed[name])
         return arranger.stacked(axis, guide.widths.get(name, 0))
+
+    def stated_axis(self, name: str, dimensions: int) -> int | None:
+        """The length axis of a field's arrays, if the options say which it is."""
+        options = self.options(name)
+        if options.length_axis is not None:
+            return checked_axis(name, "length_axis", options.length_axis, dimensions)
+        return checked_axis(name, "axis", options.axis, dimensions) if options.mode == "concat" else None
+
+
+def _by_name(option: str, given: Any, example: str) -> dict[str, Any]:
+    if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str | int) for key in given)):
+        raise TypeError(f"{option}={given!r} must be a dict by field name, such as {example}")
+    return {str(name): value for name, value in (given or {}).items()}

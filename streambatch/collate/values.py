@@ -1,73 +1,209 @@
-"""Works out what a field's Python values are: arrays, numbers, or things that stay in a list."""
+"""Turns a field's Python values into a column of arrays or numbers, or leaves them in a list. No value changes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from streambatch.collate.handover import as_array
-from streambatch.core.columns import ABSENT, Array, Loose, Ragged, Scalars
+from streambatch.core.columns import ABSENT, Array, Arrays, Loose, Ragged, Scalars
+from streambatch.core.paths import Paths, flatten
+from streambatch.core.ranges import edges_of
+from streambatch.core.schema import EXACT, Field
+from streambatch.core.values import classify, is_array, to_numpy
 
 Prepared: TypeAlias = Ragged | Scalars | list[Any]
+Record: TypeAlias = dict[str, Any]
+Describe: TypeAlias = Callable[[int], str]
+"""Names the record in a row of a batch."""
 
-_NUMBERS = (int, float, bool, complex, np.number, np.bool_)
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+_INTEGERS = (int, np.integer, np.bool_)
+_MOST_CHANNELS = 8
+_SMALL = 8192
 
 
-def by_field(records: Sequence[Mapping[str, Any]], names: Sequence[str] = ()) -> dict[str, list[Any]]:
-    names = list(dict.fromkeys([*names, *(name for record in records for name in record)]))
-    return {name: [record.get(name, ABSENT) for record in records] for name in names}
+def flattened(records: Sequence[Any], known: Paths | None = None) -> tuple[list[Record], Paths]:
+    """The records as flat dicts, all taken apart alike, and the paths of their fields."""
+    pairs = [flatten(record, known) for record in records]
+    if any(paths != pairs[0][1] for _, paths in pairs):
+        known = {name: path for _, paths in pairs for name, path in paths.items()}
+        pairs = [flatten(record, known) for record in records]
+    return [flat for flat, _ in pairs], {name: path for _, paths in pairs for name, path in paths.items()}
 
 
-def prepare(name: str, values: list[Any], kind: str | None, describe: Callable[[int], str]) -> Prepared:
-    """`kind` is what the index says of the field, if that still holds. `describe` names a row's record."""
-    gaps = [row for row, value in enumerate(values) if value is None or value is ABSENT]
-    present = [value for value in values if value is not None and value is not ABSENT] if gaps else values
-    column = _numeric(present) if kind != "json" and present else None
+def by_field(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: [record.get(name) for record in records] for name in names}
+
+
+def prepare(name: str, values: list[Any], stored: Field | None, describe: Describe) -> Prepared:
+    """`stored` is what the source says of these values, unless a transform has made them."""
+    kind, dtype = (stored.kind, stored.dtype) if stored else (None, None)
+    if kind in (None, "array") and (joined := _joined_at_once(values, dtype)):
+        return joined
+    present = [value for value in values if value is not None and value is not ABSENT]
+    column: Scalars | list[tuple[Array, str | None]] | None = None
+    if present and kind not in ("text", "bytes", "json"):
+        numbers = _numbers(present, dtype)
+        column = _arrays(present) if numbers is None else Scalars(numbers)
     if column is None and (present or kind not in ("array", "number")):
         return [None if value is ABSENT else value for value in values]
-    if gaps or column is None:
+    if column is None or len(present) < len(values):
+        row = next(row for row, value in enumerate(values) if value is None or value is ABSENT)
         raise ValueError(
-            f"{describe(gaps[0])} has no value for {name!r}, so that field cannot become a tensor; fill it in with "
+            f"{describe(row)} has no value for {name!r}, so that field cannot become a tensor; fill it in with "
             "a transform, filter such records out, or leave the field out with Records(fields=...)"
         )
     if isinstance(column, Scalars):
         return column
-    # An empty list says nothing about dtype or dimensions.
-    rows = [row for row, value in enumerate(values) if not (isinstance(value, list | tuple) and not value)] or [0]
-    model, exotic = column[rows[0]]
+    check_audio(name, [getattr(value, "sample_rate", 0) for value in values], [a.shape for a, _ in column], describe)
+    if stored and stored.codec and kind == "other" and column[0][0].ndim == 3:  # decoded images
+        for row in [row for row, (array, _) in enumerate(column) if array.dtype != column[0][0].dtype][:1]:
+            one, other = (f"{column[n][0].dtype} in {describe(n)}" for n in (0, row))
+            raise ValueError(unlike_images(name, f"{one} but {other}"))
+    return _joined(name, column, dtype, describe)
+
+
+def check_audio(name: str, rates: list[int], shapes: list[tuple[int, ...]], describe: Describe) -> None:
+    """Refuse audio whose axes would mean different things in one tensor. A rate of 0 stands for other arrays."""
+    rows = [row for row, rate in enumerate(rates) if rate and len(shapes[row]) in (1, 2)]
+    if len(rows) < 2:
+        return
+    # A transform may have put the channels first, which shows in a second axis that is too long for them.
+    longest = np.max([shapes[row] for row in rows if len(shapes[row]) == 2] or [(0, 0)], axis=0)
+    axis = int(longest[1] <= max(longest[0], _MOST_CHANNELS))
+
+    def layout(row: int) -> str:
+        channels = "mono" if len(shapes[row]) == 1 else f"{shapes[row][axis]} channel(s)"
+        return f"{channels} at a sample rate of {rates[row]:,}"
+
+    first = layout(rows[0])
     for row in rows:
-        if (column[row][0].ndim, column[row][1]) != (model.ndim, exotic):
-            raise ValueError(
-                f"{name!r} is {_kind(*column[row])} in {describe(row)} but {_kind(model, exotic)} in "
-                f"{describe(rows[0])}; make them alike with a transform, or pass a collate function"
-            )
-    arrays = [np.empty((0, *model.shape[1:]), model.dtype)] * len(values)
+        if layout(row) != first:
+            raise ValueError(unlike_audio(name, f"{first} in {describe(rows[0])} but {layout(row)} in {describe(row)}"))
+
+
+def unlike_audio(name: str, difference: str) -> str:
+    return (
+        f"{name!r} is {difference}, and such audio cannot share a tensor; "
+        f"decode it alike with Records(..., decode={{{name!r}: sb.Audio(rate=16_000, mono=True)}})"
+    )
+
+
+def unlike_images(name: str, difference: str) -> str:
+    return (
+        f"{name!r} is {difference}, and pixels on different scales cannot share a tensor; "
+        f"decode them all to 8 bits with Records(..., decode={{{name!r}: sb.Image()}}), or scale them in a transform"
+    )
+
+
+def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | None:
+    """Small arrays of one kind and dtype, in one call. Taking them one by one costs more than the extra copy."""
+    first = values[0]
+    if type(first) not in (np.ndarray, torch.Tensor) or first.nbytes > _SMALL or len(set(map(type, values))) > 1:
+        return None
+    field = classify(first)[0]
+    if field.kind != "array" or stored not in (None, field.dtype) or len({value.dtype for value in values}) > 1:
+        return None
+    shapes, library = [value.shape for value in values], np if field.tensor is None else torch
+    if shapes.count(shapes[0]) == len(shapes):
+        data, sizes = library.stack(values), np.array(shapes[:1], np.int64).repeat(len(values), 0)
+    elif set(map(len, shapes)) == {1}:
+        sizes = np.array([size for (size,) in shapes], np.int64)[:, None]
+        # The longest comes again at the end, so that every row can be read at its width in one gather.
+        data = library.concatenate([*values, values[int(sizes.argmax())]])
+    else:
+        return None
+    flat = to_numpy(data).reshape(-1).astype(field.dtype, copy=False).view(str(field.dtype))
+    return Arrays(flat, edges_of(sizes.prod(axis=1))[:-1], sizes, field.tensor)
+
+
+def _numbers(values: list[Any], stored: str | None = None) -> Array | None:
+    """An array of exactly these numbers, in the stored dtype if that holds them. None if no dtype does."""
+    types = set(map(type, values))
+    if not all(issubclass(kind, _NUMBERS) for kind in types):
+        return None
+    plain = values if types <= {int, float, bool} else [v.item() if isinstance(v, np.generic) else v for v in values]
+    whole = all(issubclass(kind, _INTEGERS) for kind in types)
+    # Left to itself, numpy makes floats of integers on both sides of 2 ** 63.
+    for dtype in dict.fromkeys((stored, None, "int64", "uint64")):
+        with suppress(OverflowError, TypeError, ValueError), np.errstate(all="ignore"):
+            array = np.array(values, dtype)
+            if array.dtype.kind in ("biu" if whole and dtype is None else "biufc"):
+                made = array.tolist()
+                if made == plain or all(
+                    new == old or (new != new and old != old) for new, old in zip(made, plain, strict=True)
+                ):
+                    return array.view(array.dtype.name)  # torch refuses numpy's second name for uint64
+    return None
+
+
+def _arrays(values: list[Any]) -> list[tuple[Array, str | None]] | None:
+    """Each value as an array, with its torch dtype if numpy has none for it. None if some value is not an array."""
+    arrays: list[tuple[Array, str | None]] = []
+    for value in values:
+        field, value = classify(value)
+        if field.kind in ("array", "number"):
+            arrays.append((to_numpy(value), None if field.tensor == field.dtype else field.tensor))
+        elif isinstance(value, list | tuple) and (array := _from_mixed_list(value)) is not None:
+            arrays.append((array, None))
+        else:
+            return None
+    return arrays
+
+
+def _from_mixed_list(items: Sequence[Any]) -> Array | None:
+    """Lists that a transform makes and no file stores: Python's and numpy's numbers side by side, or arrays."""
+    if (numbers := _numbers(list(items))) is not None:
+        return numbers
+    inner = _arrays(list(items)) if all(is_array(item) or isinstance(item, list | tuple) for item in items) else None
+    if not inner or any(exotic or array.shape != inner[0][0].shape for array, exotic in inner):
+        return None
+    arrays = [array for array, _ in inner]
+    dtype = _common_dtype(arrays, None)
+    return None if dtype is None else np.array(arrays, dtype)
+
+
+def _joined(name: str, column: list[tuple[Array, str | None]], stored: str | None, describe: Describe) -> Loose:
+    # An empty list says nothing about dtype or dimensions.
+    rows = [row for row, (array, _) in enumerate(column) if array.shape != (0,)] or [0]
+    model, exotic = column[rows[0]]
+
+    def unlike(row: int) -> ValueError:
+        one, other = (f"{array.ndim}-d {kind or array.dtype}" for array, kind in (column[row], column[rows[0]]))
+        return ValueError(
+            f"{name!r} is {one} in {describe(row)} but {other} in {describe(rows[0])}, and no tensor holds both; "
+            "make them alike with a transform, or pass a collate function"
+        )
+
+    arrays = [np.empty((0, *model.shape[1:]), model.dtype)] * len(column)
     for row in rows:
         arrays[row] = column[row][0]
-    return Loose.of(arrays, np.result_type(*{arrays[row].dtype for row in rows}).newbyteorder("="), exotic)
+        if (arrays[row].ndim, column[row][1]) != (model.ndim, exotic):
+            raise unlike(row)
+    if not model.ndim and len(rows) < len(column):
+        raise unlike(min(set(range(len(column))) - set(rows)))
+    dtype = _common_dtype(arrays, None if exotic else stored)
+    if dtype is None:
+        raise unlike(next(row for row in rows if arrays[row].dtype != model.dtype))
+    return Loose.of(arrays, dtype, exotic)
 
 
-def _kind(array: Array, exotic: str | None) -> str:
-    return f"{array.ndim}-d {exotic or array.dtype}"
-
-
-def _numeric(values: list[Any]) -> Scalars | list[tuple[Array, str | None]] | None:
-    if all(isinstance(value, _NUMBERS) for value in values):
-        numbers = np.array(values)
-        return Scalars(numbers) if numbers.dtype.kind in "biufc" else None
-    arrays = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            arrays.append(as_array(value))
-            continue
-        if not isinstance(value, (np.ndarray, list, tuple, *_NUMBERS)):
-            return None
-        try:
-            array = np.asarray(value) if isinstance(value, np.ndarray) or value != [] else np.empty(0, np.int64)
-        except ValueError:  # nested lists of differing lengths
-            return None
-        if array.dtype.kind not in "biufc":
-            return None
-        arrays.append((array, None))
-    return arrays
+def _common_dtype(arrays: list[Array], stored: str | None) -> np.dtype[Any] | None:
+    """A dtype that holds every value of these arrays, if there is one. It is at least as wide as the stored one."""
+    dtypes = {array.dtype for array in arrays if array.size} or {np.dtype(stored or arrays[0].dtype)}
+    if stored and all(np.can_cast(dtype, stored) for dtype in dtypes):
+        common = np.dtype(stored)
+    else:
+        common = np.dtype(np.result_type(*dtypes).name)
+    large = [array for array in arrays if array.dtype.kind in "iu" and array.itemsize == 8 and array.size]
+    if common.kind in "biu" or not large:
+        return common
+    least, greatest = min(int(array.min()) for array in large), max(int(array.max()) for array in large)
+    if any(dtype.kind in "fc" for dtype in (*dtypes, np.dtype(stored or "i8"))):
+        return common if least >= -EXACT and greatest <= EXACT else None
+    if greatest < 2**63:
+        return np.dtype(np.int64)
+    return np.dtype(np.uint64) if all(array.min(initial=0) >= 0 for array in arrays) else None

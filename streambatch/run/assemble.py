@@ -1,166 +1,248 @@
 """Makes batches of the records that were read for them: decode, transform, check, collate."""
 
-import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from streambatch.collate.batch import Batch, Placement, assembled, each_span
-from streambatch.collate.collate import Collate
-from streambatch.collate.values import Prepared, by_field, prepare
-from streambatch.core.columns import Ints, Ragged, Scalars
+from streambatch.collate.batch import BatchBase, each_span, nested
+from streambatch.collate.collate import Collate, stream_axis
+from streambatch.collate.values import Describe, Prepared, Record, by_field, check_audio, flattened, prepare
+from streambatch.core.columns import Array, Ints, Ragged, Scalars, Table
+from streambatch.core.errors import DataError
+from streambatch.core.paths import Paths, nest
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter, Stats
 from streambatch.plan import draw
-from streambatch.plan.catalog import Catalog
-from streambatch.plan.packing import PLACE_MASK
-from streambatch.plan.rules import Rules
-from streambatch.read.prefetch import Delivery
-from streambatch.run.decode import Decoded, Decoder
-from streambatch.run.shaping import Shaper, length_of
+from streambatch.plan.planner import Planner
+from streambatch.read.load import Load
+from streambatch.run.decode import Decoder, takes_rng
+from streambatch.run.sample import Sample
+from streambatch.run.shaping import Shaper, successor
+from streambatch.run.skips import TOO_MANY, SkipLimit, emptied
+from streambatch.run.unbatchable import refuse_unbatchable
 from streambatch.sources.subset import Subsets
 
-Record = dict[str, Any]
+
+@dataclass(slots=True)
+class Task:
+    """All that making a load's batches depends on. `lengths` has the planned lengths, in an array per length field."""
+
+    load: Load
+    lengths: list[Array]
+    epoch: int
+
+    def only(self, kept: Ints) -> "Task":
+        """The task of one batch, with only these of its records and without their tables."""
+        load = self.load
+        if len(kept) == len(load.places):
+            return self
+        columns = (column[kept] for column in (load.places, load.pieces, load.repeats, load.sources, load.ids))
+        places, pieces, repeats, sources, ids = columns
+        rest = Load(places, pieces, repeats, sources, ids, [slice(0, len(kept))], [])
+        return Task(rest, [lengths[kept] for lengths in self.lengths], self.epoch)
 
 
 class Assembler:
+    """Divides loads into tasks, and has a `BatchMaker` do them."""
+
     def __init__(
         self,
         subsets: Subsets,
         fields: Mapping[str, Field],
-        rules: Rules,
-        catalog: Catalog,
-        transform: Callable[..., Record] | None,
-        collate: Callable[[list[Record]], Any],
+        planner: Planner,
+        transform: Callable[..., Any] | None,
+        collate: Callable[..., Any],
         skip: bool,
         mixed: bool,
     ) -> None:
-        self.subsets, self.fields, self.rules, self.catalog, self.mixed = subsets, fields, rules, catalog, mixed
-        self.transform, self.collate = transform, collate
-        self.decoder = Decoder(subsets, fields, skip)
-        self.shaper = Shaper(subsets, fields, rules, catalog, transformed=transform is not None)
-        self._takes_rng = transform is not None and _takes_rng(transform)
-        # A subclass that overrides __call__ wants to see the records.
-        self._by_column = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
-        self._json = [name for name, field in fields.items() if field.kind == "json"]
-        self._measured = [measure.field for measure in rules.measures]
-        if isinstance(collate, Collate) and transform is None and self._by_column:
-            collate.check_fields(list(fields))
+        self.planner, settings = planner, planner.settings
+        sources = [part.source for part in subsets.parts]
+        self.decoder = Decoder(sources, fields, transform, settings.seed, "skip" if skip else "raise")
+        sample = Sample(self.decoder, subsets, planner.lengths)
+        options = collate if isinstance(collate, Collate) else Collate()
+        shaper = Shaper(subsets, settings, planner.lengths, sample, options)
+        self.maker = BatchMaker(self.decoder, shaper, sample, collate, mixed)
+        if not self.maker.needs_records:  # or the user's own code may yet mend the records
+            weights = planner.mixture.weights if planner.mixture else [1] * len(sources)
+            drawn = [part for part, weight in zip(subsets.parts, weights, strict=True) if weight and len(part)]
+            refuse_unbatchable(Subsets(drawn), fields, settings, options)
+        self._may_go_together = not (self.maker.needs_records or settings.pad_to_bucket or settings.splits)
 
     @property
     def is_vectorised(self) -> bool:
         """Whether batches are quick to make and about as large as their stored records."""
-        plain = all(field.kind != "other" for field in self.fields.values())
-        return plain and self._by_column and self.transform is None
+        return not self.maker.needs_records and all(field.kind != "other" for field in self.decoder.fields.values())
 
-    def batches(self, delivery: Delivery, epoch: int, meter: Meter) -> Iterator[Any]:
-        parts = [delivery] if self._can_go_together(delivery) else delivery.singly()
-        return chain.from_iterable(self._batches(part, epoch, meter) for part in parts)
+    def skip_limit(self, consumers: int) -> SkipLimit:
+        """A new count, for one pass of one of so many consumers."""
+        return SkipLimit.of(self.decoder.sources, self.planner.epoch_size, consumers)
 
-    def _can_go_together(self, delivery: Delivery) -> bool:
-        """Whether the records are columns of numbers, which can be collated just as they lie."""
-        if not self.is_vectorised or self.rules.pad_to_bucket or len(delivery.portions) != 1:
+    def batches(self, load: Load, epoch: int, meter: Meter, skips: SkipLimit) -> Iterator[Any]:
+        if self._can_go_together(load):
+            return self.maker.make_together(self._task(load, epoch), meter)
+        return (self._one_batch(self._task(one, epoch), meter, skips) for one in load.each_batch())
+
+    def _task(self, load: Load, epoch: int) -> Task:
+        return Task(load, [lengths.take(load.places) for lengths in self.planner.lengths], epoch)
+
+    def _one_batch(self, task: Task, meter: Meter, skips: SkipLimit) -> Any:
+        batch, stats = self.maker.make(task)
+        meter.own.add(stats)
+        skips.count(stats.skipped)
+        return batch
+
+    def _can_go_together(self, load: Load) -> bool:
+        """Whether all the records are there as columns of numbers, which can be collated just as they lie."""
+        if not self._may_go_together or len(load.tables) != 1:
             return False
-        source, _, ids, table = delivery.portions[0]
-        plain = all(isinstance(table.get(name), Ragged | Scalars) for name in self.fields)
-        whole = len(ids) == len(delivery.places) and not self.rules.splits
-        return plain and whole and not self.decoder.widens(source)
+        where, table = load.tables[0]
+        plain = all(isinstance(table.get(name), Ragged | Scalars) for name in self.decoder.fields)
+        return plain and len(where) == len(load.places) and not self.decoder.widenings[load.sources.item(0)]
 
-    def _batches(self, delivery: Delivery, epoch: int, meter: Meter) -> Iterator[Any]:
-        """Make several batches that can go together, or one of any kind."""
-        start, (places, spans, portions) = time.perf_counter(), delivery
-        decoded = self.decoder.decode(portions)
-        if skipped := len(places) - len(decoded.ids):
-            places, spans = places[decoded.where], [slice(0, len(decoded.ids))]
 
-        def describe(row: int) -> str:
-            return self.subsets.describe(places.item(row))
+class BatchMaker:
+    """Makes batches from tasks. It can be pickled, and the result depends on the task alone, wherever it is done."""
 
-        records = decoded.records() if self.transform is not None or not self._by_column else None
-        meter.own.skipped += skipped
-        start = meter.lap("decode", start)
-        json: set[str] = set()
-        if records and self.transform is not None:
-            stored = {name: [record.get(name) for record in records] for name in self._json}
-            records = self._transformed(records, decoded, places, epoch, describe)
-            json = {name for name, values in stored.items() if _is_still_json(name, values, records)}
-            start = meter.lap("transform", start)
+    def __init__(
+        self, decoder: Decoder, shaper: Shaper, sample: Sample, collate: Callable[..., Any], mixed: bool
+    ) -> None:
+        self.decoder, self.shaper, self.sample, self.mixed = decoder, shaper, sample, mixed
+        # A subclass that overrides __call__ wants to see the records, like any other function.
+        is_ours = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
+        self.function = None if is_ours else collate
+        self.needs_records = not is_ours or decoder.transform is not None
+        self._takes_rng = takes_rng(self.function)
+        self._measured = [field.name for field in shaper.settings.length_fields]
+        if not self.needs_records:
+            shaper.collate.check_fields(decoder.fields)
 
-        if not len(places):
-            batches: Iterable[Any] = [self._empty()]
-        elif isinstance(self.collate, Collate) and self._by_column:
-            columns, guide = self.shaper.guided(self._columns(decoded, records, json, describe), places, describe)
-            batches = self.collate.arrange(columns, spans, guide)
+    def make(self, task: Task) -> tuple[Any, Stats]:
+        """The batch of a task that has one, and what it took."""
+        load, meter, start = task.load, Meter(), time.perf_counter()
+        if self.needs_records:
+            kept, stored = self.decoder.records(load)
+            start = meter.lap("decode", start)
+            kept, stored, made = self.decoder.transformed(load, kept, stored, task.epoch)
+            start = meter.lap("transform" if self.decoder.transform else "decode", start)
         else:
-            batches = [self.collate(self.shaper.pieces(records or [], places, describe))]
-        ids, sources = each_span(decoded.ids, spans), decoded.source_of_each() if self.mixed else None
-        for span, batch, record_ids in zip(spans, batches, ids, strict=True):
+            kept, table = self.decoder.table(load)
+            start = meter.lap("decode", start)
+
+        # No other batch of the epoch starts with this piece of this repeat of this record, on any topology.
+        first = (column.item(0) for column in (load.sources, load.ids, load.pieces, load.repeats))
+        seed: draw.Seed = (self.decoder.seed, task.epoch, "batch", *first) if self._takes_rng else ()
+        task, meter.own.skipped = task.only(kept), len(load.places) - len(kept)
+        paths: Paths = {}
+        if not len(kept):
+            batches: Iterable[Any] = [self._empty(seed)]
+        elif self.needs_records:
+            batches, paths = self._from_records(task, stored, made, seed)
+        else:
+            batches, paths = self._from_table(task, table), self.decoder.paths
+        (batch,) = self._finished(batches, paths, task, meter, start, meter.own.skipped)
+        return batch, meter.own
+
+    def make_together(self, task: Task, meter: Meter) -> Iterator[Any]:
+        """The batches of a task whose one table needs no decoding. For small batches this is many times quicker."""
+        start, table = time.perf_counter(), task.load.tables[0][1]
+        batches = self._from_table(task, {name: table[name] for name in self.decoder.fields})
+        return self._finished(batches, self.decoder.paths, task, meter, start)
+
+    def _from_table(self, task: Task, table: Table) -> Iterator[Any]:
+        fields, describe = self.decoder.fields, self._describer(task)
+        columns = {
+            name: column
+            if isinstance(column, Ragged | Scalars)
+            else prepare(name, column.values(), fields[name], describe)
+            for name, column in table.items()
+        }
+        return self._arranged(task, columns, describe)
+
+    def _from_records(
+        self, task: Task, stored: list[Record], made: list[Any], seed: draw.Seed
+    ) -> tuple[Iterable[Any], Paths]:
+        shaper, describe = self.shaper, self._describer(task)
+        if self.function and not (shaper.limits_transform or shaper.splits):
+            return [self._call_function(made, seed)], {}
+        flat, paths = flattened(made, self.decoder.paths)
+        if shaper.limits_transform:
+            shaper.check_budget(stored, flat, task.lengths, describe)
+        if self.function is None:
+            _check_audio_is_alike(stored, flat, describe)
+            return self._arranged(task, self._columns(stored, flat, describe), describe), paths
+        if shaper.splits:
+            shaper.cut_records(flat, task.load.pieces, task.lengths, describe)
+            made = [nest(record, paths) for record in flat]
+        return [self._call_function(made, seed)], {}
+
+    def _columns(self, stored: list[Record], made: list[Record], describe: Describe) -> dict[str, Prepared]:
+        values, fields = by_field(made), self.decoder.fields
+        # A batch may lack a field that only some records have.
+        self.shaper.collate.check_fields(values.keys() | {name for name, field in fields.items() if field.optional})
+        return {n: prepare(n, column, _stored_as(n, column, stored, fields), describe) for n, column in values.items()}
+
+    def _arranged(self, task: Task, columns: dict[str, Prepared], describe: Describe) -> Iterator[Any]:
+        columns, guide = self.shaper.shaped(columns, task.load.pieces, task.lengths, describe)
+        return self.shaper.collate.arrange(columns, task.load.spans, guide)
+
+    def _call_function(self, records: list[Any], seed: draw.Seed) -> Any:
+        assert self.function is not None
+        options = {"rng": np.random.default_rng(draw.derive(seed))} if self._takes_rng else {}
+        token = stream_axis.set(self.shaper.axes.if_unchanged)
+        try:
+            return self.function(records, **options)
+        finally:
+            stream_axis.reset(token)
+
+    def _empty(self, seed: draw.Seed) -> Any:
+        """The batch for a step whose records were all skipped: the fields that the others have, with no rows."""
+        sample = self.sample.record
+        if sample is None:
+            raise DataError(f"all records of a batch were skipped, as are those tried all over the data; {TOO_MANY}")
+
+        def batch_of(copies: int) -> Any:
+            stored, made = zip(*(deepcopy(sample) for _ in range(copies)), strict=True)
+            if self.function:
+                return self._call_function(list(made), seed)
+            flat, paths = flattened(made, self.decoder.paths)
+            columns = self._columns(list(stored), flat, str)
+            batches = self.shaper.collate.arrange(columns, [slice(0, copies)], self.shaper.guide(columns, str))
+            return nested(next(batches), paths)
+
+        one, two = batch_of(1), batch_of(2)
+        try:
+            return emptied(one, two)
+        except TypeError:  # only the function knows how to make an object of its own class
+            return self._call_function([], seed)
+
+    def _describer(self, task: Task) -> Describe:
+        return lambda row: self.decoder.describe(task.load, row)
+
+    def _finished(
+        self, batches: Iterable[Any], paths: Paths, task: Task, meter: Meter, start: float, skipped: int = 0
+    ) -> Iterator[Any]:
+        """Tell each batch which records it has, count it, and give it the form of those records."""
+        load = task.load
+        for span, batch, record_ids in zip(load.spans, batches, each_span(load.ids, load.spans), strict=True):
             stats = meter.own
-            if isinstance(batch, Batch):
+            if isinstance(batch, BatchBase):
                 beside = batch.__dict__
                 beside["_record_ids"], beside["skipped"] = record_ids, skipped
-                if sources is not None:
-                    beside["_sources"] = sources[span].tobytes()
-                self._measure(batch, places, span, stats)
+                if self.mixed:
+                    beside["_sources"] = load.sources[span].tobytes()
+                self._measure(batch, task.lengths, span, stats)
+            if paths:
+                batch = nested(batch, paths)
             stats.records += span.stop - span.start
             stats.collate += time.perf_counter() - start
             yield batch
             start = time.perf_counter()
 
-    def _transformed(
-        self, records: list[Record], decoded: Decoded, places: Ints, epoch: int, describe: Callable[[int], str]
-    ) -> list[Record]:
-        assert self.transform is not None
-        before = [[length_of(record.get(m.field), m.axis) for record in records] for m in self.rules.measures]
-        results, sources = [], decoded.source_of_each()
-        for row, record in enumerate(records):
-            try:
-                if self._takes_rng:
-                    seed = (self.rules.seed, epoch, "record", sources.item(row), decoded.ids.item(row))
-                    result = self.transform(record, rng=np.random.default_rng(draw.derive(seed)))
-                else:
-                    result = self.transform(record)
-            except Exception as error:
-                error.add_note(f"while transforming {describe(row)}")
-                raise
-            if not isinstance(result, Mapping):
-                raise TypeError(
-                    f"the transform returned {type(result).__name__} for {describe(row)}, but must return a dict of "
-                    "fields; to leave records out, use Records.filter"
-                )
-            results.append(dict(result))
-        self.shaper.check_budget(results, before, self.catalog.lengths(places & PLACE_MASK), describe)
-        return results
-
-    def _columns(
-        self, decoded: Decoded, records: list[Record] | None, json: set[str], describe: Callable[[int], str]
-    ) -> dict[str, Prepared]:
-        if records is None:
-            return {
-                name: prepare(name, column, self.fields[name].kind, describe) if isinstance(column, list) else column
-                for name, column in decoded.columns.items()
-            }
-        values = by_field(records)
-        if isinstance(self.collate, Collate) and not any(field.optional for field in self.fields.values()):
-            self.collate.check_fields(list(values))
-        return {n: prepare(n, column, "json" if n in json else None, describe) for n, column in values.items()}
-
-    def _empty(self) -> Batch:
-        """The batch for a step whose records were all skipped: the stored fields, with no rows."""
-        fields: dict[str, Any] = {name: [] for name in self.fields}
-        placements: dict[str, Placement] = {}
-        for name, field in self.fields.items():
-            if field.dtype:
-                shape = [0, *(size or 0 for size in field.shape or ())]
-                fields[name] = torch.empty(shape, dtype=getattr(torch, field.tensor or field.dtype))
-                placements |= {name: Placement("right", 0, shape[1])} if field.shape else {}
-        return assembled(fields, {"_placements": placements}, Batch)
-
-    def _measure(self, batch: Batch, places: Ints, span: slice, stats: Stats) -> None:
+    def _measure(self, batch: Any, planned: list[Array], span: slice, stats: Stats) -> None:
         """Count the padding, and give the batch the lengths of a `length` field that is not an array."""
         placements, measured = batch._placements, self._measured
         for name in measured[:1] if measured and measured[0] in placements else placements:
@@ -168,21 +250,38 @@ class Assembler:
             stats.real += total
             stats.padded += total if mode == "concat" else rows * width
         for name in measured:
-            if name not in placements and self.transform is None and name in batch:
-                lengths = self.catalog.lengths(places[span] & PLACE_MASK)[measured.index(name)]
-                vars(batch)["_other_lengths"] = {**batch._other_lengths, name: lengths.tolist()}
+            if name not in placements and self.decoder.transform is None and isinstance(batch, dict) and name in batch:
+                lengths = planned[measured.index(name)][span].tolist()
+                vars(batch)["_other_lengths"] = {**vars(batch).get("_other_lengths", {}), name: lengths}
                 vars(batch).pop("lengths", None)
 
 
-def _is_still_json(name: str, stored: list[Any], records: list[Record]) -> bool:
-    """Whether a transform left a JSON field alone, or empty. Then it stays a list, even if it looks like numbers."""
-    pairs = zip(stored, (record.get(name) for record in records), strict=True)
-    return all(new is old or new is None or (isinstance(new, list) and not new) for old, new in pairs)
+def _stored_as(name: str, values: list[Any], stored: list[Record], fields: Mapping[str, Field]) -> Field | None:
+    """The stored field whose values these are, if the transform has left them alone.
+
+    Python's values do not show that a float was a float32, or that a list of numbers is JSON in other records.
+    """
+    if field := fields.get(name):
+        pairs = zip(values, (record.get(name) for record in stored), strict=True)
+        if all(
+            new is old or (field.kind == "json" and (new is None or (type(new) is list and not new)))
+            for new, old in pairs
+        ):
+            return field
+    for other, field in fields.items() if type(values[0]) in (int, float, list) else ():
+        # Python has one object for each small int, so for those it is no sign that a field was renamed.
+        telling = field.kind == "json" or field.dtype in ("float16", "float32", "uint64")
+        if telling and all(new is record.get(other) for new, record in zip(values, stored, strict=True)):
+            return field
+    return None
 
 
-def _takes_rng(transform: Callable[..., Record]) -> bool:
-    function = transform.forward if isinstance(transform, torch.nn.Module) else transform
-    try:
-        return "rng" in inspect.signature(function).parameters
-    except (TypeError, ValueError):  # some built-ins have no signature
-        return False
+def _check_audio_is_alike(stored: list[Record], made: list[Record], describe: Describe) -> None:
+    """Arithmetic and tensors drop the sample rate, but audio that has kept its frames has kept its rate."""
+    for name in [name for name, value in stored[0].items() if getattr(value, "sample_rate", 0)]:
+        pairs: list[tuple[Any, Any]] = [
+            (old.get(name), successor(name, old, new)) for old, new in zip(stored, made, strict=True)
+        ]
+        if all(hasattr(old, "sample_rate") and new is not None and len(old) in new.shape for old, new in pairs):
+            rates = [getattr(new, "sample_rate", old.sample_rate) for old, new in pairs]
+            check_audio(name, rates, [tuple(new.shape) for _, new in pairs], describe)

@@ -1,138 +1,209 @@
-"""Decodes what is still encoded in a batch's records, and joins the portions from a mixture's sources."""
+"""Turns a batch's tables into the records that the user sees: decoded, and then transformed."""
 
+import inspect
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
+import torch
 
-from streambatch.core.columns import ABSENT, WHOLE, Arrays, Encoded, Ints, Loose, Ragged, Scalars, owned, to_record
-from streambatch.core.errors import DataError
-from streambatch.core.ranges import NOTHING, edges_of
+from streambatch.collate.values import Record
+from streambatch.core.columns import (
+    ABSENT,
+    WHOLE,
+    Array,
+    Coded,
+    Column,
+    Encoded,
+    Ints,
+    Loose,
+    Objects,
+    Ragged,
+    Scalars,
+    Table,
+    join_tables,
+    owned,
+    take,
+    to_record,
+)
+from streambatch.core.errors import DataError, is_damage
+from streambatch.core.paths import Paths, nest, paths_of
+from streambatch.core.ranges import NOTHING
 from streambatch.core.schema import Field
-from streambatch.plan.draw import stable_order
-from streambatch.read.prefetch import Portion
-from streambatch.sources.subset import Subsets
+from streambatch.plan import draw
+from streambatch.read.load import Load
+from streambatch.sources.base import Source
 
 logger = logging.getLogger("streambatch")
 
-Values = Ragged | Scalars | list[Any]
 
-
-@dataclass(slots=True)
-class Decoded:
-    """A batch's readable records. `where` gives their positions in the planned batch; one source may be for all."""
-
-    where: Ints
-    ids: Ints
-    sources: Ints | int
-    columns: dict[str, Values]
-    fresh: Collection[str] = ()
-    """The fields whose values were decoded just now, and so need no copy."""
-
-    def source_of_each(self) -> Ints:
-        return np.full(len(self.ids), self.sources)
-
-    def records(self) -> list[dict[str, Any]]:
-        """Records that share no memory with the load."""
-        records: list[dict[str, Any]] = [{} for _ in range(len(self.ids))]
-        for name, column in self.columns.items():
-            fresh = name in self.fresh or isinstance(column, Scalars)
-            for record, value in zip(records, _listed(column), strict=True):
-                if value is not ABSENT:
-                    record[name] = value if fresh else owned(value)
-        return records
-
-
+@dataclass(frozen=True)
 class Decoder:
-    def __init__(self, subsets: Subsets, fields: Mapping[str, Field], skip: bool) -> None:
-        self.subsets, self.fields, self.skip = subsets, fields, skip
-        self._widen = [
-            {name: field.dtype for name, field in fields.items() if field.dtype != own[name].dtype}
-            for own in (part.fields for part in subsets.parts)
+    """Its methods take a load of one batch, and give first the positions of the records that were not skipped.
+
+    Attributes:
+        sources: The source of each member of the mixture.
+        fields: What the members' fields have in common.
+        on_error: "ignore" skips without a warning.
+    """
+
+    sources: Sequence[Source]
+    fields: Mapping[str, Field]
+    transform: Callable[..., Any] | None
+    seed: int
+    on_error: Literal["raise", "skip", "ignore"]
+
+    @cached_property
+    def paths(self) -> Paths:
+        return paths_of(self.fields)
+
+    @cached_property
+    def widenings(self) -> list[dict[str, Field]]:
+        """For each member, the fields that another member stores in a wider dtype."""
+        return [
+            {name: field for name, field in self.fields.items() if field.dtype != source.fields[name].dtype}
+            for source in self.sources
         ]
 
-    def widens(self, source: int) -> bool:
-        return bool(self._widen[source])
+    @cached_property
+    def _takes_rng(self) -> bool:
+        return takes_rng(self.transform)
 
-    def decode(self, portions: list[Portion]) -> Decoded:
-        parts = [part for portion in portions if len((part := self._decode(portion)).ids)]
-        if len(parts) == 1:
-            return parts[0]
-        if not parts:
-            return Decoded(NOTHING, NOTHING, NOTHING, {})
-        where = np.concatenate([part.where for part in parts])
-        order = stable_order(where)
-        return Decoded(
-            where[order],
-            np.concatenate([part.ids for part in parts])[order],
-            np.concatenate([part.source_of_each() for part in parts])[order],
-            {name: _joined([part.columns[name] for part in parts], order) for name in self.fields},
-        )
+    def describe(self, load: Load, position: int) -> str:
+        return self.sources[load.sources.item(position)].describe(load.ids.item(position))
 
-    def _decode(self, portion: Portion) -> Decoded:
-        source, where, ids, table = portion
-        columns: dict[str, Values] = {n: c for n, c in table.items() if isinstance(c, Ragged | Scalars)}
-        encoded = {name: column for name, column in table.items() if isinstance(column, Encoded)}
-        if encoded and len(columns) + len(encoded) == len(self.fields) and WHOLE not in table:
-            with suppress(Exception):  # then go record by record, to find the one at fault
-                columns = {name: encoded[name].decoded() if name in encoded else columns[name] for name in self.fields}
-        if len(columns) < len(self.fields):
-            slow = {name: column.values() for name, column in table.items() if name not in columns}
-            records = {}
-            for row in range(len(ids)):
-                try:
-                    records[row] = to_record(((name, values[row]) for name, values in slow.items()), copy=False)
-                except (ImportError, MemoryError):
+    def table(self, load: Load, copy: bool = False) -> tuple[Ints, Table]:
+        """One table with nothing left to decode. With `copy`, its values share no memory with the load."""
+        parts = [self._decoded(load, where, table, copy) for where, table in load.tables]
+        parts = [(where, table) for where, table in parts if len(where)]
+        if len(parts) <= 1:
+            return parts[0] if parts else (NOTHING, {})
+        where = np.concatenate([where for where, _ in parts])
+        order = draw.stable_order(where)
+        return where[order], take(join_tables([table for _, table in parts]), order)
+
+    def records(self, load: Load) -> tuple[Ints, list[Record]]:
+        """The records as they are stored, with nested fields still flat."""
+        kept, table = self.table(load, copy=True)
+        records: list[Record] = [{} for _ in range(len(kept))]
+        for name, column in table.items():
+            for record, value in zip(records, column.values(), strict=True):
+                if value is not ABSENT:
+                    record[name] = value
+        return kept, records
+
+    def transformed(
+        self, load: Load, positions: Ints, stored: list[Record], epoch: int
+    ) -> tuple[Ints, list[Record], list[Any]]:
+        """Of the stored records at these positions, those that the transform keeps, and what it makes of them."""
+        if self.transform is None:
+            return positions, stored, [nest(record, self.paths) for record in stored]
+        rows, results = [], []
+        for row, (position, record) in enumerate(zip(positions.tolist(), stored, strict=True)):
+            given = nest(dict(record), self.paths)
+            try:
+                if self._takes_rng:
+                    result = self.transform(given, rng=self._rng(load, position, epoch))
+                else:
+                    result = self.transform(given)
+            except Exception as error:
+                if self.on_error == "raise" or not is_damage(error):
+                    error.add_note(f"while transforming {self.describe(load, position)}")
                     raise
-                except Exception as error:  # decoders for images, audio and the like raise whatever they please
-                    self._undecodable(self.subsets.parts[source].describe(ids.item(row)), error)
-            if len(records) < len(ids):
-                kept = np.array(list(records), np.int64)
-                where, ids = where[kept], ids[kept]
-                columns = {n: c.take(kept) for n, c in columns.items() if not isinstance(c, list)}
-            columns = {
-                name: columns[name] if name in columns else [record.get(name, ABSENT) for record in records.values()]
-                for name in self.fields
-            }
-        for name, dtype in self._widen[source].items() if len(ids) else ():
-            columns[name] = _cast(columns[name], dtype)
-        return Decoded(where, ids, source, columns, self.fields if WHOLE in encoded else encoded)
+                self._warn(load, position, f"for which the transform raised {error!r}")
+                continue
+            if result is None and self.on_error != "raise":
+                self._warn(load, position, "for which the transform returned None")
+                continue
+            if result is None or _is_several(result):
+                raise _not_a_record(result, self.describe(load, position))
+            rows.append(row)
+            # A transform may fill the same dict again for the next record.
+            results.append(dict(result) if isinstance(result, Mapping) else result)
+        return positions[rows], [stored[row] for row in rows], results
 
-    def _undecodable(self, record: str, error: Exception) -> None:
-        if not self.skip:
-            raise DataError(
-                f'{record} cannot be decoded: {error}; repair it, or leave such records out with on_error="skip"'
-            ) from error
-        logger.warning("skipping %s, which cannot be decoded: %s", record, error)
+    def _rng(self, load: Load, position: int, epoch: int) -> np.random.Generator:
+        """The pieces of a record get equal generators, so that they are cut from the same result."""
+        seed = (self.seed, epoch, "record", load.sources.item(position), load.ids.item(position))
+        repeat = load.repeats.item(position)
+        return np.random.default_rng(draw.derive((*seed, repeat) if repeat else seed))
+
+    def _decoded(self, load: Load, where: Ints, table: Table, copy: bool) -> tuple[Ints, Table]:
+        widenings = self.widenings[load.sources.item(where[0])]
+        ready: Table = {}
+        for name, column in table.items():
+            if isinstance(column, Scalars):
+                ready[name] = column
+            elif isinstance(column, Ragged) or (isinstance(column, Objects) and Coded not in map(type, column.items)):
+                ready[name] = Objects.of([owned(value) for value in column.values()]) if copy else column
+            elif isinstance(column, Encoded) and name != WHOLE:
+                with suppress(Exception):  # then go record by record, to find the one at fault
+                    ready[name] = Objects.of(column.decoded())
+        if not ready.keys() >= self.fields.keys():
+            rest = {name: column.values() for name, column in table.items() if name not in ready}
+            records = self._one_by_one(load, where, rest, copy)
+            if len(records) < len(where):
+                rows = np.array(list(records), np.int64)
+                where, ready = where[rows], take(ready, rows)
+            for name in self.fields.keys() - ready.keys():
+                ready[name] = Objects.of([record.get(name, ABSENT) for record in records.values()])
+        for name, field in widenings.items() if len(where) else ():
+            ready[name] = _widened(ready[name], str(field.dtype))
+        return where, {name: ready[name] for name in self.fields}
+
+    def _one_by_one(self, load: Load, where: Ints, columns: dict[str, list[Any]], copy: bool) -> dict[int, Record]:
+        """The records that can be decoded, by row."""
+        records = {}
+        for row, position in enumerate(where.tolist()):
+            try:
+                records[row] = to_record(((name, values[row]) for name, values in columns.items()), copy)
+            except Exception as error:  # decoders for images, audio and the like raise whatever they please
+                if not is_damage(error):
+                    error.add_note(f"while decoding {self.describe(load, position)}")
+                    raise
+                if self.on_error == "raise":
+                    raise DataError(
+                        f"{self.describe(load, position)} cannot be decoded: {error}; "
+                        'repair it, or leave such records out with on_error="skip"'
+                    ) from error
+                self._warn(load, position, f"which cannot be decoded: {error}")
+        return records
+
+    def _warn(self, load: Load, position: int, cause: str) -> None:
+        if self.on_error == "skip":
+            logger.warning("skipping %s, %s", self.describe(load, position), cause)
 
 
-def _listed(column: Values) -> list[Any]:
-    return column if isinstance(column, list) else column.values()
+def takes_rng(function: Any) -> bool:
+    """Whether a user's function has a parameter named `rng`."""
+    function = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        return "rng" in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some built-ins have no signature
+        return False
 
 
-def _cast(column: Values, dtype: Any) -> Values:
+def _is_several(result: Any) -> bool:
+    return inspect.isgenerator(result) or (isinstance(result, list) and any(isinstance(r, Mapping) for r in result[:1]))
+
+
+def _not_a_record(result: Any, record: str) -> TypeError:
+    return TypeError(
+        f"the transform returned {type(result).__name__} for {record}, but must return one record, "
+        'such as a dict of fields; to leave records out, use Records.filter, or return None with on_error="skip"'
+    )
+
+
+def _widened(column: Column, dtype: str) -> Column:
+    def wider(array: Array) -> Array:
+        return array.astype(np.promote_types(array.dtype, dtype))
+
     if isinstance(column, Scalars):
-        return Scalars(column.data.astype(dtype))
-    if isinstance(column, Arrays):
-        return Arrays(column.flatten().astype(dtype), edges_of(column.sizes())[:-1], column.shapes)
-    if isinstance(column, Loose):
-        return Loose([array.astype(dtype) for array in column.arrays], column.shapes, np.dtype(dtype))
-    return [np.asarray(value).astype(dtype) if hasattr(value, "shape") else value for value in column]
-
-
-def _joined(columns: list[Values], order: Ints) -> Values:
-    scalars = [column.data for column in columns if isinstance(column, Scalars)]
-    if len(scalars) == len(columns):
-        return Scalars(np.concatenate(scalars)[order])
-    arrays = [column for column in columns if isinstance(column, Arrays)]
-    if len(arrays) == len(columns) and len({(a.data.dtype, a.shapes.shape[1], a.tensor) for a in arrays}) == 1:
-        sizes = np.concatenate([column.sizes() for column in arrays])
-        spare = np.empty(sizes.max(), arrays[0].data.dtype)  # lets collating read every row at the longest's width
-        data = np.concatenate([*(column.flatten() for column in arrays), spare])
-        shapes = np.concatenate([column.shapes for column in arrays])
-        return Arrays(data, edges_of(sizes)[:-1], shapes, arrays[0].tensor).take(order)
-    values = [value for column in columns for value in _listed(column)]
-    return [values[row] for row in order.tolist()]
+        return Scalars(wider(column.data))
+    if isinstance(column, Ragged):
+        return Loose(list(map(wider, column.views())), column.shapes, np.promote_types(column.dtype, dtype))
+    return Objects.of([wider(np.asarray(value)) if hasattr(value, "shape") else value for value in column.values()])

@@ -14,7 +14,6 @@ from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
 from streambatch.read.ahead import ReadAhead
 from streambatch.read.needs import LoadPlanner
-from streambatch.read.prefetch import delivery
 from streambatch.read.threads import ReadingThreads
 from streambatch.run.assemble import Assembler
 from streambatch.sources.subset import Subsets
@@ -51,12 +50,13 @@ class Pipeline:
 
     def batches(self, position: Position, rank: int, worker: int, meter: Meter) -> Generator[Any, None, None]:
         """The batches of the worker that is asked `worker`-th after `position`, and then in turn with the others."""
-        _, workers, step = position.legs[-1]
+        ranks, workers, step = position.legs[-1]
         count = len(range(worker, self.steps_left(position, rank), workers))
         if not count:
             return
         threads = ReadingThreads(self.loads, workers, self.skip)
-        assemble = partial(self.assembler.batches, epoch=position.epoch, meter=meter)
+        skips = self.assembler.skip_limit(ranks * workers)
+        assemble = partial(self.assembler.batches, epoch=position.epoch, meter=meter, skips=skips)
         with ExitStack() as stack:
             atexit.register(stack.close)  # a pass still open at the end would be closed when its modules are gone
             stack.callback(atexit.unregister, stack.close)
@@ -65,7 +65,7 @@ class Pipeline:
             for feed in self.planner.deal(position).feeds(rank, workers, step + worker):
                 reader = ReadAhead(self.loads, threads, meter)
                 stack.callback(reader.close)
-                feeds.append(chain.from_iterable(map(assemble, map(delivery, reader.read(feed)))))
+                feeds.append(chain.from_iterable(map(assemble, reader.read(feed))))
             stack.callback(threads.close)
             for batches in islice(cycle(feeds), count):
                 yield next(batches)

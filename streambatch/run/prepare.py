@@ -77,8 +77,9 @@ def prepare(
     )
     check_lengths(rules, lengths, subsets)
     catalog = catalog_of(mixture, subsets, rules, lengths)
-    assembler = Assembler(subsets, mixture.fields, rules, catalog, transform, collate, skip, mixture is source)
-    return Pipeline(subsets, Planner(rules, catalog), assembler, skip, _identity(subsets, rules, catalog))
+    planner = Planner(rules, catalog)
+    assembler = Assembler(subsets, mixture.fields, planner, transform, collate, skip, mixture is source)
+    return Pipeline(subsets, planner, assembler, skip, _identity(subsets, rules, catalog))
 
 
 def _alone(source: Any) -> Mixture:

@@ -1,157 +1,183 @@
 """Holds a batch to the shape that was planned for it: its budget, its bucket's width, its packed rows."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from streambatch.collate.arrange import outgrown
-from streambatch.collate.collate import Guide
-from streambatch.collate.values import Prepared
+from streambatch.collate.collate import Collate, Guide
+from streambatch.collate.values import Describe, Prepared, Record
 from streambatch.core.columns import Array, Ints, Loose, Ragged
 from streambatch.core.schema import Field
-from streambatch.plan.catalog import Catalog
-from streambatch.plan.packing import PIECE_SHIFT, PLACE_MASK
-from streambatch.plan.rules import Measure, Rules
-from streambatch.plan.sizes import Pack, TokenBudget
+from streambatch.core.values import classify, is_array
+from streambatch.plan.settings import LengthField, Settings
+from streambatch.run.sample import LengthAxes, Sample
 from streambatch.sources.subset import Subsets
-
-Describe = Callable[[int], str]
-
-
-def length_of(value: Any, axis: int) -> float | None:
-    shape = np.shape(value) if isinstance(value, list | tuple) and axis else getattr(value, "shape", None)
-    if shape:
-        return int(shape[axis]) if -len(shape) <= axis < len(shape) else None
-    if isinstance(value, str):
-        return len(value.encode(errors="surrogatepass"))
-    if isinstance(value, bytes | list | tuple):
-        return len(value)
-    return float(value) if isinstance(value, int | float) or shape is not None else None
 
 
 class Shaper:
+    """`lengths` and `planned` have an array for each length field: of all records, and of those at hand."""
+
     def __init__(
-        self, subsets: Subsets, fields: Mapping[str, Field], rules: Rules, catalog: Catalog, transformed: bool
+        self, subsets: Subsets, settings: Settings, lengths: Sequence[Array], sample: Sample, collate: Collate
     ) -> None:
-        self.rules, self.catalog = rules, catalog
-        self.pack = rules.size if isinstance(rules.size, Pack) else None
-        shapes = {name: field.shape for name, field in fields.items() if field.kind == "array" and field.shape}
-        varying = {name: shape.index(None) for name, shape in shapes.items() if None in shape}
-        named = {measure.field: measure.axis for measure in rules.measures}
-        self._guide = Guide(axes=named if transformed else varying | named, usual_axes=varying)
+        self.settings, self.collate = settings, collate
+        self.axes = LengthAxes(sample, {field.name: field.axis for field in settings.length_fields})
+        self.packed_shape, self.splits = settings.size.packed_shape, settings.splits
+        fields, transformed = sample.decoder.fields, sample.decoder.transform is not None
+        self.limits_transform = transformed and settings.size.limits_transforms
+        self._top_rates = _top_rates(subsets, fields) if self.limits_transform else {}
 
         # Within one batch, an unrelated field may match the length field by chance. The index knows better.
-        self._unlike: dict[str, set[str]] = {}
-        for measure, shared in zip(rules.measures, catalog.shared_lengths, strict=True):
-            unlike = self._unlike[measure.field] = set()
-            for name in shapes.keys() - named.keys() if self.pack or rules.pad_to_bucket else ():
-                known = not (transformed and name in varying)
-                if known and not np.array_equal(subsets.lengths(name, varying.get(name, 0)), shared.array):
-                    unlike.add(name)
+        self._unlike = {m.name: {o.name for o in settings.length_fields if o is not m} for m in settings.length_fields}
+        for name, field in fields.items() if self.packed_shape or settings.pad_to_bucket else ():
+            if field.shape and name not in self._unlike and not (transformed and None in field.shape):
+                stated = None if transformed else collate.stated_axis(name, len(field.shape))
+                varying = field.shape.index(None) if None in field.shape else 0
+                own = subsets.lengths(name, varying if stated is None else stated)
+                for measured, column in zip(settings.length_fields, lengths, strict=True):
+                    if not np.array_equal(own, column):
+                        self._unlike[measured.name].add(name)
 
-    def check_budget(
-        self, records: Sequence[Mapping[str, Any]], before: list[list[Any]], planned: list[Array], describe: Describe
-    ) -> None:
-        """Refuse transformed records that no longer fit. `before` has their lengths before the transform."""
-        budget = self.rules.size
-        if not isinstance(budget, TokenBudget) or not budget.strict:
-            return
-        for measure, old, lengths in zip(self.rules.measures, before, planned, strict=True):
-            actual = lengths.astype(np.float64)
-            for row, record in enumerate(records):
-                value = record.get(measure.field)
-                # Text or a number is the length only if the index measured it that way, not with a user's function.
-                if old[row] == actual[row] or not isinstance(value, str | bytes | int | float):
-                    new = length_of(value, measure.axis)
-                    actual[row] = actual[row] if new is None else new
-            costs = self.rules.cost(measure, actual)
-            total = math.fsum(costs) if measure.concat else costs.max() * len(costs)
-            alone = len(records) == 1 and budget.oversize == "alone"
-            if total > budget.limit(measure.field) and not alone and (actual > lengths).any():
-                row = int(np.argmax(actual - lengths))
-                raise ValueError(
-                    f"the transform made {measure.field!r} of {describe(row)} {actual[row]:,.10g} long instead of "
-                    f"{lengths[row]:,}, which takes its batch to {total:,.10g}, above {budget}; index the lengths "
-                    "that the transform gives with Records(lengths=...), or pass strict=False"
-                )
+    def axis(self, name: str, shapes: Ints, describe: Describe) -> int:
+        stated = self.collate.stated_axis(name, shapes.shape[1])
+        return self.axes.of(name, shapes, describe) if stated is None else stated
 
-    def guided(
-        self, columns: dict[str, Prepared], places: Ints, describe: Describe
+    def guide(self, columns: Mapping[str, Prepared], describe: Describe) -> Guide:
+        """How to collate these columns, apart from buckets and packing."""
+        shapes = {name: column.shapes for name, column in columns.items() if isinstance(column, Ragged)}
+        axes = {name: self.axis(name, shape, describe) for name, shape in shapes.items() if shape.shape[1] > 1}
+        return Guide(describe, axes, self.axes.fixed)
+
+    def shaped(
+        self, columns: dict[str, Prepared], pieces: Ints, planned: list[Array], describe: Describe
     ) -> tuple[dict[str, Prepared], Guide]:
         """The columns to collate, cut to their pieces if records were split, and how to collate them."""
-        guide = Guide(describe, self._guide.axes, self._guide.usual_axes)
-        if not (self.pack or self.rules.pad_to_bucket):
+        guide = self.guide(columns, describe)
+        if not (self.packed_shape or self.settings.pad_to_bucket):
             return columns, guide
         arrays = {n: c for n, c in columns.items() if isinstance(c, Ragged) and c.shapes.shape[1]}
-        for measure in self.rules.measures:
-            if measure.field not in arrays:
-                raise _not_an_array(measure)
-            lengths = arrays[measure.field].shapes[:, measure.axis]
-            alike = self._alike(measure, {name: column.shapes for name, column in arrays.items()})
-            guide.axes = {**guide.axes, **alike}
-            if self.pack is None:
-                width = int(self.rules.padded(replace(measure, multiple=1), lengths.max(keepdims=True)).item())
+        lengths = {name: column.shapes[:, guide.axes.get(name, 0)] for name, column in arrays.items()}
+        for measured in self.settings.length_fields:
+            alike, own = self._alike(measured, lengths), lengths[measured.name]
+            if self.packed_shape is None:
+                width = int(self.settings.bucket_width(measured, own.max(keepdims=True)).item())
                 guide.widths = {**guide.widths, **dict.fromkeys(alike, width)}
                 continue
-            starts, sizes = self._spans(self.pack, lengths, places, describe)
-            if (sizes != lengths).any():
-                columns = columns | {name: _cut(arrays[name], axis, starts, sizes) for name, axis in alike.items()}
-            guide.packed, guide.pack = list(alike), self.pack
+            starts, sizes = self._spans(own, pieces, planned[0], describe)
+            if (sizes != own).any():
+                columns = columns | {name: _cut(arrays[name], guide.axes.get(name, 0), starts, sizes) for name in alike}
+            guide.packed = dict.fromkeys(alike, self.packed_shape)
         return columns, guide
 
-    def pieces(self, records: list[dict[str, Any]], places: Ints, describe: Describe) -> list[dict[str, Any]]:
-        """The records for a user's collate function, cut to their pieces if they were split."""
-        if self.pack is None or self.pack.oversize != "split":
-            return records
-        measure, shapes = self.rules.measures[0], [_shapes(record, self._guide.axes) for record in records]
-        if not all(measure.field in known for known in shapes):
-            raise _not_an_array(measure)
-        lengths = np.array([known[measure.field][0, measure.axis] for known in shapes])
-        spans = self._spans(self.pack, lengths, places, describe)
-        for record, known, start, size in zip(records, shapes, *spans, strict=True):
-            for name, axis in self._alike(measure, known).items():
-                record[name] = _piece(record[name], axis, slice(start, start + size))
-        return records
+    def cut_records(self, records: list[Record], pieces: Ints, planned: list[Array], describe: Describe) -> None:
+        """Cut split records to their pieces, for a user's collate function."""
+        measured = self.settings.length_fields[0]
+        for row, record in enumerate(records):
 
-    def _alike(self, measure: Measure, shapes: Mapping[str, Ints]) -> dict[str, int]:
-        """The fields that are as long as the measured one in every record, each with that axis."""
-        lengths, alike = shapes[measure.field][:, measure.axis], {}
-        others = self._unlike[measure.field] | {other.field for other in self.rules.measures if other is not measure}
-        for name, shape in shapes.items():
-            axes = [self._guide.axes[name] % shape.shape[1]] if name in self._guide.axes else range(shape.shape[1])
-            matching = [axis for axis in axes if name == measure.field or np.array_equal(shape[:, axis], lengths)]
-            if matching and name not in others:
-                alike[name] = matching[0]
-        return alike
+            def this(_: int, row: int = row) -> str:
+                return describe(row)
 
-    def _spans(self, pack: Pack, lengths: Ints, places: Ints, describe: Describe) -> tuple[Ints, Ints]:
+            shapes = {name: np.array([shape]) for name, value in record.items() if (shape := _shape(value))}
+            axes = {name: self.axis(name, shape, this) for name, shape in shapes.items()}
+            lengths = {name: shape[:, axes[name]] for name, shape in shapes.items()}
+            alike, mine = self._alike(measured, lengths), slice(row, row + 1)
+            (start,), (size,) = self._spans(lengths[measured.name], pieces[mine], planned[0][mine], this)
+            for name in alike:
+                record[name] = _piece(record[name], axes[name], slice(start, start + size))
+
+    def _spans(self, lengths: Ints, pieces: Ints, planned: Array, describe: Describe) -> tuple[Ints, Ints]:
         """Where each record's piece starts, and its length."""
-        planned = self.catalog.lengths(places & PLACE_MASK)[0].astype(np.int64)
-        room = np.maximum(-(-planned // pack.length), 1) * pack.length
-        if (lengths > room).any():
-            row = int(np.argmax(lengths > room))
+        assert self.packed_shape is not None
+        outgrew = lengths > self.settings.size.piece_counts(planned) * self.packed_shape[1]
+        for row in np.flatnonzero(outgrew)[:1].tolist():
             raise ValueError(outgrown(f"{describe(row)} is {lengths[row]:,} long, not {planned[row]:,}"))
-        starts = (places >> PIECE_SHIFT) * pack.length
-        return starts, np.minimum(np.maximum(lengths - starts, 0), pack.length)
+        return self.settings.size.piece_spans(lengths, pieces)
+
+    def _alike(self, measured: LengthField, lengths: Mapping[str, Ints]) -> list[str]:
+        """The fields that are as long as the measured one in every record."""
+        if measured.name not in lengths:
+            raise ValueError(
+                f"Pack and pad_to_bucket need the length field {measured.name!r} to be an array in the batch; "
+                "name an array field, or have a transform make one of that name"
+            )
+        others = lengths.keys() - self._unlike[measured.name]
+        return [name for name in others if np.array_equal(lengths[name], lengths[measured.name])]
+
+    def check_budget(self, stored: list[Record], made: list[Record], planned: list[Array], describe: Describe) -> None:
+        """Refuse transformed records that no longer fit."""
+        for measured, lengths in zip(self.settings.length_fields, planned, strict=True):
+            rows = zip(stored, made, lengths.tolist(), strict=True)
+            actual = np.array([self._length_after(measured, *row) for row in rows], np.float64)
+            total = self.settings.size.overrun(self.settings, measured, actual)
+            if total is not None and (actual > lengths).any():
+                row = int(np.argmax(actual - lengths))
+                raise ValueError(
+                    f"the transform made {measured.name!r} of {describe(row)} {actual[row]:,.10g} long instead of "
+                    f"{lengths[row]:,}, which takes its batch to {total:,.10g}, above {self.settings.size}; "
+                    "index the lengths that the transform gives with Records(lengths=...), or pass strict=False"
+                    + ("; to resample audio, decode it with sb.Audio(rate=...)" if self._top_rates else "")
+                )
+
+    def _length_after(self, measured: LengthField, stored: Record, made: Record, planned: float) -> float:
+        value = made.get(measured.name)
+        if shape := _shape(value):
+            return shape[self.axis(measured.name, np.array([shape]), str) if len(shape) > 1 else 0]
+        # Text or a number is the length only if the index measured it that way, not with a user's function.
+        new = _size(value) if _size(stored.get(measured.name)) == planned else None
+        if new is not None and new != planned:
+            return new
+        for name, audio in stored.items():
+            # The length is in seconds of this audio if it matches them, whether a header or a manifest gave it.
+            rate = getattr(audio, "sample_rate", 0)
+            if rate and len(audio) and math.isclose(len(audio) / rate, planned, rel_tol=0.02, abs_tol=0.1):
+                return planned * self._stretch(name, audio, successor(name, stored, made))
+        return planned
+
+    def _stretch(self, name: str, before: Any, after: Any) -> float:
+        """How many times as long audio has become. A plain array may have been resampled to any rate of the data."""
+        if after is None or max(after.shape) == max(before.shape):
+            return 1.0
+        rate = getattr(after, "sample_rate", 0) or self._top_rates.get(name, before.sample_rate)
+        stretch: float = max(after.shape) * before.sample_rate / (len(before) * rate)
+        # Resampling rounds to whole frames.
+        return 1.0 if abs(stretch - 1) * max(after.shape) <= 2 else stretch
 
 
-def _not_an_array(measure: Measure) -> ValueError:
-    return ValueError(
-        f"Pack and pad_to_bucket need the length field {measure.field!r} to be an array in the batch; "
-        "name an array field, or have a transform make one of that name"
-    )
+def successor(name: str, stored: Record, made: Record) -> Any:
+    """What a transform has made of a field's array: that of the same name, or else the longest under a new name."""
+    names = [name] if name in made else made.keys() - stored.keys()
+    arrays = [made[other] for other in sorted(names) if is_array(made[other]) and made[other].ndim]
+    return max(arrays, key=lambda array: max(array.shape), default=None)
 
 
-def _shapes(record: Mapping[str, Any], axes: Mapping[str, int]) -> dict[str, Ints]:
-    """The `[1, ndim]` shapes of a record's arrays. A list counts as having one axis, unless another is measured."""
-    shapes = {
-        name: (np.shape(v) if axes.get(name) else (len(v),)) if isinstance(v, list | tuple) else getattr(v, "shape", ())
-        for name, v in record.items()
-    }
-    return {name: np.array([shape]) for name, shape in shapes.items() if shape}
+def _top_rates(subsets: Subsets, fields: Mapping[str, Field]) -> dict[str, float]:
+    """The highest sample rate of each audio field whose rates are in the index."""
+    rates = {}
+    for name in (name for name, field in fields.items() if field.kind == "other"):
+        with suppress(ValueError):
+            known = np.concatenate([part.values(f"{name}.sample_rate") for part in subsets.parts])
+            rates[name] = float(np.nanmax(known))
+    return rates
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    """The shape of an array or a list. A list of anything but numbers has one axis."""
+    if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
+        value = classify(value)[1]
+    return (len(value),) if isinstance(value, list | tuple) else tuple(value.shape) if is_array(value) else ()
+
+
+def _size(value: Any) -> float | None:
+    """The length that the index gives text, bytes or a number."""
+    if isinstance(value, str):
+        value = value.encode(errors="surrogatepass")
+    if isinstance(value, bytes):
+        return len(value)
+    return float(value) if isinstance(value, int | float | np.number) or (is_array(value) and not value.ndim) else None
 
 
 def _piece(value: Any, axis: int, span: slice) -> Any:

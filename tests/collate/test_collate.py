@@ -30,7 +30,9 @@ def arrays(draw):
 @given(arrays(), st.sampled_from(["left", "right"]), st.sampled_from([1, 4]), st.integers(-1, 1), st.booleans())
 def test_stacking_matches_numpys_padding(values, side, multiple, axis, cast):
     dtype = "complex128" if cast else None
-    collate = sb.Collate(axis=axis, pad_value=1, pad_side=side, pad_to_multiple=multiple, dtype=dtype)
+    collate = sb.Collate(
+        axis=axis, pad_value=1, pad_side=side, pad_to_multiple=multiple, fields={"x": {"dtype": dtype}}
+    )
     shapes = np.array([value.shape for value in values])
     along, shape = int(np.argmax(np.ptp(shapes, axis=0) > 0)), shapes.max(axis=0)
     shape[along] += -shape[along] % multiple

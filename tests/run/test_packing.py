@@ -22,7 +22,7 @@ def labelled(tmp_path_factory, lengths):
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("transform", [None, dict])
 def test_records_share_rows(labelled, lengths, side, transform):
-    collate = sb.Collate(pad_side=side, fields={"labels": {"pad_value": -100}}, segments={"segment_ids": "tokens"})
+    collate = sb.Collate(pad_side=side, segments={"segment_ids": "tokens"})
     stream = sb.BatchStream(labelled, sb.Pack(128, rows=3), length="tokens", collate=collate, transform=transform)
     seen = []
     for batch in sb.DataLoader(stream, num_workers=2):
@@ -42,7 +42,8 @@ def test_long_records_are_split_into_pieces_seen_once(labelled, lengths, ranks):
     pack, wanted = sb.Pack(16, rows=4, oversize="split"), np.concatenate(list(map(tokens_of, range(400), lengths)))
     options = [{"length": "tokens", "rank": rank, "world_size": ranks} for rank in range(ranks)]
     batches = [batch for one in options for batch in sb.BatchStream(labelled, pack, **one)]
-    assert all(batch.tokens.shape == (4, 16) and (batch.labels == -batch.tokens).all() for batch in batches)
+    assert all(batch.tokens.shape == (4, 16) for batch in batches)
+    assert all((batch.labels == (-batch.tokens).masked_fill(~batch.mask("tokens"), -100)).all() for batch in batches)
     assert np.array_equal(np.sort(np.concatenate([batch.tokens[batch.mask("tokens")] for batch in batches])), wanted)
     pieces = [r for one in options for records in sb.BatchStream(labelled, pack, collate=list, **one) for r in records]
     assert np.array_equal(np.sort(np.concatenate([-piece["labels"] for piece in pieces])), wanted)

@@ -1,0 +1,146 @@
+"""What only records can show about a stream, taken from the same few in every worker, rank and resume.
+
+They are read when a question first comes up, which in most streams is never.
+"""
+
+import random
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from streambatch.collate.values import Describe, Record, flattened
+from streambatch.core.columns import Array, Ints
+from streambatch.core.errors import DataError
+from streambatch.core.stats import Meter
+from streambatch.core.values import classify
+from streambatch.read.load import Load
+from streambatch.run.decode import Decoder
+from streambatch.sources.subset import Subsets
+
+_FROM_FIRST_BLOCK = 8
+_CHEAP_BYTES = 16_000_000
+
+
+class Sample:
+    """Some records of the first block, the shortest and the longest of all, and a few from further on."""
+
+    def __init__(self, decoder: Decoder, subsets: Subsets, lengths: Sequence[Array]) -> None:
+        self.decoder = replace(decoder, on_error="ignore")
+        counts = next(part for part in subsets.parts if len(part)).per_block()
+        first = np.unique(np.linspace(0, counts[counts > 0][0] - 1, _FROM_FIRST_BLOCK).astype(np.int64))
+        last = subsets.edges.item(-1) - 1
+        further = [int(find(column)) for column in lengths[:1] for find in (np.argmin, np.argmax)]
+        further += [last, last // 2, last // 4, last * 3 // 4]
+        groups = [first, *(np.array([place]) for place in dict.fromkeys(further) if place not in first)]
+        self._groups = [(members.item(0), ids) for members, ids in map(subsets.identify, groups)]
+
+    @cached_property
+    def record(self) -> tuple[Record, Any] | None:
+        """The first of them that is not skipped, as stored and as transformed."""
+        return next((pair for group in self._groups for pair in self._read(*group)), None)
+
+    @cached_property
+    def shapes(self) -> dict[str, Ints]:
+        """For each array field of the transformed records, the shapes that it has: `[records, axes]`."""
+        groups = [self._groups[0], *(group for group in self._groups[1:] if self._is_cheap(*group))]
+        made = [record for group in groups for _, record in self._read(*group)]
+        found: dict[str, list[tuple[int, ...]]] = {}
+        for record in flattened(made, self.decoder.paths)[0]:
+            for name, value in record.items():
+                field, array = classify(value)
+                if field.shape:
+                    found.setdefault(name, []).append(tuple(array.shape))
+        return {
+            name: np.array([s for s in shapes if len(s) == max(map(len, shapes))]) for name, shapes in found.items()
+        }
+
+    def _is_cheap(self, member: int, ids: Ints) -> bool:
+        source = self.decoder.sources[member]
+        blocks, block = source.blocks, source.blocks.holding(ids).item(0)
+        if source.random_access:
+            return True
+        starts_chain = blocks.chains[block] < 0 or not block or blocks.chains[block - 1] != blocks.chains[block]
+        return bool(starts_chain and blocks.sizes[block] <= _CHEAP_BYTES)
+
+    def _read(self, member: int, ids: Ints) -> list[tuple[Record, Any]]:
+        """Records that fail are passed over here, and reported when their batch is due."""
+        with (
+            _generators_set_aside(),
+            suppress(DataError),
+            closing(self.decoder.sources[member].open(Meter())) as reader,
+        ):
+            rows, zeros = np.arange(len(ids)), np.zeros_like(ids)
+            load = Load(ids, zeros, zeros, zeros + member, ids, [slice(0, len(ids))], [(rows, reader.read(ids))])
+            _, stored, made = self.decoder.transformed(load, *self.decoder.records(load), epoch=0)
+            return list(zip(stored, made, strict=True))
+        return []
+
+
+@contextmanager
+def _generators_set_aside() -> Iterator[None]:
+    """A transform may draw from the global generators, which must neither sway the sample nor be moved by it."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+class LengthAxes:
+    """Which axis of each field is its length, where `Collate` does not say.
+
+    `named` has the axes that the stream's `length` gives.
+    """
+
+    def __init__(self, sample: Sample, named: Mapping[str, int]) -> None:
+        self.sample = sample
+        decoder = sample.decoder
+        shapes = {name: field.shape for name, field in decoder.fields.items() if field.kind == "array" and field.shape}
+        self._stored = {name: shape.index(None) for name, shape in shapes.items() if None in shape} | dict(named)
+
+        # The shapes of a dataset in memory were seen in only a few records, and a transform may change any.
+        indexed = {} if any(source.random_access for source in decoder.sources) else shapes
+        unchanged = decoder.transform is None
+        self._known: Collection[str] = {*indexed, *named} if unchanged else ()
+        self.fixed = {name for name, shape in indexed.items() if unchanged and None not in shape}
+
+    def of(self, name: str, shapes: Ints, describe: Describe) -> int:
+        """The length axis of a field, whose arrays in the batch at hand have these shapes."""
+        dimensions, stored = shapes.shape[1], self._stored.get(name, 0)
+        usual = stored % dimensions if -dimensions <= stored < dimensions else 0
+        if dimensions == 1 or name in self._known:
+            return usual
+        if varying := self._varying(name, dimensions):
+            return usual if usual in varying else varying[0]
+        differs = shapes != shapes[0]
+        if differs.any() and not differs[:, usual].any():
+            row, axis = np.argwhere(differs)[0].tolist()
+            raise ValueError(
+                f"the length of {name!r} was taken to be axis {usual}, since a sample of records had one shape, but "
+                f"{describe(0)} has {tuple(shapes[0].tolist())} and {describe(row)} has {tuple(shapes[row].tolist())}; "
+                f'state the axis with Collate(fields={{{name!r}: {{"length_axis": {axis}}}}})'
+            )
+        return usual
+
+    def if_unchanged(self, name: str, shapes: Ints) -> int | None:
+        """Like `of`, for arrays that a collate function may have changed. None if they are unlike the sample's."""
+        varying = self._varying(name, shapes.shape[1])
+        if not varying or np.delete(shapes != self.sample.shapes[name][0], varying, 1).any():
+            return None
+        return self.of(name, shapes, str)
+
+    def _varying(self, name: str, dimensions: int) -> list[int]:
+        seen = self.sample.shapes.get(name)
+        if seen is None or seen.shape[1] != dimensions:
+            return []
+        return [axis for axis in range(dimensions) if len(set(seen[:, axis].tolist())) > 1]
