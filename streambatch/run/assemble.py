@@ -75,7 +75,8 @@ class Assembler:
     @property
     def is_vectorised(self) -> bool:
         """Whether batches are quick to make and about as large as their stored records."""
-        return not self.maker.needs_records and all(field.kind != "other" for field in self.decoder.fields.values())
+        fields = self.decoder.fields.values()
+        return not self.maker.needs_records and all(field.kind != "other" and not field.codec for field in fields)
 
     def skip_limit(self, consumers: int) -> SkipLimit:
         """A new count, for one pass of one of so many consumers."""

@@ -13,6 +13,7 @@ from streambatch.collate.values import Describe, Prepared, Record
 from streambatch.core.columns import Array, Ints, Loose, Ragged
 from streambatch.core.schema import Field
 from streambatch.core.values import classify, is_array
+from streambatch.formats.codecs import media_kind
 from streambatch.plan.settings import LengthField, Settings
 from streambatch.run.sample import LengthAxes, Sample
 from streambatch.sources.subset import Subsets
@@ -157,7 +158,7 @@ def successor(name: str, stored: Record, made: Record) -> Any:
 def _top_rates(subsets: Subsets, fields: Mapping[str, Field]) -> dict[str, float]:
     """The highest sample rate of each audio field whose rates are in the index."""
     rates = {}
-    for name in (name for name, field in fields.items() if field.kind == "other"):
+    for name in (name for name, field in fields.items() if media_kind(field.codec) == "audio"):
         with suppress(ValueError):
             known = np.concatenate([part.values(f"{name}.sample_rate") for part in subsets.parts])
             rates[name] = float(np.nanmax(known))

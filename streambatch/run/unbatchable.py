@@ -7,12 +7,12 @@ import numpy as np
 
 from streambatch.collate.collate import Collate
 from streambatch.collate.options import can_pad, for_arrays, misfit, torch_dtype
-from streambatch.collate.values import unlike_audio
+from streambatch.collate.values import unlike_audio, unlike_images
 from streambatch.core.columns import Array, Ints, to_records
 from streambatch.core.errors import is_damage
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
-from streambatch.core.values import is_array
+from streambatch.formats.codecs import media_kind
 from streambatch.plan.settings import Settings
 from streambatch.sources.subset import Subset, Subsets
 
@@ -24,75 +24,62 @@ def refuse_unbatchable(subsets: Subsets, fields: Mapping[str, Field], settings: 
     together = str(settings.size) != "1"
     apart = {(measured.name, measured.axis) for measured in settings.length_fields if settings.buckets == "exact"}
     for name, field in fields.items():
-        for part in subsets.parts:
-            if part.source.fields[name].optional and field.kind in ("array", "number", "other"):
-                _check_present(part, name, field)
-        if field.kind == "other" and together:
-            for what in ("sample_rate", "channels"):
-                if (f"{name}.{what}", 0) not in apart:
-                    _check_audio(subsets, name, what)
+        media = media_kind(field.codec) if field.kind != "bytes" else None
+        if field.kind in ("array", "number") or media in ("audio", "image"):
+            for part in subsets.parts:
+                if part.source.fields[name].optional:
+                    _check_present(part, name, f"{name}.height" if media == "image" else name)
+        for header in ("sample_rate", "channels") if together and media == "audio" else ():
+            if (f"{name}.{header}", 0) not in apart and (found := _difference(subsets, f"{name}.{header}")):
+                raise ValueError(unlike_audio(name, f"audio whose {header.replace('_', ' ')} is {found}"))
+        is_as_stored = media == "image" and field.dtype is None
+        if together and is_as_stored and (found := _difference(subsets, f"{name}.bits", least=8)):
+            raise ValueError(unlike_images(name, f"an image whose bits are {found}"))
         if field.shape:
             _check_axis(name, field.shape, settings, collate)
             if together and not apart and None in field.shape:
                 _check_shapes(subsets, name, field, collate)
 
 
-def _check_present(part: Subset, name: str, field: Field) -> None:
+def _check_present(part: Subset, name: str, length: str) -> None:
+    """Refuse a field that some of the selected records lack. For those, the index has NaN as this `length`."""
+    remedy = "fill it in with a transform, or leave the field out with Records(fields=...)"
     try:
-        lacking = np.isnan(part.lengths(name))
-    except ValueError:  # the index does not know which records lack it, and a filter may have removed them
-        first = np.arange(min(len(part), _MOST_READ))
-        if len(part) == len(part.source) and (field.kind != "other" or _has_arrays(part, name, first)):
-            raise ValueError(_lacks("some records have", name, "")) from None
-        return
-    ids = part.ids(np.flatnonzero(lacking)[:_MOST_READ])
-    if len(ids) and field.kind == "number" and np.dtype(field.dtype).kind == "f":
-        # The index has NaN for a stored NaN too, which is no obstacle.
-        values = _read(part, name, ids)
-        ids = ids[[row for row, value in enumerate(values) if value is None]]
-        if not len(ids) and len(part) == len(part.source):
-            raise ValueError(_lacks("some records have", name, _filter(name)))
-    if len(ids) and (field.kind != "other" or _has_arrays(part, name, np.flatnonzero(~lacking))):
-        raise ValueError(_lacks(f"{part.describe(ids.item(0))} has", name, _filter(name)))
+        suspects = part.ids(np.flatnonzero(np.isnan(part.lengths(length)))[:_MOST_READ])
+    except ValueError:  # the index does not know which records they are, so a filter may have removed them
+        who = "some records have" if len(part) == len(part.source) else None
+    else:
+        who = _who_lacks(part, name, suspects) if len(suspects) else None
+        remedy = f"leave such records out with records.filter(lambda r: ~np.isnan(r.length({length!r}))), {remedy}"
+    if who:
+        raise ValueError(f"{who} no value for {name!r}, so that field cannot become a tensor; {remedy}")
 
 
-def _filter(name: str) -> str:
-    return f"leave such records out with records.filter(lambda r: ~np.isnan(r.length({name!r}))), "
-
-
-def _lacks(who: str, name: str, filtering: str) -> str:
-    return (
-        f"{who} no value for {name!r}, so that field cannot become a tensor; {filtering}"
-        "fill it in with a transform, or leave the field out with Records(fields=...)"
-    )
-
-
-def _has_arrays(part: Subset, name: str, positions: Ints) -> bool:
-    """Whether a field decodes to arrays, as images do, and not to objects that stay in a list."""
-    values = [value for value in _read(part, name, part.ids(positions[:_MOST_READ])) if value is not None]
-    return bool(values) and all(map(is_array, values))
-
-
-def _read(part: Subset, name: str, ids: Ints) -> list[object]:
-    """The values of those of these records that lie in the first one's block."""
+def _who_lacks(part: Subset, name: str, ids: Ints) -> str | None:
+    """Read some suspects, since the index also has NaN for a stored NaN and for a damaged value."""
     blocks = part.source.blocks.holding(ids)
+    ids = ids[blocks == blocks[0]]
     try:
         with closing(part.source.open(Meter())) as reader:
-            return [record.get(name) for record in to_records(reader.read(ids[blocks == blocks[:1]]))]
+            records = to_records(reader.read(ids))
     except Exception as error:
         if not is_damage(error):
             raise
-        return []  # damage is reported, or skipped, when its batch is due
+        return None  # it is reported, or skipped, when its batch is due
+    for record_id, record in zip(ids.tolist(), records, strict=True):
+        if record.get(name) is None:
+            return f"{part.describe(record_id)} has"
+    return "some records have" if len(part) == len(part.source) else None
 
 
-def _check_audio(subsets: Subsets, name: str, what: str) -> None:
+def _difference(subsets: Subsets, header: str, least: int = 0) -> str | None:
+    """Two records that differ in a number from their files' headers, if the index knows any."""
     try:
-        values = np.concatenate([part.values(f"{name}.{what}") for part in subsets.parts])
-    except ValueError:  # it is not audio, or its headers are not indexed
-        return
-    if places := _two_that_differ(values):
-        one, other = (f"{values[place]:,.0f} in {subsets.describe(place)}" for place in places)
-        raise ValueError(unlike_audio(name, f"audio whose {what.replace('_', ' ')} is {one} but {other}"))
+        values = np.maximum(np.concatenate([part.values(header) for part in subsets.parts]), least)
+    except ValueError:
+        return None
+    places = _two_that_differ(values)
+    return places and " but ".join(f"{values[place]:,.0f} in {subsets.describe(place)}" for place in places)
 
 
 def _two_that_differ(values: Array) -> tuple[int, int] | None:
