@@ -1,8 +1,8 @@
 """Options and terminal output that the commands share."""
 
 import json
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from streambatch.core.columns import Array
 
 _BAR = 40
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _parse_options(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:
@@ -28,6 +30,29 @@ storage_options_option = click.option(
     "--storage-options", metavar="JSON", callback=_parse_options, help="Options for fsspec, as a JSON object."
 )
 """Decorates a command, which then gets `storage_options` as a dict or None."""
+
+
+def source_options(command: Command) -> Command:
+    """Decorates a command, which then gets `format`, `split` and `storage_options` as `Records` takes them."""
+    format = click.option("--format", metavar="NAME", help="The files' format, or 'files' for a record per file.")
+    split = click.option("--split", metavar="NAME", help="Which split of a folder to read.")
+    return format(split(storage_options_option(command)))
+
+
+def _parse_files(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str] | None:
+    if wrong := [pair for pair in pairs if "=" not in pair.strip("=")]:
+        raise click.BadParameter(f"expected FIELD=COLUMN, not {wrong[0]!r}.")
+    return dict(pair.split("=", 1) for pair in pairs) or None
+
+
+files_option = click.option(
+    "--files",
+    metavar="FIELD=COLUMN",
+    multiple=True,
+    callback=_parse_files,
+    help="For a manifest: add the files whose paths are in COLUMN. May be repeated.",
+)
+"""Decorates a command, which then gets `files` as `Records` takes it."""
 
 
 def printable(text: str) -> str:

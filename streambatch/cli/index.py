@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from streambatch.cli.common import printable, size_text, storage_options_option
+from streambatch.cli.common import printable, size_text, source_options
 
 
 def _import_functions(ctx: click.Context, param: click.Parameter, specs: tuple[str, ...]) -> dict[str, Any]:
@@ -41,29 +41,29 @@ def _import_functions(ctx: click.Context, param: click.Parameter, specs: tuple[s
     help="Keep what a function returns for each record as the length NAME. May be repeated.",
 )
 @click.option("--force", is_flag=True, help="Also read the shards whose size and time stamp are unchanged.")
-@storage_options_option
+@source_options
 def index(
     source: tuple[str, ...],
     output: str | None,
     jobs: int,
     lengths: dict[str, Any],
     force: bool,
-    storage_options: dict[str, Any] | None,
+    **options: Any,
 ) -> None:
-    """Index tar, JSON Lines, text or Parquet files where they are.
+    """Index existing files where they are.
 
     SOURCE is a folder, file, glob or brace pattern. Only new and changed shards are read. Without --output the
     index goes to your cache folder; if SOURCE is an earlier --output, that index is brought up to date.
     """
     from streambatch.index import build_index
+    from streambatch.index.file_measures import is_of_files
     from streambatch.index.work import processes
 
     with processes(jobs) as executor:
-        built = build_index(
-            source, output, lengths=lengths, executor=executor, force=force, storage_options=storage_options
-        )
-    size = size_text(sum(shard.size for shard in built.shards))
-    click.echo(
-        f"Indexed {built.blocks.records.sum():,} records in {len(built.shards):,} {built.format} shards ({size})"
-    )
+        built = build_index(source, output, lengths=lengths, executor=executor, force=force, **options)
+    count, size = built.blocks.records.sum(), size_text(sum(shard.size for shard in built.shards))
+    if is_of_files(built):
+        click.echo(f"Measured the files of {count:,} records")
+    else:
+        click.echo(f"Indexed {count:,} records in {len(built.shards):,} {built.format} shards ({size})")
     click.echo(printable(f"Fields: {', '.join(built.fields)}"))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streambatch.cli.common import histogram, number_text, printable, size_text, storage_options_option
+from streambatch.cli.common import files_option, histogram, number_text, printable, size_text, source_options
 from streambatch.core.arguments import import_extra
 
 if TYPE_CHECKING:
@@ -51,7 +51,8 @@ _GOES_WITH = {
 @click.option("--by", default="records", type=click.Choice(["records", "length"]), help="What the weights count.")
 @click.option("--plot", metavar="FILE", type=click.Path(dir_okay=False), help="Also draw the histograms into a file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-@storage_options_option
+@files_option
+@source_options
 def plan(data: tuple[str, ...], ranks: int, workers: int, plot: str | None, as_json: bool, **options: Any) -> None:
     """Show an epoch's steps, padding, reads and memory, from the index alone."""
     from tqdm import tqdm
@@ -63,7 +64,7 @@ def plan(data: tuple[str, ...], ranks: int, workers: int, plot: str | None, as_j
         import_extra("matplotlib", "plot", "--plot")
     stream, workers = _stream(data, options), max(1, workers)
     with tqdm(total=ranks * workers, unit="consumer", leave=False, disable=None, delay=1) as bar:
-        run = dry_run(stream._pipeline, ranks, workers, options["epoch"], bar.update)
+        run = dry_run(stream.pipeline, ranks, workers, options["epoch"], bar.update)
     click.echo(json.dumps(run.summary(), indent=2) if as_json else _report(run))
     if plot:
         _plot(run, plot)
@@ -82,12 +83,13 @@ def _refuse_idle_options(options: dict[str, Any]) -> None:
 def _stream(data: tuple[str, ...], options: dict[str, Any]) -> Any:
     import streambatch as sb
 
+    opening = {name: options[name] for name in ("format", "split", "files", "storage_options")}
     if options["weights"] or options["epoch_size"]:
-        parts = [sb.Records(one, storage_options=options["storage_options"]) for one in data]
+        parts = [sb.Records(one, **opening) for one in data]
         weights = options["weights"] and _numbers("--weights", options["weights"])
         source: Any = sb.mix(parts, weights, epoch_size=options["epoch_size"], by=options["by"])
     else:
-        source = sb.Records(data[0] if len(data) == 1 else list(data), storage_options=options["storage_options"])
+        source = sb.Records(data[0] if len(data) == 1 else list(data), **opening)
     buckets = None if options["buckets"] == "none" else options["buckets"]
     if buckets not in ("auto", "exact", None):
         buckets = _numbers("--buckets", buckets)

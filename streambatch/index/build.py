@@ -1,59 +1,48 @@
 """Finding or building the index of a source."""
 
 import os
-import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from streambatch.core.columns import Array
+from streambatch import formats
 from streambatch.core.errors import DataError
 from streambatch.index import foreign, store
-from streambatch.index.digest import function_digest
-from streambatch.index.discover import File, Source, discover, names_in
+from streambatch.index.discover import Found, discover
+from streambatch.index.file_measures import measure_files
+from streambatch.index.file_table import FileTable
 from streambatch.index.joined import join
 from streambatch.index.kinds import is_own_shard
-from streambatch.index.lengths import (
-    LengthFunction,
-    check_functions,
-    measure,
-    publish,
-    shard_keys,
-    still_gives,
-    with_lengths,
-)
-from streambatch.index.manifest import MANIFEST, OWN_FORMAT
-from streambatch.index.merge import Measure
+from streambatch.index.listing import name_of
+from streambatch.index.manifest import MANIFEST
 from streambatch.index.model import Index
+from streambatch.index.names import Named, Names
+from streambatch.index.scan import misleads
 from streambatch.index.stored import StoredIndex
 from streambatch.index.work import Work
 from streambatch.storage import Location
 
 
 def open_index(
-    source: Source,
-    *,
-    storage_options: Mapping[str, Any] | None = None,
-    lengths: Mapping[str, LengthFunction] | None = None,
+    source: Names, *, format: Any = None, storage_options: Mapping[str, Any] | None = None, lengths: Any = None
 ) -> Index:
-    """The index of a source, built in the user's cache if the source has none. `lengths` adds functions' results."""
-    functions, names = check_functions(lengths), names_in(source)
-    how = Work([Location(name) for name in names])
-    index = _index_of(discover(names, storage_options), how)
-    _require_records(index, Location(names[0]))
-    unknown = {name: function for name, function in functions.items() if not _has_lengths(index, name, function)}
-    return with_lengths(index, unknown, how)
+    """The index of some shards, built in the user's cache if they have none."""
+    named = Named.of(source, storage_options, format)
+    from streambatch.index import lengths as old
+
+    how = Work(named.locations)
+    return old.with_lengths(index_of(discover(named), named, how), old.check_functions(lengths), how)
 
 
 def build_index(
-    source: Source,
+    source: Names,
     output: str | os.PathLike[str] | None = None,
     *,
-    lengths: Mapping[str, LengthFunction] | None = None,
+    format: Any = None,
+    split: str | None = None,
+    lengths: Mapping[str, Callable[[Any], Any]] | None = None,
     executor: Executor | None = None,
     force: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -63,30 +52,37 @@ def build_index(
     With `output`, the index is written to that folder, which anybody can then open in the place of the source.
     Without, it goes to the user's cache, unless the source is such a folder, which is then brought up to date.
     The results of the functions in `lengths` are kept under their names. `force` reads every shard again.
+    `format` and `split` are those of `Records`, and an index in `output` remembers them.
     """
+    from streambatch.sources.lengths import check_functions, publish_lengths  # Sources build on this package.
+
     functions, how = check_functions(lengths), Work(executor=executor, force=force)
-    texts = names_in(source)
-    names = [Location(name, storage_options) for name in texts]
+    named = Named.of(source, storage_options, format, split)
     if output is not None:
-        return _build_shared(names, Location(output, storage_options), functions, how)
-    found = discover(texts, storage_options)
-    if len(found) == 1 and isinstance(found[0], StoredIndex) and found[0].format != OWN_FORMAT:
-        if not (functions or force):
+        return _build_shared(named, Location(output, storage_options), functions, how)
+    found = discover(named)
+    if found.listings:
+        if functions:
+            raise ValueError(f"the records of {named.locations[0]} are files; give functions to Records(lengths=...)")
+        return measure_files(FileTable.of_listings(found.listings, found.root), how)
+    if len(found.indexes) == 1 and not formats.is_own((stored := found.indexes[0]).format):
+        if not (functions or force or misleads(stored)):
             with suppress(DataError):  # An index that is up to date is left alone, since it may be read-only.
-                return foreign.shared(found[0])
-        return _build_shared(foreign.source_of(found[0]), found[0].file.parent, functions, how)
-    index = _index_of(found, how)
-    _require_records(index, names[0])
-    index = with_lengths(index, functions, how)
-    publish(index)
+                return foreign.shared(stored)
+        return _build_shared(foreign.source_of(stored), stored.file.parent, functions, how)
+    index = index_of(found, named, how)
+    publish_lengths(index, functions, how)
     return index
 
 
-def _index_of(found: list[File] | list[StoredIndex], how: Work) -> Index:
-    if files := [one for one in found if isinstance(one, File)]:
-        return foreign.cached(files, how)
-    indexes = [one for one in found if isinstance(one, StoredIndex)]
-    return join([index if index.format == OWN_FORMAT else foreign.shared(index) for index in indexes])
+def index_of(found: Found, named: Named, how: Work) -> Index:
+    """The one index of the shards, or of the indexed folders, that have been found."""
+    if found.listings:
+        raise ValueError(f"the records of {named.locations[0]} are files, not shards; open it with Records")
+    parts = [one if formats.is_own(one.format) else foreign.shared(one, how) for one in found.indexes]
+    index = join(parts) if parts else foreign.cached(found.shards, how)
+    _require_records(index, named.locations[0])
+    return index
 
 
 def _require_records(index: Index, name: Location) -> None:
@@ -95,32 +91,24 @@ def _require_records(index: Index, name: Location) -> None:
 
 
 def _build_shared(
-    names: list[Location], folder: Location, functions: Mapping[str, LengthFunction], how: Work
+    named: Named, folder: Location, functions: Mapping[str, Callable[[Any], Any]], how: Work
 ) -> StoredIndex:
+    from streambatch.sources.lengths import save_with_lengths
+
     old = _existing(folder, how)
     notes: dict[str, Any]
-    if old and old.format == OWN_FORMAT:
-        if names != [folder]:
+    if old and formats.is_own(old.format):
+        if named.locations != [folder]:
             raise FileExistsError(f"{folder} holds a dataset, which an index would replace; give another --output")
         index, notes = old, dict(old.manifest.notes)
     else:
         earlier = [] if how.force else [MANIFEST, foreign.DRAFT]
-        index = foreign.update(folder, foreign.DRAFT, foreign.files_of(names, folder), earlier, how)
-        notes = {"source": foreign.source_notes(folder, names)}
-    _require_records(index, names[0])
-    digests = {**(_digests(old) if old else {}), **{name: function_digest(f) for name, f in functions.items()}}
-    given = {name: _given(index, old, name, functions.get(name), digest, how) for name, digest in digests.items()}
-    saved = index
-    shards = (
-        replace(one, given={**one.given, **{name: parts[key] for name, parts in given.items()}})
-        for one, key in zip(store.shard_indexes(index), shard_keys(index), strict=True)
-    )
-    if given:
-        saved = store.save(folder, index.format, shards, notes={**notes, "lengths": digests})
-    else:
-        (folder / MANIFEST).write(replace(index.manifest, notes=notes).to_bytes())
+        index = foreign.update(folder, foreign.DRAFT, foreign.files_of(named, folder), earlier, how)
+        notes = {**index.manifest.notes, **foreign.source_notes(folder, named)}
+    _require_records(index, named.locations[0])
+    saved = save_with_lengths(folder, index, old, functions, how, notes)
     (folder / foreign.DRAFT).remove()
-    return replace(saved, shards=index.shards)
+    return replace(saved, fields=index.fields)
 
 
 def _existing(folder: Location, how: Work) -> StoredIndex | None:
@@ -129,45 +117,6 @@ def _existing(folder: Location, how: Work) -> StoredIndex | None:
     except FileNotFoundError:
         return None
     except DataError:
-        if how.force and not any(is_own_shard(file.name) for file, _ in folder.files()):
+        if how.force and not any(is_own_shard(name_of(path)) for path, _ in folder.listing()):
             return None
         raise
-
-
-def _given(
-    index: StoredIndex, old: StoredIndex | None, name: str, function: LengthFunction | None, digest: str, how: Work
-) -> Mapping[str, Array]:
-    """A function's lengths by shard. Those of a function that is not at hand can be kept, but not extended."""
-    earlier = _stored_lengths(old, name) if old and _digests(old).get(name) == digest else {}
-    if function:
-        return measure(index, name, function, [earlier], how)
-    if not earlier.keys() >= set(shard_keys(index)):
-        raise ValueError(
-            f"the index in {index.file.parent} has the length {name!r}, which new or changed shards lack; run this "
-            f"again with --length {shlex.quote(f'{name}=MODULE:FUNCTION')}"
-        )
-    return earlier
-
-
-def _digests(index: StoredIndex) -> dict[str, str]:
-    digests = index.manifest.notes.get("lengths")
-    return digests if isinstance(digests, dict) else {}
-
-
-def _stored_lengths(index: StoredIndex, name: str) -> dict[str, Array]:
-    """By shard, without shards that were appended later."""
-    if not index.manifest.columns.get(Measure((name,), "given")):
-        return {}
-    counts = np.bincount(index.blocks.shard, index.blocks.records, len(index.shards)).astype(np.int64)
-    parts = np.split(index.column(Measure((name,), "given")), counts.cumsum()[:-1])
-    return {key: part for key, part in zip(shard_keys(index), parts, strict=True) if np.isfinite(part).all()}
-
-
-def _has_lengths(index: Index, name: str, function: LengthFunction) -> bool:
-    """Whether a stored index holds the results of this very function."""
-    if not isinstance(index, StoredIndex) or name not in _digests(index):
-        return False
-    if _digests(index)[name] != function_digest(function):
-        return False
-    parts = _stored_lengths(index, name)
-    return parts.keys() == set(shard_keys(index)) and still_gives(index, name, function, parts)

@@ -2,31 +2,40 @@
 
 import json
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from streambatch.core.columns import Array
+from streambatch import formats
 from streambatch.core.errors import DataError
+from streambatch.core.schema import Field, MergedFields
+from streambatch.formats.decoding import Decoding
+from streambatch.formats.reader import BlockReader
 from streambatch.index import store, work
-from streambatch.index.discover import File, find, one_dataset
+from streambatch.index.discover import discover
+from streambatch.index.listing import File
 from streambatch.index.manifest import VERSION, reporting_damage, typed
-from streambatch.index.measure import SHORT_TEXT
-from streambatch.index.merge import Measure
-from streambatch.index.scan import reads_audio, scan_file
-from streambatch.index.store import ShardIndex
+from streambatch.index.model import ShardIndex
+from streambatch.index.names import Named, store_of
+from streambatch.index.scan import misleads, scan_file
+from streambatch.index.split import reusable_shards
 from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_sections
-from streambatch.storage import Location
+from streambatch.storage import Location, cache_folder, taking_turns
 
 DRAFT = "streambatch-part-index.json"
 """The manifest of shards that were indexed by a run that did not finish. Readers never open it."""
 
+_CHECKED_IN_A_COPY = 16_000_000
+
 _Key = tuple[str, int, str]
+Scan = Callable[..., ShardIndex]
+"""A function like `scan_file`."""
 
 
 @dataclass(frozen=True)
@@ -39,18 +48,18 @@ class _FoundShards(ShardTable):
         return self.locations[number]
 
 
-def cached(files: list[File], how: work.Work) -> StoredIndex:
+def cached(files: list[File], how: work.Work, scan: Scan | None = None) -> StoredIndex:
     """The index of exactly these files as they are now. It is named after them, so it is never changed or stale."""
-    recipe = [VERSION, files[0].format, files[0].format == "webdataset" and reads_audio()]
-    path = work.cache_folder("index", _digest([recipe, str(files[0].location.parent)]))
+    recipe = [VERSION, files[0].format, formats.class_of(files[0].format).cache_key()]
+    path = cache_folder("index", _digest([recipe, str(files[0].location.parent)]))
     name = f"{_digest([_key(file) for file in files])}.json"
     if not how.force and (index := _open_cached(path, name, files, how)):
         return index
-    with work.taking_turns(path):
+    with taking_turns(path):
         if not how.force and (index := _open_cached(path, name, files, how)):
             return index
         earlier = [] if how.force else [file.name for file in work.last_used(path, "*.json")]
-        index = update(Location(path), name, files, earlier, how)
+        index = update(Location(path), name, files, earlier, how, scan)
         (path / DRAFT).unlink(missing_ok=True)
         work.remove_unused(path)
         return index
@@ -70,13 +79,25 @@ def _open_cached(path: Path, name: str, files: list[File], how: work.Work) -> St
     return _located(index, files)
 
 
-def update(folder: Location, name: str, files: list[File], earlier: Iterable[str], how: work.Work) -> StoredIndex:
+def update(
+    folder: Location,
+    name: str,
+    files: list[File],
+    earlier: Iterable[str],
+    how: work.Work,
+    scan: Scan | None = None,
+    fields: Mapping[str, Field] | None = None,
+) -> StoredIndex:
     """Save an index as `name`, scanning only the files that the manifests `earlier` do not have as they are now."""
-    known = _reusable(folder, earlier, {_key(file) for file in files})
+    format = formats.class_of(files[0].format)
+    notes = {"scan": format.cache_key()}
+    known = _reusable(folder, earlier, {_key(file) for file in files}, notes["scan"])
+    known = {key: one for key, one in known.items() if format.stands_alone(one.shard)}
     missing = [file for file in files if _key(file) not in known]
     sizes = [file.size for file in missing]
     how.check_limit(sum(sizes))
-    scans = how.map(scan_file, missing, sizes, "indexing")
+    scans = how.map(partial(scan_file, fields=fields) if fields else scan or scan_file, missing, sizes, "indexing")
+    merged = MergedFields()
     with closing(store.IndexBuilder(folder, files[0].format)) as builder, closing(scans):
         for number, file in enumerate(files):
             try:
@@ -84,111 +105,114 @@ def update(folder: Location, name: str, files: list[File], earlier: Iterable[str
             except BaseException:
                 if number:
                     with suppress(OSError):
-                        builder.save(name=DRAFT)
+                        builder.save(notes, DRAFT)
                 raise
             builder.add(replace(one, given={}))
-        index = builder.save(name=name)
-    return _located(index, files)
+            if one.blocks:
+                merged.add(one.fields)
+        settled = None if fields else format.second_scan(merged.fields())
+        if not settled:
+            return _located(builder.save(notes, name), files)
+    return update(folder, name, files, [], how, fields=settled)
 
 
-def _reusable(folder: Location, names: Iterable[str], wanted: set[_Key]) -> dict[_Key, ShardIndex]:
+def _reusable(folder: Location, names: Iterable[str], wanted: set[_Key], scanned_by: object) -> dict[_Key, ShardIndex]:
     known: dict[_Key, ShardIndex] = {}
     for name in names:
         with suppress(FileNotFoundError, DataError):
             index = store.load(folder, name)
             keys = list(_keys(index))
-            if wanted.intersection(keys).difference(known):
-                known |= _survivors(dict(zip(keys, store.shard_indexes(index), strict=True)), wanted)
+            # An index that does not say how it was scanned has the key that formats start out with.
+            is_alike = index.manifest.notes.get("scan", False) == scanned_by
+            if is_alike and wanted.intersection(keys).difference(known):
+                numbers = [number for number, key in enumerate(keys) if key in wanted]
+                known |= {keys[number]: one for number, one in reusable_shards(index, numbers).items()}
     return known
 
 
-def _survivors(shards: Mapping[_Key, ShardIndex], wanted: set[_Key]) -> dict[_Key, ShardIndex]:
-    """The wanted shards without traces of the others, or none if those cost them a column that they could have."""
-    kept = {key: one for key, one in shards.items() if key in wanted}
-    if len(kept) == len(shards):
-        return kept
-    for measure, data in next(iter(kept.values())).columns.items():
-        if data is None and measure.of == "value":
-            before, after = (_obstacle(ones.values(), measure.path) for ones in (shards, kept))
-            if before != after:
-                return {}
-    return {key: replace(one, columns=dict(_own_columns(one))) for key, one in kept.items()}
-
-
-def _obstacle(shards: Iterable[ShardIndex], path: tuple[str, ...]) -> str | None:
-    """What keeps the values at `path` out of an index, as far as their lengths tell."""
-    has_text = has_others = False
-    for one in shards:
-        sizes, draft = one.columns.get(Measure(path, 0)), one.fields.get(path[0])
-        if sizes is not None and draft:
-            if (sizes > SHORT_TEXT).any():
-                return "long text"
-            has_text |= not np.isnan(sizes).all()
-            has_others |= draft.kind != "text" and bool(np.isnan(sizes).any())
-    return "text among numbers" if has_text and has_others else None
-
-
-def _own_columns(one: ShardIndex) -> Iterator[tuple[Measure, Array | None]]:
-    """Undo the NaNs and floats that a column got because other shards lacked it."""
-    for measure, data in one.columns.items():
-        draft = one.fields.get(measure.path[0])
-        if draft is None:
-            continue
-        if data is not None and data.dtype.kind == "f" and not np.isnan(data).any():
-            if draft.dtype == "bool" and measure.of == "value":
-                data = data.astype(bool)
-            elif measure.of != "value" or draft.dtype in ("int", "bigint"):
-                data = data.astype(np.int64)
-        yield measure, data
-
-
-def source_notes(folder: Location, names: Sequence[Location]) -> list[str]:
+def source_notes(folder: Location, named: Named) -> dict[str, Any]:
     """A source as a shared index remembers it: without credentials, and relative where it lies in `folder`."""
-    return ["." if name == folder else str(name).removeprefix(f"{folder}/") for name in names]
+    names = ["." if name == folder else str(name).removeprefix(f"{folder}/") for name in named.locations]
+    return {"source": names} | {key: value for key in ("format", "split") if (value := getattr(named, key))}
 
 
-def source_of(index: StoredIndex) -> list[Location]:
-    folder = index.file.parent
+def source_of(index: StoredIndex) -> Named:
+    folder, notes = index.file.parent, index.manifest.notes
     with reporting_damage(index.file):
-        names = [typed(name, str) for name in typed(index.manifest.notes["source"], list)]
-        return [
-            folder if name == "." else Location(name, _options(folder, name)) if is_absolute(name) else folder / name
+        names = [typed(name, str) for name in typed(notes["source"], list)]
+        locations = [
+            folder if name == "." else Location(name, options_for(name, folder)) if is_absolute(name) else folder / name
             for name in names
         ]
+        return Named(locations, *(typed(notes[key], str) if key in notes else None for key in ("format", "split")))
 
 
-def _options(folder: Location, url: str) -> Mapping[str, Any] | None:
-    """The credentials for a remote index go nowhere but to its own kind of store, and on the web its own host."""
-    parts = 3 if url.startswith("http") else 1
-    same = folder.is_local or str(folder).split("/")[:parts] == url.split("/")[:parts]
-    return folder.storage_options if same else None
+def options_for(url: str, folder: Location) -> Mapping[str, Any] | None:
+    """The credentials for a remote folder go nowhere but to its own store. A local folder has no use for its own."""
+    return folder.storage_options if folder.is_local or store_of(str(folder)) == store_of(url) else None
 
 
-def files_of(names: Sequence[Location], folder: Location) -> list[File]:
+def files_of(named: Named, folder: Location) -> list[File]:
     """The files of a source whose shared index is in `folder`, which may be the folder of the files too."""
-    found = find(names, unindexed=folder)
-    if indexed := [one for one in found if isinstance(one, StoredIndex)]:
-        raise ValueError(f"{indexed[0].file.parent} has an index already; open it by that name, or index its files")
-    return one_dataset([one for one in found if isinstance(one, File)])
+    found = discover(named, unindexed=folder)
+    if found.indexes:
+        raise ValueError(
+            f"{found.indexes[0].file.parent} has an index already; open it by that name, or index its files"
+        )
+    if found.listings:
+        raise ValueError(
+            f"the records of {named.locations[0]} are files, whose headers each machine keeps in its own cache; "
+            "leave out --output, or make shards of them with `streambatch write`"
+        )
+    return found.shards
 
 
-def shared(index: StoredIndex) -> StoredIndex:
+def shared(index: StoredIndex, how: work.Work | None = None) -> StoredIndex:
     """Check a shared index against its source, so that it is never used for other data than it describes."""
     folder = index.file.parent
     remedy = f"run `streambatch index {shlex.quote(str(folder))}`, which reads only what has changed"
     # A web server has a copy of the folder that was indexed, with stamps of its own and no listing.
     served = folder.is_web and not any(map(is_absolute, index.shards.names))
+    named = Named([shard.location for shard in index.shards], index.format) if served else source_of(index)
     try:
-        files = files_of([shard.location for shard in index.shards] if served else source_of(index), folder)
+        files = files_of(named, folder)
     except FileNotFoundError as error:
         raise DataError(f"the data of the index {folder} has gone ({error}); restore it or index it again") from None
+    except ValueError as error:
+        raise DataError(
+            f"the source of the index {folder} cannot be read as it was named: {error}. After that, run "
+            f"`streambatch index SOURCE --output {shlex.quote(str(folder))}` again"
+        ) from None
     then, now = list(_keys(index)), [_key(file) for file in files]
     if served:
         then, now = ([(name, size, "") for name, size, _ in keys] for keys in (then, now))
         remedy = "run `streambatch index` on the folder that is served"
-    if then != now:
+    if then != now and not _is_copy(index, files, then, now):
         raise DataError(f"the index {folder} is out of date, because {_difference(then, now)}; {remedy}")
-    return _located(index, files)
+    return cached(files, how) if how and misleads(index) else _located(index, files)
+
+
+def _is_copy(index: StoredIndex, files: list[File], then: list[_Key], now: list[_Key]) -> bool:
+    """Whether the files differ from the indexed ones only in their stamps, as after `cp -r`.
+
+    The first blocks are checked here, and the others when they are read. Where not all can be checked here, every stamp
+    must have changed, because a copy changes all of them and an edit only some.
+    """
+    if [key[:2] for key in then] != [key[:2] for key in now]:
+        return False
+    restamped = [number for number, (old, new) in enumerate(zip(then, now, strict=True)) if old != new]
+    blocks = np.flatnonzero(np.isin(index.blocks.shard, restamped))
+    checked = blocks[index.blocks.size[blocks].cumsum() <= _CHECKED_IN_A_COPY]
+    if len(checked) < len(blocks) and len(restamped) < len(then):
+        return False
+    format = formats.get(index.format, index.fields, Decoding(decode=False))
+    with closing(BlockReader(format, _located(index, files).shards, index.blocks)) as reader:
+        try:
+            for block in checked.tolist():
+                reader.read(block)
+        except DataError:
+            return False
+    return True
 
 
 def _difference(then: list[_Key], now: list[_Key]) -> str:
@@ -203,7 +227,8 @@ def _difference(then: list[_Key], now: list[_Key]) -> str:
 
 def _located(index: StoredIndex, files: list[File]) -> StoredIndex:
     shards = _FoundShards(**vars(index.shards), locations=[file.location for file in files])
-    return replace(index, shards=shards)
+    index = replace(index, shards=shards)
+    return replace(index, fields=formats.class_of(index.format).upgraded(index))
 
 
 def _key(file: File) -> _Key:

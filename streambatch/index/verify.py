@@ -1,11 +1,11 @@
 """Reading every byte of a dataset, to list all that is wrong with it."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import groupby
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,19 +13,25 @@ import xxhash
 from tqdm import tqdm
 
 from streambatch import formats
-from streambatch.core.checksum import checksum
-from streambatch.core.errors import DataError, StorageError
-from streambatch.formats.base import SEEKABLE, Shard
+from streambatch.core.columns import Ints, to_records
+from streambatch.core.errors import DataError
+from streambatch.core.ranges import changes, edges_of
+from streambatch.core.stats import Meter
+from streambatch.formats.base import SEEKABLE
 from streambatch.formats.decoding import Decoding
+from streambatch.formats.reader import BlockReader
 from streambatch.index import foreign
-from streambatch.index.discover import File, Source, find, names_in, one_dataset
-from streambatch.index.manifest import OWN_FORMAT
+from streambatch.index.discover import Found, check_one_dataset, find
+from streambatch.index.listing import File
+from streambatch.index.names import FILES, Named, Names
 from streambatch.index.scan import scan_file
 from streambatch.index.stored import StoredIndex
 from streambatch.index.work import Work
+from streambatch.sources.base import Source
+from streambatch.sources.opening import source_of
 from streambatch.storage import Location
 
-_SHARDS_AT_ONCE = 8
+_THREADS = 8
 _CHUNK = 4 << 20
 
 
@@ -48,22 +54,54 @@ class Report:
     damage: list[Damage] = field(default_factory=list)
 
 
-def verify(source: Source, storage_options: Mapping[str, Any] | None = None) -> Report:
+def verify(
+    source: Names, storage_options: Mapping[str, Any] | None = None, *, format: Any = None, split: str | None = None
+) -> Report:
     """Check manifests, indexes and shards against their checksums. Files that have no index yet get one."""
-    report, files = Report(), []
-    for name in names_in(source):
-        location = Location(name, storage_options)
+    named, report, plain = Named.of(source, storage_options, format, split), Report(), Found()
+    for location in named.locations:
         try:
-            found = find([location])
+            found = find(replace(named, locations=[location]))
         except DataError as error:
             report.damage.append(Damage(str(location), str(error)))
             continue
-        files += [one for one in found if isinstance(one, File)]
-        for index in (one for one in found if isinstance(one, StoredIndex)):
-            _check(index if index.format == OWN_FORMAT else _current(index, report), report)
-    if files:
-        _check_files(one_dataset(files), report)
+        plain.extend(replace(found, indexes=[]))
+        for index in found.indexes:
+            _check(index if formats.is_own(index.format) else _current(index, report), report)
+    if plain.shards:
+        check_one_dataset(plain.shards)
+        _check_files(plain.shards, report)
+    if plain.listings:
+        verify_records(source_of(plain, replace(named, format=FILES), Decoding()), report)
     return report
+
+
+def verify_records(source: Source, report: Report) -> None:
+    """Read and decode each record. This is for records in files of their own, which have no checksums."""
+
+    def damage(ids: Ints) -> list[Damage]:
+        found = []
+        for record_id in ids.tolist():
+            try:
+                to_records(reader.read(np.array([record_id])))
+            except DataError as error:
+                name = source.describe(record_id)
+                found.append(Damage(name, f"{name}: {error}", (record_id, record_id + 1)))
+        return found
+
+    pool = ThreadPoolExecutor(_THREADS, "streambatch-verify")
+    runs = np.array_split(np.arange(len(source)), -(-len(source) // 32))
+    with (
+        closing(source.open(Meter())) as reader,
+        tqdm(desc="verifying", total=len(source), delay=0.5, disable=None) as bar,
+    ):
+        try:
+            for ids, found in zip(runs, pool.map(damage, runs), strict=True):
+                report.damage += found
+                bar.update(len(ids))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    report.records += len(source)
 
 
 def _current(index: StoredIndex, report: Report) -> StoredIndex:
@@ -105,7 +143,7 @@ def _check(index: StoredIndex, report: Report) -> None:
     report.bytes += size
     report.damage += _index_damage(index)
     checker = _ShardChecker(index)
-    pool = ThreadPoolExecutor(_SHARDS_AT_ONCE, "streambatch-verify")
+    pool = ThreadPoolExecutor(_THREADS, "streambatch-verify")
     try:
         with tqdm(desc="verifying", total=size, unit="B", unit_scale=True, delay=0.5, disable=None) as bar:
             for number, damage in enumerate(pool.map(checker.damage, range(len(index.shards)))):
@@ -117,13 +155,17 @@ def _check(index: StoredIndex, report: Report) -> None:
 
 
 def _index_damage(index: StoredIndex) -> list[Damage]:
-    digest = xxhash.xxh3_64()
-    with index.file.open() as stream:
-        while chunk := stream.read(_CHUNK):
-            digest.update(chunk)
-    if digest.intdigest() == index.manifest.index.checksum:
+    if _digest(index.file) == index.manifest.index.checksum:
         return []
     return [Damage(str(index.file), f"the index {index.file} does not match its checksum")]
+
+
+def _digest(file: Location) -> int:
+    digest = xxhash.xxh3_64()
+    with file.open() as stream:
+        while chunk := stream.read(_CHUNK):
+            digest.update(chunk)
+    return digest.intdigest()
 
 
 class _ShardChecker:
@@ -131,61 +173,49 @@ class _ShardChecker:
         self.stopped = threading.Event()
         self._index = index
         self._first_block = np.searchsorted(index.blocks.shard, np.arange(len(index.shards) + 1))
-        self._first_record = np.concatenate([[0], np.cumsum(index.blocks.records)])
+        self._first_record = edges_of(index.blocks.records)
         self._format = formats.get(index.format, index.fields, Decoding(decode=False))
 
     def damage(self, number: int) -> list[Damage]:
+        """A store that fails or refuses says nothing about the data, so its errors are raised."""
         shard, blocks = self._index.shards[number], range(*self._first_block[number : number + 2])
-        name = str(shard.location)
+        name, is_own = str(shard.location), formats.is_own(self._index.format)
         try:
             size = shard.location.stat().size
-            bad, digest = self._bad_seekable(shard, blocks)
-            bad += self._bad_chained(shard, blocks)
-        except StorageError:
-            raise  # The store is failing, which says nothing about the data.
-        except (OSError, DataError) as error:
-            problem = "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error})"
-            return [Damage(name, f"{name} {problem}", self._records(blocks.start, blocks.stop))]
-        found = [self._run_damage(name, run) for run in _runs(sorted(bad))]
+        except FileNotFoundError:
+            return [Damage(name, f"{name} is missing", self._records(blocks.start, blocks.stop))]
+        # An own shard's stamp is the checksum of the whole file, so its blocks are only needed to find the damage.
+        if is_own and f"{_digest(shard.location):016x}" == self._index.shards.stamps[number]:
+            return []
+        with closing(BlockReader(self._format, self._index.shards, self._index.blocks)) as reader:
+            found = [self._run_damage(name, run) for run in _runs(list(self._bad_blocks(reader, blocks)))]
         if size != shard.size:
             return [Damage(name, f"{name} has {size:,} bytes instead of {shard.size:,}"), *found]
-        # An own shard's stamp is the checksum of the whole file, so it also covers the tar's end marker.
-        if not found and self._index.format == OWN_FORMAT and digest != self._index.shards.stamps[number]:
+        if is_own and not found:
             return [Damage(name, f"{name} is damaged after its last block; streambatch can still read all its records")]
         return found
 
-    def _bad_seekable(self, shard: Shard, blocks: range) -> tuple[list[int], str]:
-        """The blocks that fail, and the checksum of all that was read: the whole file, if it is an own shard."""
-        bad, digest = [], xxhash.xxh3_64()
-        with shard.location.open() as stream:
-            for number in self._until_stopped(blocks):
-                block = self._index.blocks[number]
-                if block.chain == SEEKABLE:
-                    stream.seek(block.offset)
-                    digest.update(data := stream.read(block.size))
-                    if checksum(data) != block.checksum:
-                        bad.append(number)
-            digest.update(stream.read(1 << 16))
-        return bad, digest.hexdigest()
-
-    def _bad_chained(self, shard: Shard, blocks: range) -> list[int]:
-        """Nothing in a chain can be trusted after its first fault."""
-        bad: list[int] = []
-        for chain, group in groupby(blocks, self._index.blocks.chain.item):
-            if chain == SEEKABLE:
-                continue
-            links, good = list(group), 0
-            try:
-                with closing(self._format.open(shard, chain)) as cursor:
-                    for number in self._until_stopped(links):
-                        cursor.read(self._index.blocks[number])
-                        good += 1
-            except DataError:
-                bad += links[good:]
-        return bad
-
-    def _until_stopped(self, numbers: Iterable[int]) -> Iterator[int]:
-        return (number for number in numbers if not self.stopped.is_set())
+    def _bad_blocks(self, reader: BlockReader, blocks: range) -> Iterator[int]:
+        """Seekable blocks are read a few megabytes at a time, and one by one only where that fails."""
+        mine = slice(blocks.start, blocks.stop)
+        chains, offsets = self._index.blocks.chain[mine], edges_of(self._index.blocks.size[mine])[:-1]
+        edges = changes(chains, np.where(chains == SEEKABLE, offsets // _CHUNK, 0)) if blocks else np.zeros(0, int)
+        for first, end in pairwise(edges.tolist()):
+            run, is_chain = blocks[first:end], chains[first] != SEEKABLE
+            if self.stopped.is_set():
+                return
+            if not is_chain:
+                with suppress(DataError):
+                    reader.fetch(np.array(run)).table()
+                    continue
+            for number in takewhile(lambda _: not self.stopped.is_set(), run):
+                try:
+                    reader.read(number)
+                except DataError:
+                    # Nothing in a chain can be trusted after its first fault.
+                    yield from range(number, run.stop if is_chain else number + 1)
+                    if is_chain:
+                        break
 
     def _run_damage(self, name: str, run: range) -> Damage:
         first, end = records = self._records(run.start, run.stop)

@@ -1,6 +1,5 @@
-"""What scanning shards and measuring lengths share: a progress bar, an executor, a size limit and a cache folder."""
+"""What scanning shards and measuring lengths share: a progress bar, an executor, a size limit, and tidying up."""
 
-import fcntl
 import multiprocessing
 import os
 import shlex
@@ -8,15 +7,16 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from streambatch.core.errors import StorageError
 from streambatch.storage import Location
+from streambatch.storage import cache_folder as cache_folder
+from streambatch.storage import taking_turns as taking_turns
 
 FIRST_USE_LIMIT = 10 * 10**9
 """The most stored bytes that opening a source will read. More than that takes the `index` command."""
@@ -39,14 +39,15 @@ class Work:
     names: Sequence[Location] | None = None
     executor: Executor | None = None
     force: bool = False
+    flags: str = ""
 
     def check_limit(self, size: int, options: str = "") -> None:
         if self.names is not None and size > FIRST_USE_LIMIT:
-            source = " ".join(shlex.quote(str(name)) for name in self.names) if len(self.names) <= 8 else "SOURCE"
+            source = shlex.join(map(str, self.names)) if len(self.names) <= 8 else "SOURCE"
             raise ValueError(
                 f"indexing would read {size / 1e9:,.1f} GB, above the {FIRST_USE_LIMIT / 1e9:g} GB that are indexed "
-                f"on first use; run `streambatch index {source}{options} --jobs {os.cpu_count()}` once, "
-                "adding --output URL to share the result between machines"
+                f"on first use; run `streambatch index {source}{self.flags}{options} --jobs {os.cpu_count()}` "
+                "once, adding --output URL to share the result between machines"
             )
 
     def map(
@@ -106,34 +107,6 @@ def _bar(title: str, total: int) -> Any:
     return quiet(desc=title, total=total, unit="B", unit_scale=True, delay=0.5, mininterval=interval)
 
 
-def cache_folder(*names: str) -> Path:
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "streambatch", *names)
-
-
-@contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
-    """Let one process on a machine do the work while the others wait for its result.
-
-    This only saves effort: where locks do not work, all write the same bytes to the same names, atomically.
-    """
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise StorageError(
-            f"cannot keep an index in {Location(folder)} ({error.strerror}); set XDG_CACHE_HOME to a writable folder"
-        ) from None
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
-        os.close(descriptor)
-
-
 def mark_used(*files: Path) -> None:
     for file in files:
         with suppress(OSError):
@@ -147,7 +120,7 @@ def last_used(folder: Path, pattern: str) -> list[Path]:
 
 def remove_unused(folder: Path) -> None:
     for age, file in _by_age(folder, "*"):
-        if age > KEEP_DAYS * 86_400:
+        if age > KEEP_DAYS * 86_400 and file.name != ".lock":
             with suppress(OSError):
                 file.unlink()
 

@@ -1,15 +1,34 @@
 """From what a user names to the source that reads it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+import numpy as np
+
+from streambatch import formats
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import KEY
+from streambatch.core.schema import Field
 from streambatch.formats.decoding import Decoding
-from streambatch.index import open_index
+from streambatch.index import foreign
+from streambatch.index.build import index_of
+from streambatch.index.discover import Found, discover
+from streambatch.index.file_table import FileTable
+from streambatch.index.listing import folder_of, name_of
+from streambatch.index.model import Index
+from streambatch.index.names import WILDCARD, Named, common_folder, path_of
+from streambatch.index.stored import StoredIndex
+from streambatch.index.work import Work
 from streambatch.sources.base import Source
+from streambatch.sources.files import FOLDER, PATH, FileSource
+from streambatch.sources.partitions import Partitioned, partition_columns
 from streambatch.sources.shards import ShardSource
 from streambatch.storage import BlockCache
+
+_Runs = list[tuple[str, int]]
+"""For each run of records, the folders between the dataset's root and its file, and how many records it has."""
 
 
 def open_source(
@@ -22,15 +41,34 @@ def open_source(
     cache: BlockCache | None = None,
 ) -> Source:
     """The records of a folder, file or pattern, or of a list of them. The arguments are those of `Records`."""
-    if format is not None or split is not None:
-        raise NotImplementedError("format= and split= are not ready")
-    index = open_index(what, storage_options=storage_options)
-    check_names(decoding, index.fields)
-    return ShardSource(index, decoding, cache)
+    named = Named.of(what, storage_options, format, split)
+    return source_of(discover(named), named, decoding, cache)
 
 
-def check_names(decoding: Decoding, fields: Collection[str]) -> None:
-    """Refuse `fields=` or `unpickle=` if it names a field that the records lack."""
+def source_of(found: Found, named: Named, decoding: Decoding, cache: BlockCache | None = None) -> Source:
+    how = Work(named.locations, flags=named.flags)
+    if found.listings:
+        table = FileTable.of_listings(found.listings, found.root)
+        if len(table) == 1 and named.format is None and not found.passed_over:
+            raise ValueError(
+                f"{named.locations[0]} would be a single record. Name the folder of such files, or pass "
+                'format="files". For the rows of an array use sb.Records(numpy.load(path, mmap_mode="r")), and for '
+                "tokens format=sb.TokenFile(...)"
+            )
+        return _assembled(
+            lambda chosen: FileSource(table, name_of(found.root), how, chosen, cache),
+            [*table.codecs, PATH, FOLDER],
+            _runs_of_files(table),
+            decoding,
+        )
+    index = index_of(found, named, how)
+    decoding = _with_nested(decoding, index.fields)
+    return _assembled(lambda chosen: ShardSource(index, chosen, cache), index.fields, _runs(index, found), decoding)
+
+
+def checked(decoding: Decoding, fields: Collection[str]) -> Decoding:
+    """Refuse `fields=` or `unpickle=` if it names a field that the records lack, and settle its alternatives."""
+    decoding = decoding.among(fields)
     if decoding.fields == ():
         raise ValueError(f"fields is empty; name some of {listed(fields)}, or pass None for all")
     for argument, names in (("fields", decoding.fields or ()), ("unpickle", decoding.unpickle)):
@@ -39,3 +77,47 @@ def check_names(decoding: Decoding, fields: Collection[str]) -> None:
                 raise ValueError(
                     f"{argument} names {name!r}, but the records have only {listed(fields)}{suggestion(name, fields)}"
                 )
+    return decoding
+
+
+def _with_nested(decoding: Decoding, fields: Mapping[str, Field]) -> Decoding:
+    """The name of a nested dict stands for all the fields inside it."""
+    if decoding.fields is None:
+        return decoding
+    nested = [name for name, field in fields.items() if field.path]
+    inside = ([one for one in nested if one.startswith(f"{name}.")] or [name] for name in decoding.fields)
+    return replace(decoding, fields=tuple(name for names in inside for name in names))
+
+
+def _assembled(make: Callable[[Decoding], Source], stored: Collection[str], runs: _Runs, decoding: Decoding) -> Source:
+    """A source with the fields that it stores, and those of its partition columns that it does not."""
+    columns = partition_columns([folder for folder, _ in runs])
+    columns = {name: column for name, column in columns.items() if name not in stored}
+    decoding = checked(decoding, [*stored, *columns])
+    if not columns:
+        return make(decoding)
+    own = decoding.fields and (tuple(name for name in decoding.fields if name not in columns) or tuple(stored)[:1])
+    counts = np.array([count for _, count in runs])
+    return Partitioned(make(replace(decoding, fields=own)), counts, columns, decoding.fields)
+
+
+def _runs(index: Index, found: Found) -> _Runs:
+    if isinstance(index, StoredIndex) and formats.is_own(index.format):
+        return []
+    paths = [path_of(shard.location) for shard in index.shards]
+    if not any("=" in path for path in paths):
+        return []
+    root = found.root
+    if shared := [one for one in found.indexes if not formats.is_own(one.format)]:
+        names = (path_of(name) for one in shared for name in foreign.source_of(one).locations)
+        folders = (folder_of(start) if (start := WILDCARD.split(name)[0]) != name else name for name in names)
+        root = common_folder([*folders, *map(folder_of, paths)])
+    counts = np.bincount(index.blocks.shard, index.blocks.records, len(paths)).astype(np.int64).tolist()
+    return [(folder_of(path)[len(root) :], count) for path, count in zip(paths, counts, strict=True) if count]
+
+
+def _runs_of_files(table: FileTable) -> _Runs:
+    if not (table.text.array == ord("=")).any():
+        return []
+    folders = (folder_of(table.path(file)) for file in table.first_files.array[:-1].tolist())
+    return [(folder, sum(1 for _ in run)) for folder, run in groupby(folders)]

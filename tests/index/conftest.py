@@ -15,9 +15,9 @@ def scanned(monkeypatch):
     """The names of the files that have been indexed in this process."""
     names, scan_file = [], foreign.scan_file
 
-    def recording(file, advance):
+    def recording(file, advance, **options):
         names.append(file.location.name)
-        return scan_file(file, advance)
+        return scan_file(file, advance, **options)
 
     monkeypatch.setattr(foreign, "scan_file", recording)
     return names

@@ -124,9 +124,9 @@ def test_processes_that_start_together_agree(tmp_path, locks):
     for number in range(4):
         put(tmp_path / f"{number}.jsonl", [{"n": n} for n in range(3000)])
     program = (
-        f"import sys; from streambatch.index import open_index\n{locks}\nprint(flush=True); input()\n"
-        "index = open_index(sys.argv[1], lengths={'m': lambda record: record['n'] + 1})\n"
-        "print(index.fingerprint, index.lengths('m').sum())"
+        f"import sys; from streambatch import Records\n{locks}\nprint(flush=True); input()\n"
+        "source = Records(sys.argv[1], lengths={'m': lambda record: record['n'] + 1}).subset.source\n"
+        "print(source.fingerprint, source.lengths('m').sum())"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     ranks = [subprocess.Popen([sys.executable, "-c", program, tmp_path], **pipes) for _ in range(3)]
@@ -301,7 +301,7 @@ def test_lengths_of_a_tar_come_from_arrays_text_json_and_audio_headers(tmp_path)
 def test_audio_gets_its_lengths_once_the_extra_is_installed(tmp_path, monkeypatch):
     path = put(tmp_path / "a.tar", tar({"0.wav": wav(8, 8000)}))
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="'audio' extra"):
-        patch.setattr("streambatch.index.scan.find_spec", lambda name: None)
+        patch.setitem(sys.modules, "soundfile", None)
         assert open_index(path).fields["wav"].kind == "other"
     assert open_index(path).lengths("wav").tolist() == [8]
 

@@ -117,11 +117,11 @@ def test_bad_sources(data, monkeypatch, source, error, message):
 def test_empty_sources(tmp_path):
     with pytest.raises(FileNotFoundError, match="is empty"):
         open_index(tmp_path)
-    put(tmp_path / "table.csv", b"a,b\n1,2\n")
-    with pytest.raises(FileNotFoundError, match=r"only 'table\.csv'"):
+    put(tmp_path / "table.xlsx", b"PK")
+    with pytest.raises(FileNotFoundError, match=r"only 'table\.xlsx'"):
         open_index(tmp_path)
     with pytest.raises(DataError, match="convert it to Parquet"):
-        open_index(tmp_path / "table.csv")
+        open_index(tmp_path / "table.xlsx")
     put(tmp_path / "a.jsonl", b"")
     put(tmp_path / "b.jsonl.gz", gzip.compress(b"\n"))
     with pytest.raises(DataError, match="has no records"):
@@ -146,14 +146,14 @@ SHARDS = {"a.jsonl": jsonl([{"id": 0}]), "a.tar": tar({"k.cls": b"0"}), "a.parqu
 def test_other_files_are_passed_over(tmp_path, name, glob):
     put(tmp_path / name, SHARDS[name])
     others = "_SUCCESS README README.md readme.txt LICENSE.txt a.tar.idx a.jsonl.idx a_stats.json dataset_info.json"
-    for other in f"{others} .a.jsonl ._a.tar .git/a.txt _temporary/0/a.jsonl .nv-meta/.info.json b.tar.part".split():
+    for other in f"{others} .a.jsonl ._a.tar .git/a.txt _temporary/0/a.jsonl .nv-meta/.info.json {name}.part".split():
         put(tmp_path / other, b'{"id": 1}\n')
     put(tmp_path / "whatever.json", json.dumps({"shards": 1}, indent=1).encode())
     assert ids(f"{tmp_path}{glob}") == [0]
 
 
 def test_shards_with_unusual_names_are_not_passed_over(tmp_path):
-    names = ["000000_0", "_x.jsonl", "a.JSONL", "b.jsonl-00000-of-00002", "c.00000-of-01024.json.gz", "index.jsonl"]
+    names = ["000000_0", "_x.jsonl", "a.JSONL", "b.jsonl-00000-of-00001", "c.00000-of-00001.json.gz", "index.jsonl"]
     for number, name in enumerate([*names, "more.json", "part-00000.gz", "readme-corpus.jsonl"]):
         content = jsonl([{"id": number}] * 2)
         put(tmp_path / name, gzip.compress(content) if name.endswith("gz") else content)
@@ -211,7 +211,7 @@ def test_own_datasets_in_a_list_are_their_union(tmp_path):
         open_index(tmp_path)
     with pytest.raises(ValueError, match="more than once"):
         open_index([first, first])
-    with pytest.raises(DataError, match="the other 'id'"):
+    with pytest.raises(DataError, match="the second 'id'"):
         open_index([first, own(tmp_path / "c", [{"id": 2}])])
     with pytest.raises(DataError, match="'x' is float64 array"):
         open_index([second, own(tmp_path / "d", [{"id": 2, "x": np.zeros(1, "f4"), "w": 1}])])

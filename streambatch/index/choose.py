@@ -1,0 +1,198 @@
+"""Choosing the data among the files of a folder or a glob: shards, files that are records, or our own datasets."""
+
+from collections.abc import Iterable
+
+from streambatch.core.arguments import listed
+from streambatch.core.errors import DataError
+from streambatch.formats import codecs, recognize
+from streambatch.index import completeness, kinds, layouts, splits
+from streambatch.index.listing import File, Listing, folder_of, name_of
+from streambatch.index.manifest import MANIFEST, is_own_file
+from streambatch.index.names import FILES, Named
+from streambatch.storage import Location
+
+_FAR_LARGER = 10
+
+
+class Choice:
+    """What a listing holds. Afterwards `listing.kept` has exactly the data, and one of these three says what it is.
+
+    Attributes:
+        shards: Files that hold records.
+        datasets: Folders that streambatch wrote.
+        files_are_records: Whether each kept file is a record, or a field of one.
+    """
+
+    def __init__(self, listing: Listing, named: Named, *, by_extension: bool = False) -> None:
+        """`by_extension` is for a glob that ends in an extension, whose matches are data whatever they are called."""
+        self.listing = listing = layouts.current_files(listing)
+        self.shards: list[File] = []
+        self.datasets: list[Location] = []
+        self.files_are_records = False
+        self._format, self._split, self._by_extension = named.format, named.split, by_extension
+        for path in list(listing.kept):
+            if reason := kinds.why_not_data(path):
+                listing.pass_over([path], reason)
+        if self._format is None:
+            layouts.refuse_foreign_datasets(listing.root, listing.kept)
+        if listing.is_folder:
+            completeness.check_pulled(listing, self._split)
+        if own := [path for path in listing.kept if "streambatch" in path and is_own_file(name_of(path))]:
+            self._choose_datasets(own)
+        if self.datasets:
+            return
+        self._needs_split = listing.is_folder and not splits.keep_declared(listing, self._split)
+        media = [path for path in listing.kept if kinds.is_media(path)]
+        if self._format == FILES or (self._format is None and media and self._is_folder_of_media(media)):
+            self._choose_files(media)
+        else:
+            self._choose_shards()
+        if listing.is_folder:
+            completeness.check_downloaded(listing, self._split)
+
+    def _choose_datasets(self, own: list[str]) -> None:
+        listing, root = self.listing, self.listing.root
+        shards = [path for path in own if kinds.is_own_shard(name_of(path))]
+        if not shards:
+            listing.pass_over(own, "an index")
+            return
+        folders = set(map(folder_of, shards))
+        finished = [path for path in own if name_of(path) == MANIFEST and folder_of(path) in folders - {""}]
+        if not finished and not listing.is_folder:
+            raise own_file_error(root / shards[0])
+        if finished:
+            listing.keep_only([*finished, *shards], "not a dataset that streambatch wrote")
+            if listing.is_folder:
+                splits.keep_named(listing, self._split)
+        for path in shards:
+            if path in listing.kept and f"{folder_of(path)}/{MANIFEST}" not in listing.kept:
+                raise DataError(
+                    f"{(root / path).parent} is an unfinished dataset: it has streambatch's shards but no {MANIFEST}; "
+                    "wait for its writer to finish, commit its parts, or write it again with overwrite=True"
+                )
+        self.datasets = [(root / path).parent for path in finished if path in listing.kept]
+        if self._split is None or len(self.datasets) > 1:
+            names = listed(map(str, self.datasets), 5)
+            raise ValueError(f"{root} holds the datasets {names}; name one of them, or several in a list")
+
+    def _is_folder_of_media(self, media: list[str]) -> bool:
+        """Figures may lie among shards, and notes among media. Where either could be the data, the user must say."""
+        listing, stems = self.listing, set(map(stem_of, media))
+        candidates = [
+            path
+            for path in listing.kept
+            if not kinds.is_media(path) and not (stem_of(path) in stems and _is_label(path))
+        ]
+        found = self._recognise(candidates)
+        others = {path: file for path, file in found.items() if not _is_json_document(file)}
+        if not others:
+            return True
+        if sum(file.size for file in others.values()) > _FAR_LARGER * sum(listing.kept[path].size for path in media):
+            return False
+        tables = [path for path, file in others.items() if not recognize.is_plain_text(file.format)]
+        if not tables and len(media) > len(others):
+            return True
+        if len(media) <= len(tables) and stems.isdisjoint(map(stem_of, tables)):
+            return False
+        other = (tables or list(others))[0]
+        rows = str(listing.root / other) if len(others) == 1 else listing.glob_like(other)
+        raise ValueError(
+            f"{listing.root} has {len(media):,} media file(s), such as {media[0]!r}, and also {other!r}, so either "
+            f'could be the records. For the media, pass format="files" (--format files). For the rows, open {rows!r}, '
+            'and if a column names the media files, add files={"image": "the_column"}'
+        )
+
+    def _choose_files(self, media: list[str]) -> None:
+        listing, stems = self.listing, set(map(stem_of, media))
+        # A label may have any name, such as "index.json" beside "index.jpg".
+        others = [path for path in listing.kept if stem_of(path) not in stems]
+        if self._format is None or (listing.is_folder and len(others) <= len(media)):
+            listing.pass_over(others, "no image, sound, video or array has the same stem")
+        self._require_data()
+        if self._needs_split:
+            splits.keep_named(listing, self._split, files_are_records=True)
+        if listing.is_folder:
+            completeness.check_no_copies(listing, files_are_records=True)
+        self.files_are_records = True
+
+    def _choose_shards(self) -> None:
+        listing = self.listing
+        files = self._recognise(listing.kept)
+        listing.keep_only(files, f"not {self._format}" if self._format else "not a shard of any known format")
+        errors = listing.each(lambda file: completeness.pointer_at(file.location, file.size), list(files.values()))
+        pointers = {path: error for path, error in zip(files, errors, strict=True) if error}
+        self._pass_over_metadata({path: file for path, file in files.items() if path not in pointers})
+        self._require_data()
+        if self._needs_split:
+            splits.keep_named(listing, self._split)
+        for path, error in pointers.items():
+            if path in listing.kept:
+                raise error
+        self.shards = [files[path] for path in listing.kept]
+        if listing.is_folder and len({file.format for file in self.shards}) == 1:
+            completeness.check_no_copies(listing)
+            completeness.check_numbering(listing, self.shards[0].format)
+
+    def _recognise(self, paths: Iterable[str]) -> dict[str, File]:
+        """The shards among some files. If none is named like the format that the user gave, all are taken for it."""
+        listing, paths = self.listing, list(paths)
+
+        def shard(path: str) -> File | None:
+            location, (size, stamp) = listing.root / path, listing.kept[path]
+            format = self._format or recognize.format_of(location, size, named=self._by_extension)
+            return File(location, size, stamp, format) if format else None
+
+        if self._format and not self._by_extension:
+            named_alike = [path for path in paths if recognize.is_named_like(name_of(path), self._format)]
+            paths = named_alike or [path for path in paths if not kinds.is_like_metadata(name_of(path))]
+        return {path: file for path, file in zip(paths, listing.each(shard, paths), strict=True) if file}
+
+    def _pass_over_metadata(self, files: dict[str, File]) -> None:
+        listing = self.listing
+        doubtful = [path for path in files if kinds.is_like_metadata(name_of(path))]
+        certain = {path: file for path, file in files.items() if not kinds.is_like_metadata(name_of(path))}
+        reasons = recognize.side_files(list(certain.values()), listing.each)
+        for path, file in certain.items():
+            if file.location in reasons:
+                listing.pass_over([path], reasons[file.location])
+        formats = {file.format for path, file in certain.items() if path in listing.kept}
+        if formats:
+            listing.pass_over((path for path in doubtful if files[path].format not in formats), "metadata")
+        doubtful = [path for path in doubtful if path in listing.kept]
+        for path, is_document in zip(
+            doubtful, listing.each(lambda p: _is_json_document(files[p]), doubtful), strict=True
+        ):
+            if is_document:
+                listing.pass_over([path], "metadata")
+            elif formats and not self._by_extension:
+                raise ValueError(
+                    f"{listing.root / path} is named like metadata, but holds records as the files beside it do. If it "
+                    f"is data, take it with a glob such as {listing.glob_like(path)!r}; if not, list the other files"
+                )
+
+    def _require_data(self) -> None:
+        if not self.listing.kept:
+            raise FileNotFoundError(
+                f"{self.listing.root} has no shards and no media files, only {listed(self.listing.all, 5)}; if one of "
+                'those is the data, name it, or say what they are with format= (such as "text", or "files" for a '
+                "record per file)"
+            )
+
+
+def own_file_error(location: Location) -> ValueError:
+    return ValueError(f"{location} is part of a dataset that streambatch wrote; name its folder, {location.parent}")
+
+
+def stem_of(path: str) -> str:
+    """A path up to the first dot in its name."""
+    dot = path.find(".", path.rfind("/") + 1)
+    return path if dot < 0 else path[:dot]
+
+
+def _is_label(path: str) -> bool:
+    """Whether a file that shares its stem with a media file is a field of the same record, rather than a shard."""
+    return codecs.kind(name_of(path).lower()) != "bytes" or not recognize.is_named_like(name_of(path))
+
+
+def _is_json_document(file: File) -> bool:
+    return file.location.name.lower().endswith(".json") and not recognize.has_json_records(file.location, file.size)

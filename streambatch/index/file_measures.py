@@ -1,0 +1,94 @@
+"""An index of records that are files: what their headers say, and the lengths and values of their labels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from streambatch import formats
+from streambatch.core.errors import DataError
+from streambatch.formats import codecs
+from streambatch.formats.base import Block, Shard
+from streambatch.index import foreign
+from streambatch.index.completeness import pointer_at
+from streambatch.index.file_table import FileTable
+from streambatch.index.listing import File, map_requests
+from streambatch.index.measure import Measurer
+from streambatch.index.model import Index, ShardIndex
+from streambatch.index.stored import StoredIndex
+from streambatch.index.work import Work
+from streambatch.storage import Location
+
+_GROUP = 1024
+_HEADER = 2048
+"""About how many bytes of a file are read to measure it."""
+
+
+@dataclass(frozen=True)
+class _Group(File):
+    """Neighbouring records, which the index treats as one shard. They are measured again if any of them changes."""
+
+    table: FileTable
+
+
+def groups_of(table: FileTable) -> list[range]:
+    """The records in runs that are cut by their names, so that a new or removed file changes only its own run."""
+    firsts, starts, text = table.first_files.array, table.path_starts.array, table.text.array.data
+    paths = zip(starts[firsts[:-1]].tolist(), starts[firsts[1:]].tolist(), strict=True)
+    hashes = np.fromiter((xxhash.xxh32_intdigest(text[start:stop]) for start, stop in paths), np.int64)
+    edges = np.unique([0, *np.flatnonzero(hashes % _GROUP == 0), len(table)]).tolist()
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def measure_files(table: FileTable, how: Work, runs: list[range] | None = None) -> StoredIndex:
+    """The index is kept in the cache, so no file is read that has been measured as it is now."""
+    groups: list[File] = []
+    for run in runs or groups_of(table):
+        part = table.part(run)
+        stamp = part.digest(with_stamps=True)
+        # The fields are named and measured as those of a tar are, so the index is that of tars.
+        groups.append(_Group(table.folders[0].location / stamp, _HEADER * len(run), stamp, formats.named("tar"), part))
+    return foreign.cached(groups, how, _scan)
+
+
+def is_of_files(index: Index) -> bool:
+    """Whether `measure_files` made this index, whose blocks then stand for no bytes."""
+    return not index.blocks.size.any()
+
+
+def _scan(group: _Group, advance: Callable[[int], object]) -> ShardIndex:
+    table, names = group.table, list(group.table.codecs)
+
+    def record(number: int) -> dict[str, Any]:
+        files = ((names[table.fields.array[file]], file) for file in table.files_of(number))
+        return {name: _measures(table.location(file), table.stat(file)[0], table.codecs[name]) for name, file in files}
+
+    measurer = Measurer()
+    remote = not all(folder.location.is_local for folder in table.folders)
+    for one in map_requests(record, range(len(table)), remote=remote):
+        measurer.add(one)
+    block = Block(offset=0, size=0, raw_size=len(table), records=len(table), checksum=0)
+    return ShardIndex(Shard(group.location, group.size, None), group.stamp, [block], *measurer.finish())
+
+
+def _measures(location: Location, size: int, codec: str) -> Any:
+    """What stands for a file in the index. A damaged one is null, and fails when read, where it can be skipped."""
+    if error := pointer_at(location, size):
+        raise error
+    kind = codecs.kind(codec)
+    try:
+        if kind in ("text", "number", "json") or (kind == "array" and size <= _HEADER):
+            return codecs.decoder(location.name, codec)(location.read())
+        if kind != "array" and not codecs.media_kind(codec):
+            return {}
+        with location.open() as file:
+            found = codecs.measure(codec, file)
+        # An array that takes no memory has the right shape and dtype.
+        return np.broadcast_to(np.zeros((), found["dtype"]), found["shape"]) if kind == "array" else found
+    except (DataError, FileNotFoundError, TypeError):
+        return None
+    except ImportError:
+        return codecs.headers(codec, b"")  # It warns where the missing extra matters.

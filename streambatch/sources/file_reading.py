@@ -1,0 +1,85 @@
+"""Fetching whole files as the values of a field, for folders of files and for manifests."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streambatch.core.columns import Arrays, Coded, Column, Encoded, Objects
+from streambatch.core.errors import DataError
+from streambatch.core.ranges import edges_of
+from streambatch.core.stats import Meter
+from streambatch.formats import codecs
+from streambatch.formats.decoding import Decoding
+from streambatch.index.completeness import pointer_error
+from streambatch.index.file_table import stamp_number
+from streambatch.storage import BlockCache, Location
+
+
+class Wanted(NamedTuple):
+    """A file and, if it has been listed, the size and the `stamp_number` that it had then."""
+
+    location: Location
+    listed_as: tuple[int, int] | None = None
+
+    @property
+    def cache_name(self) -> str:
+        return f"{self.location.url} {self.listed_as}"
+
+
+class FileFetch:
+    """Files on their way. Remote ones are asked for at once; local ones are read by `contents`."""
+
+    def __init__(self, files: Sequence[Wanted], cache: BlockCache | None, meter: Meter) -> None:
+        self._files, self._cache, self._meter = files, cache, meter
+        self._coming = [self._start(file) for file in files]
+
+    def _start(self, file: Wanted) -> bytes | Future[bytes] | None:
+        if self._cache and (data := self._cache.get_named(file.cache_name)) is not None:
+            return data
+        return None if file.location.is_local else file.location.fetch()
+
+    def contents(self) -> list[bytes]:
+        """Raises `DataError` for a file that is missing or has changed."""
+        try:
+            with self._meter.timing("fetch"):
+                return [self._receive(file, coming) for file, coming in zip(self._files, self._coming, strict=True)]
+        finally:
+            self.cancel()
+            self._coming = []
+
+    def cancel(self) -> None:
+        for coming in self._coming:
+            if isinstance(coming, Future):
+                coming.cancel()
+
+    def _receive(self, file: Wanted, coming: bytes | Future[bytes] | None) -> bytes:
+        if isinstance(coming, bytes):
+            return coming
+        location, listed_as = file
+        try:
+            data = coming.result() if coming else location.read()
+            # The stamp of a remote file would take a request of its own.
+            stamp = listed_as and (stamp_number(location.stat()) if location.is_local else listed_as[1])
+        except FileNotFoundError:
+            raise DataError(
+                f'{location} is missing; restore it, or leave such records out with on_error="skip"'
+            ) from None
+        if listed_as and listed_as != (len(data), stamp):
+            raise DataError(f"{location} has changed since its folder was opened; open the folder again")
+        if error := pointer_error(location, data):
+            raise error
+        self._meter.add("bytes_read", len(data))
+        if self._cache:
+            self._cache.put_named(file.cache_name, data)
+        return data
+
+
+def file_column(name: str, codec: str, decoding: Decoding, contents: Sequence[Any]) -> Column:
+    """Files as a column that is decoded when its batch is due. What is not bytes stands for a record without one."""
+    decode = codecs.decoder(name, codec, name in decoding.unpickle) if decoding.decodes(name) else bytes
+    if not all(type(data) is bytes for data in contents):
+        return Objects.of([Coded(data, decode) if type(data) is bytes else data for data in contents])
+    sizes = np.fromiter(map(len, contents), np.int64)
+    return Encoded(Arrays(np.frombuffer(b"".join(contents), np.uint8), edges_of(sizes)[:-1], sizes[:, None]), decode)

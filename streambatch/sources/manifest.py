@@ -1,0 +1,226 @@
+"""Manifests: rows that point to files, which are fetched ahead and become fields of the rows."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from streambatch.core.arguments import listed
+from streambatch.core.columns import ABSENT, WHOLE, Array, Ints, Objects, Table, join_tables, take, to_records
+from streambatch.core.schema import Field
+from streambatch.core.stats import Meter
+from streambatch.formats import codecs
+from streambatch.formats.decoding import Decoding
+from streambatch.index.file_table import Entry, FileTable, Folder
+from streambatch.index.listing import map_requests
+from streambatch.index.work import Work
+from streambatch.sources.base import BlockMap, Reader, Request, Source
+from streambatch.sources.file_reading import FileFetch, Wanted, file_column
+from streambatch.sources.files import MeasuredFiles
+from streambatch.sources.manifest_paths import Homes, PathRule
+from streambatch.sources.opening import checked
+from streambatch.sources.view import View
+from streambatch.storage import BlockCache, Location, Stat
+
+MAX_MANIFEST = 4 << 30
+"""The most bytes of rows, which are held in memory."""
+
+_SAMPLE = 128
+_ROWS_AT_ONCE = 10_000
+
+
+def with_files(
+    rows: Source,
+    files: Mapping[str, str] | None,
+    *,
+    decoding: Decoding,
+    cache: BlockCache | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Source:
+    """Add a field for each entry of `files`. `rows` has all of its fields, since `decoding.fields` is applied here."""
+    if files is None:
+        return rows
+    if not (isinstance(files, Mapping) and files and all(isinstance(one, str) for one in (*files, *files.values()))):
+        raise TypeError(
+            f'files must map new fields to the columns that hold their paths, as in {{"audio": "path"}}, not {files!r}'
+        )
+    return _Manifest(rows, files, decoding, cache, Homes(rows, storage_options))
+
+
+class _Manifest(View):
+    """Each row is a block, since its files are fetched alone. The rows are kept in memory so that they can be too."""
+
+    def __init__(
+        self, base: Source, files: Mapping[str, str], decoding: Decoding, cache: BlockCache | None, homes: Homes
+    ) -> None:
+        super().__init__(base)
+        self.cache, self.homes, self.random_access = cache, homes, False
+        self.decoding = checked(decoding, {**base.fields, **dict.fromkeys(files, Field("bytes"))})
+        self.rules = {name: PathRule.of(text, base.fields) for name, text in files.items()}
+        for name, rule in self.rules.items():
+            if name in base.fields and name not in rule.columns:
+                raise ValueError(f"files adds the field {name!r}, which the rows have already; give it another name")
+        self.held = None if base.random_access else _all_rows(base)
+        known, size = dict(base.fields), 0
+        ids = np.unique(np.linspace(0, len(base) - 1, _SAMPLE).astype(np.int64))
+        with closing(_Rows(self)) as reader:
+            sample = to_records(reader.read(ids))
+        homes.trust_only_store([path for rule in self.rules.values() for row in sample if (path := rule.path(row))])
+        for name, rule in self.rules.items():
+            found = [at for at in self.locations(name, ids, sample) if at]
+            optional = any(base.fields[column].optional for column in rule.columns)
+            size += _usual_size(name, rule, found)
+            known[name] = Field("bytes", optional=optional, codec=_codec(found))
+            self.is_remote |= not all(at.is_local for at in found)
+        self.codecs = {name: known[name].codec or "" for name in files}
+        self.fields = {name: known[name] for name in self.decoding.fields or known}
+        row_sizes = np.repeat(base.blocks.sizes // base.blocks.counts, base.blocks.counts)
+        self.blocks = BlockMap.of(np.ones(len(base), np.int64), row_sizes + size)
+        self._digest = xxhash.xxh3_64_hexdigest(repr(sorted(files.items())).encode())
+        # The size shapes the plan, so a state must notice when it changes.
+        self.fingerprint = f"{base.fingerprint}+{self._digest}+{size}"
+
+    def open(self, meter: Meter) -> Reader:
+        return _ManifestReader(self, meter)
+
+    def locations(self, name: str, ids: Ints, rows: list[dict[str, Any]]) -> list[Location | None]:
+        paths = zip(ids.tolist(), map(self.rules[name].path, rows), strict=True)
+        return [None if path is None else self.homes.location(record_id, path) for record_id, path in paths]
+
+    def lengths(self, name: str, axis: int = 0) -> Array:
+        return self._measured.lengths(name, axis) if self._is_in_files(name) else self.base.lengths(name, axis)
+
+    def values(self, name: str) -> Array:
+        return self._measured.values(name) if self._is_in_files(name) else self.base.values(name)
+
+    def describe(self, record_id: int) -> str:
+        ids = np.array([record_id])
+        with closing(_Rows(self)) as reader:
+            rows = to_records(reader.read(ids))
+        files = [str(at) for name in self.rules for at in self.locations(name, ids, rows) if at]
+        return self.base.describe(record_id) + (f" with {listed(files)}" if files else "")
+
+    def sections(self) -> list[tuple[str, range]]:
+        return [(name + self._digest, ids) for name, ids in self.base.sections()]
+
+    def _is_in_files(self, name: str) -> bool:
+        return name in self.rules or (name not in self.base.fields and name.rpartition(".")[0] in self.rules)
+
+    @cached_property
+    def _measured(self) -> MeasuredFiles:
+        """The files' headers. Most manifests have a column of lengths, so they are read only when asked for."""
+        folders: dict[Location, int] = {}
+        records: list[list[Entry]] = []
+        with closing(_Rows(self)) as reader:
+            for ids in _in_runs(len(self), _ROWS_AT_ONCE):
+                rows, entries = to_records(reader.read(ids)), list[list[Entry]]([] for _ in ids)
+                for name in self.rules:
+                    places = self.locations(name, ids, rows)
+                    stats = map_requests(_stat, places, remote=self.is_remote)
+                    for record, at, stat in zip(entries, places, stats, strict=True):
+                        if at and stat:
+                            folder = folders.setdefault(at.parent, len(folders))
+                            record.append(Entry(name, folder, f"{at.parent}/{at.name}", stat))
+                records += entries
+        table = FileTable.of([Folder(at, f"{at}/") for at in folders], self.codecs, records)
+        return MeasuredFiles(table, Work())
+
+
+class _Rows(Reader):
+    """The rows alone, with a column for each of their fields."""
+
+    def __init__(self, manifest: _Manifest) -> None:
+        self.held, self._names = manifest.held, list(manifest.base.fields)
+        self._base = manifest.base.open(Meter()) if self.held is None else None
+        self._lock = threading.Lock()  # A user's dataset need not be safe for threads.
+
+    def read(self, ids: Ints) -> Table:
+        with self._lock:
+            table = self._base.read(ids) if self._base else take(self.held or {}, ids)
+        if WHOLE not in table:
+            return table
+        rows = to_records(table)
+        return {name: Objects.of([row.get(name, ABSENT) for row in rows]) for name in self._names}
+
+    def close(self) -> None:
+        if self._base:
+            self._base.close()
+
+
+class _ManifestReader(_Rows):
+    def __init__(self, manifest: _Manifest, meter: Meter) -> None:
+        super().__init__(manifest)
+        self._manifest, self._meter = manifest, meter
+        self._rules = {name: rule for name, rule in manifest.rules.items() if name in manifest.fields}
+
+    def read(self, ids: Ints) -> Table:
+        return self.request(ids).result()
+
+    def request(self, ids: Ints) -> Request:
+        manifest, table = self._manifest, super().read(ids)
+        places = {
+            name: manifest.locations(name, ids, to_records({column: table[column] for column in rule.columns}))
+            for name, rule in self._rules.items()
+        }
+        fetch = FileFetch([Wanted(at) for some in places.values() for at in some if at], manifest.cache, self._meter)
+
+        def result() -> Table:
+            contents = iter(fetch.contents())
+            for name, some in places.items():
+                files = [next(contents) if at else None for at in some]
+                table[name] = file_column(name, manifest.codecs[name], manifest.decoding, files)
+            return {name: table[name] for name in manifest.fields if name in table}
+
+        return Request(result, fetch.cancel)
+
+
+def _all_rows(rows: Source) -> Table:
+    if (size := int(rows.blocks.sizes.sum())) > MAX_MANIFEST:
+        raise ValueError(
+            f"the rows of the manifest take {size / 1e9:,.1f} GB, above the {MAX_MANIFEST / 1e9:.1f} GB that files= "
+            "holds in memory; open some of its files at a time, or leave out files= and read them in a transform"
+        )
+    with closing(rows.open(Meter())) as reader:
+        return join_tables([reader.read(np.arange(*ends)) for ends in pairwise(rows.blocks.edges.tolist())])
+
+
+def _in_runs(count: int, size: int) -> Iterator[Ints]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def _stat(location: Location | None) -> Stat | None:
+    with suppress(FileNotFoundError):
+        return location.stat() if location else None
+    return None
+
+
+def _usual_size(name: str, rule: PathRule, sample: list[Location]) -> int:
+    """What a file counts for in a buffer, since asking for the size of each would take a request.
+
+    It errs on the large side, because buckets put large files together, and it is rounded so that it seldom changes.
+    """
+    stats = map_requests(_stat, sample, remote=not all(at.is_local for at in sample))
+    sizes = sorted(stat.size for stat in stats if stat)
+    if sample and not sizes:
+        column = rule.columns[0]
+        raise FileNotFoundError(
+            f"the files of {name!r} are not there, such as {sample[0]}. A relative path starts at the manifest's "
+            "folder; to add a folder or an extension, write it around the column, as in "
+            f"files={{{name!r}: 'clips/{{{column}}}'}}"
+        )
+    largest = sizes[len(sizes) * 3 // 4 :] or [0]
+    return 1 << (sum(largest) // len(largest)).bit_length()
+
+
+def _codec(sample: list[Location]) -> str:
+    """Files of one kind of media may have several extensions, and a URL may have none."""
+    found = {codecs.codec_of(at.name) for at in sample}
+    kinds = {codecs.media_kind(codec) for codec in found}
+    if len(kinds) == 1 and None not in kinds and not any(map(codecs.is_gzipped, found)):
+        return f"{kinds.pop()}/*"
+    return found.pop() if len(found) == 1 and all("." in at.name for at in sample) else codecs.ANY_MEDIA
