@@ -24,7 +24,7 @@ from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array, Table, to_record
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
-from streambatch.formats.base import SEEKABLE, Block, Piece, Pieces, Shard
+from streambatch.formats.base import SEEKABLE, Block, FetchedBlock, FetchedBlocks, Shard
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.streams import changed
 from streambatch.index import work
@@ -238,13 +238,13 @@ def _tables(task: _Task, advance: work.Advance) -> Generator[Table, None, None]:
     for chain, blocks in itertools.groupby(task.blocks, lambda block: block.chain):
         with nullcontext() if chain == SEEKABLE else closing(reader.open(shard, chain)) as cursor:
             for block in blocks:
-                yield cursor.read(block) if cursor else reader.decode(Pieces.of(_piece(shard, block)))
+                yield cursor.read(block) if cursor else reader.decode(FetchedBlocks.of(_piece(shard, block)))
                 advance(block.size)
 
 
-def _piece(shard: Shard, block: Block) -> Piece:
+def _piece(shard: Shard, block: Block) -> FetchedBlock:
     data = np.empty(block.size, np.uint8)
     shard.location.read_into(data.data, block.offset)
     if checksum(data.data) != block.checksum:
         raise changed(shard, block.offset)
-    return Piece(shard, block, data)
+    return FetchedBlock(shard, block, data)

@@ -86,8 +86,8 @@ class LengthFunction:
         if not parts:
             return True
         expected = dict(zip(parts[0][0][:_SAMPLE], parts[0][1][:_SAMPLE].tolist(), strict=True))
-        ids, lengths = max(parts, key=lambda part: part[1].max())
-        longest = ids[lengths.argmax()]
+        ids, lengths = max(reversed(parts), key=lambda part: part[1].max())
+        longest = ids[::-1][lengths[::-1].argmax()]
         if source.blocks.chains[source.blocks.holding(np.array([longest]))].item() < 0:
             expected[longest] = lengths.max().item()
         return self._lengths_of(source, [np.array(list(expected))]).tolist() == list(expected.values())

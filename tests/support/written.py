@@ -5,7 +5,7 @@ import numpy as np
 from streambatch import formats
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import KEY, to_records
-from streambatch.formats.base import Piece, Pieces
+from streambatch.formats.base import FetchedBlock, FetchedBlocks
 from streambatch.formats.decoding import Decoding
 from streambatch.index import store
 from streambatch.storage import Location
@@ -24,7 +24,9 @@ def read_back(url, options=None, keys=False):
         block, shard = index.blocks[number], index.shards[index.blocks.shard[number]]
         data = shard.location.read(block.offset, block.offset + block.size)
         assert checksum(data) == block.checksum
-        records += to_records(reader.decode(Pieces.of(Piece(shard, block, np.frombuffer(bytearray(data), np.uint8)))))
+        records += to_records(
+            reader.decode(FetchedBlocks.of(FetchedBlock(shard, block, np.frombuffer(bytearray(data), np.uint8))))
+        )
     return records
 
 
