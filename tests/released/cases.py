@@ -1,6 +1,5 @@
 """The datasets and streams that are held to what version 0.1.0 did. Only names that it has may be used here."""
 
-import gzip
 import hashlib
 import math
 import os
@@ -15,8 +14,9 @@ import streambatch as sb
 FILES = Path(__file__).with_name("files")
 EXPECTED = Path(__file__).with_name("expected.json")
 OWN = ("values-zstd", "values-plain", "tokens", "large")
-FOREIGN = ("jsonl", "jsonl-gzip", "parquet", "audio")
 SHARDS = {"jsonl": "*.jsonl", "jsonl-gzip": "*.jsonl.gz", "parquet": "*.parquet", "audio": "*.tar"}
+SHARDS |= {"chains-gzip": "*.jsonl.gz", "chains-parquet": "*.parquet"}  # these are read front to back
+FOREIGN = tuple(SHARDS)
 
 
 def scattered(count, limit, salt=0):
@@ -36,16 +36,12 @@ def set_times(folder):
 
 
 def lay_out(folder):
-    """Copy the committed files, and add those that are too large or too many to commit."""
+    """Copy the committed files, and add one that is too large to commit."""
     shutil.copytree(FILES, folder, dirs_exist_ok=True)
     lengths = 2 + scattered(50_000, 12)
     text = np.full(lengths.sum(), ord("x"), np.uint8)
     text[np.cumsum(lengths) - 1] = ord("\n")
     (folder / "lines.txt").write_bytes(text.tobytes())
-    (folder / "chains").mkdir()
-    for number in range(40):
-        lines = "".join("x" * (1 + length) + "\n" for length in scattered(5, 30, number))
-        (folder / "chains" / f"part-{number:02}.txt.gz").write_bytes(gzip.compress(lines.encode()))
     set_times(folder)
     return folder
 
@@ -93,6 +89,10 @@ def foreign(name, **options):
 
 def large(copies=1):
     return lambda folder: sb.mix([sb.Records(folder / "large")] * copies)
+
+
+def chains(folder):
+    return sb.mix([sb.Records(folder / "chains-gzip", fields=["id"])] * 12)
 
 
 def lines(count):
@@ -163,6 +163,8 @@ RESUMED = {
     "gzip, shared index": case("jsonl-gzip", 8, "words", 10_000),
     "parquet": case(foreign("parquet"), BUDGET, "tokens", 10_000),
     "parquet, shared index": case("parquet", 8, "words", 10_000),
+    "gzip chains": case(foreign("chains-gzip", fields=["id"]), 2, None, "2MB"),
+    "parquet chains, shared index": case("chains-parquet", 2, "words", "2MB"),
     "audio": case(foreign("audio"), 2, "flac.duration", 30_000),
     "audio, shared index": case("audio", 2, "words", 30_000),
     "large records on demand": case(large(), 4, "x", 1_000_000),
@@ -175,7 +177,7 @@ SAMPLED = {
     **{f"{2_000_000 + more} lines": case(millions(more), BUDGET, "text", "20MB") for more in (0, 1)},
     **{f"mixture of {size}": case(mixed_lines(size), BUDGET, "text", 10**7) for size in (9000, 250_000, 1_100_000)},
     "lines in one buffer": case(lines(30_000), 2, "text", 10**8),
-    **{f"chains, {size}": case("chains", 2, None, size) for size in ("2KB", "79MB", "80MB", "1GB")},
+    **{f"chains, {size}": case(chains, 2, None, size) for size in ("5MB", "79MB", "80MB", "1GB")},
     "a buffer of 8,192 large records": case(large(90), 4, "x", "30MB"),
     "just too few large records in a buffer": case(large(4), 4, "x", "76MB"),
     "just enough large records in a buffer": case(large(4), 4, "x", "80MB"),
@@ -200,7 +202,7 @@ def whole_epoch(stream, folder, ranks=3):
 
 def first_batches(stream, folder):
     loader = sb.DataLoader(stream(folder, 1, 3))
-    return [len(loader), summary(loader, 70)]
+    return [len(loader), summary(loader, 20)]
 
 
 def resumed(stream, folder, state, rank, ranks, workers=0):

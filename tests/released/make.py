@@ -78,15 +78,21 @@ def write_audio(path, shard):
 def write_foreign(name):
     folder = FILES / name
     folder.mkdir()
-    for shard in range(3 if name == "audio" else 6):
+    for shard in range(3 if name == "audio" or name.startswith("chains") else 6):
         path = folder / cases.SHARDS[name].replace("*", f"part-{shard}")
-        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows(shard)).encode()
+        records = rows(shard)
+        if name.startswith("chains"):  # a chain takes several blocks
+            padding = 150_000 if path.suffix == ".parquet" else 50_000
+            records = [row | {"text": row["text"] + "x" * (padding + row["id"])} for row in records]
+        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in records).encode()
         if name == "audio":
             write_audio(path, shard)
         elif name == "parquet":
-            pq.write_table(pa.Table.from_pylist(rows(shard)), path, row_group_size=16)
+            pq.write_table(pa.Table.from_pylist(records), path, row_group_size=16)
+        elif path.suffix == ".parquet":
+            pq.write_table(pa.Table.from_pylist(records), path, compression="zstd")
         else:
-            path.write_bytes(gzip.compress(lines, mtime=0) if name == "jsonl-gzip" else lines)
+            path.write_bytes(gzip.compress(lines, mtime=0) if path.suffix == ".gz" else lines)
     cases.set_times(folder)
     sb.build_index(folder, folder, lengths={"words": cases.count_words})
 
