@@ -10,8 +10,8 @@ from streambatch import formats
 from streambatch.core.columns import Array
 from streambatch.core.errors import DataError, StorageError
 from streambatch.index import store
+from streambatch.index.columns import ColumnName
 from streambatch.index.manifest import is_own_file
-from streambatch.index.merge import Measure
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location
 
@@ -28,7 +28,7 @@ def notes_after_append(index: StoredIndex) -> dict[str, Any]:
     return {**index.manifest.notes, _EARLIER: {**earlier_versions(index), index.fingerprint: index.manifest.records}}
 
 
-def column_after_append(index: StoredIndex, measure: Measure) -> Array | None:
+def column_after_append(index: StoredIndex, name: ColumnName) -> Array | None:
     """A column that cannot be read from the index's own file. None if no other index has taken its place."""
     folder = index.file.parent
     present = _present(folder) if formats.is_own(index.format) else None
@@ -36,13 +36,13 @@ def column_after_append(index: StoredIndex, measure: Measure) -> Array | None:
         return None
     if present.shards.names[: len(index.shards)] != index.shards.names:
         raise _overwritten(folder)
-    stored = index.manifest.columns[measure]
-    if stored is None or present.manifest.columns.get(measure) is None:
+    stored = index.manifest.columns[name]
+    if stored is None or present.manifest.columns.get(name) is None:
         raise StorageError(
-            f"{folder} was appended to after it was opened, and its index cannot hold {'.'.join(measure.path)!r} for "
+            f"{folder} was appended to after it was opened, and its index cannot hold {'.'.join(name.path)!r} for "
             "the new records; open it again"
         )
-    return present.column(measure)[: index.manifest.records].astype(stored[0])
+    return present.column(name)[: index.manifest.records].astype(stored[0])
 
 
 def missing_shard(shard: Location) -> DataError | StorageError:

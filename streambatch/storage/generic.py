@@ -142,7 +142,7 @@ class GoogleStore(GenericStore):
         return (await filesystem._call("GET", filesystem.url(self.path(file)), headers=headers))[1]
 
     def _connect(self, **changes: Any) -> Any:
-        session = dict(self.options.get("session_kwargs") or {}, auto_decompress=False)
+        session: dict[str, Any] = {**(self.options.get("session_kwargs") or {}), "auto_decompress": False}
         session["headers"] = {**session.get("headers", {}), "Accept-Encoding": "identity"}
         return super()._connect(session_kwargs=session)
 

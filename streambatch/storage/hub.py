@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
 from huggingface_hub import HfApi, get_session
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from streambatch.storage import failures, replies
 from streambatch.storage.address import Address

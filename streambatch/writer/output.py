@@ -14,6 +14,7 @@ from streambatch.core.errors import DataError, StorageError
 from streambatch.core.schema import Field
 from streambatch.index import appended, store
 from streambatch.index.manifest import MANIFEST, is_own_file
+from streambatch.index.split import shard_indexes
 from streambatch.index.store import IndexBuilder
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location, Stat
@@ -56,7 +57,7 @@ class Output:
 
     def start_index(self) -> IndexBuilder:
         builder = IndexBuilder(self.folder, formats.OWN)
-        for one in store.shard_indexes(self.previous) if self.previous else ():
+        for one in shard_indexes(self.previous) if self.previous else ():
             builder.add(one)
         return builder
 

@@ -14,6 +14,8 @@ from streambatch.core.arguments import listed, whole_number
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.index import store
+from streambatch.index.model import ShardIndex
+from streambatch.index.split import shard_indexes
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location
 from streambatch.writer.output import Append, Output
@@ -26,7 +28,7 @@ _AT_ONCE = 16
 @dataclass(frozen=True)
 class Part:
     index: StoredIndex
-    shards: list[store.ShardIndex]
+    shards: list[ShardIndex]
 
     @property
     def origin(self) -> str | None:
@@ -121,7 +123,7 @@ def load_parts(output: Output, names: Sequence[str]) -> Iterator[Part | None]:
             return None
         try:
             index = store.load(output.folder, part_file(name))
-            return Part(index, list(store.shard_indexes(index)))
+            return Part(index, list(shard_indexes(index)))
         except (DataError, FileNotFoundError):
             return None
 

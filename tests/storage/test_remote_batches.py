@@ -15,6 +15,7 @@ from support.servers import BUCKET, FaultyProxy, FileServer
 
 import streambatch as sb
 from streambatch.index import open_index, store
+from streambatch.index.split import shard_indexes
 from streambatch.storage import Location
 
 COUNT = 1500
@@ -100,7 +101,7 @@ def test_foreign_files_are_read_in_place_under_faults(tmp_path, web, short_pause
 
 def test_ten_thousand_shards_open_in_ten_requests(tmp_path, web):
     write(tmp_path / "one", count=3)
-    (one,) = store.shard_indexes(open_index(tmp_path / "one"))
+    (one,) = shard_indexes(open_index(tmp_path / "one"))
     folder = Location(tmp_path / "many")
     copies = (replace(one, shard=replace(one.shard, location=folder / f"{i}.tar.zst")) for i in range(10_000))
     store.save(folder, "streambatch", copies)
