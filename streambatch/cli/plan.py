@@ -100,6 +100,7 @@ def _stream(data: tuple[str, ...], options: dict[str, Any]) -> Any:
         source,
         size,
         length=length or None,
+        transform=dict,  # No batch is made, and the user's own transform may mend what could not be collated.
         buckets="auto" if isinstance(size, dict) else buckets,
         collate=sb.Collate(mode="concat" if options["concat"] else "stack", pad_to_multiple=options["pad_to_multiple"]),
         **{name: options[name] for name in passed_on},

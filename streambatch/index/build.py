@@ -25,15 +25,10 @@ from streambatch.index.work import Work
 from streambatch.storage import Location
 
 
-def open_index(
-    source: Names, *, format: Any = None, storage_options: Mapping[str, Any] | None = None, lengths: Any = None
-) -> Index:
+def open_index(source: Names, *, format: Any = None, storage_options: Mapping[str, Any] | None = None) -> Index:
     """The index of some shards, built in the user's cache if they have none."""
     named = Named.of(source, storage_options, format)
-    from streambatch.index import lengths as old
-
-    how = Work(named.locations)
-    return old.with_lengths(index_of(discover(named), named, how), old.check_functions(lengths), how)
+    return index_of(discover(named), named, Work(named.locations))
 
 
 def build_index(
