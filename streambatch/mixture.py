@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from streambatch.core.arguments import one_of, whole_number
 from streambatch.core.schema import Field, merge_alike
+from streambatch.plan.mixing import MixtureWeights
 from streambatch.records import Records
 
 
@@ -15,9 +16,7 @@ from streambatch.records import Records
 class Mixture:
     sources: tuple[Records, ...]
     fields: dict[str, Field]
-    weights: tuple[float, ...] | None = None
-    epoch_size: int | None = None
-    by: Literal["records", "length"] = "records"
+    weights: MixtureWeights | None = None
 
 
 def mix(
@@ -54,7 +53,9 @@ def mix(
         if weight and not len(part):
             raise ValueError(f"source {number} has a weight of {weight} but no records; check its filter or slice")
     size = sum(map(len, parts)) if epoch_size is None else whole_number("epoch_size", epoch_size)
-    return Mixture(parts, _common_fields(parts), tuple(map(float, weights)), size, by)
+    shares = MixtureWeights(tuple(map(float, weights)), size, by == "length")
+    shares.check([len(part) for part in parts])
+    return Mixture(parts, _common_fields(parts), shares)
 
 
 def _common_fields(parts: Sequence[Records]) -> dict[str, Field]:

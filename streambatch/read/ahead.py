@@ -11,7 +11,7 @@ from streambatch.core.columns import Ints, Table, join_tables
 from streambatch.core.errors import DataError
 from streambatch.core.ranges import changes, edges_of
 from streambatch.core.stats import Meter
-from streambatch.plan.lanes import Feed
+from streambatch.plan.planner import Feed
 from streambatch.read.load import Load
 from streambatch.read.needs import LoadPlanner, Need, Needs, size_of
 from streambatch.read.table_builder import TableBuilder

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise, starmap
 
 import numpy as np
 
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, expand, runs_of
 from streambatch.plan.draw import stable_order
-from streambatch.plan.lanes import Feed, Segment
-from streambatch.plan.packing import PIECE_SHIFT, PLACE_MASK
+from streambatch.plan.planner import Feed, PlannedBatches
 from streambatch.read.load import Load
 from streambatch.sources.base import BlockMap
 from streambatch.sources.subset import Subsets
@@ -72,15 +71,21 @@ class LoadPlanner:
     def loads(self, feed: Feed) -> Iterator[tuple[Load, Needs]]:
         """Each load, still without its tables, and what it takes to fill them."""
         needs: Needs = {}
-        for segment, following in pairwise(chain(feed, [Segment([])])):
-            items = np.concatenate(segment.batches)
-            places = items & PLACE_MASK
-            spans = [slice(*span) for span in pairwise(accumulate(map(len, segment.batches), initial=0))]
-            whole = Load(places, items >> PIECE_SHIFT, np.zeros_like(places), *self.subsets.identify(places), spans, [])
-            later = np.concatenate([segment.waiting, *following.batches]) & PLACE_MASK
+        for planned, following in pairwise(chain(feed, [None])):
+            assert planned is not None
+            sources, ids = self.subsets.identify(planned.places)
+            spans = list(starmap(slice, pairwise(edges_of(planned.sizes).tolist())))
+            whole = Load(planned.places, planned.pieces, self._repeats(planned), sources, ids, spans, [])
+            later = np.concatenate([planned.waiting, following.places if following else NOTHING])
             for load, upcoming in self._divided(whole, later) if self.on_demand else [(whole, later)]:
                 needs = self._needs(load, upcoming, needs)
                 yield load, needs
+
+    def _repeats(self, planned: PlannedBatches) -> Ints:
+        """A record that is selected twice has two places, which then tell its repeats apart."""
+        if any(part.has_repeats for part in self.subsets.parts):
+            return planned.repeats * self.subsets.edges.item(-1) + planned.places
+        return planned.repeats
 
     def _divided(self, whole: Load, later: Ints) -> Iterator[tuple[Load, Ints]]:
         """Loads of a fraction of a buffer, each with the later places that cannot be fetched alone."""

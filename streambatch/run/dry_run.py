@@ -8,10 +8,8 @@ import numpy as np
 
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import edges_of
-from streambatch.plan import draw
-from streambatch.plan.lanes import Feed
+from streambatch.plan.planner import Feed
 from streambatch.plan.position import Position
-from streambatch.plan.sizes import Pack
 from streambatch.read.load import Load
 from streambatch.read.needs import size_of
 from streambatch.run.pipeline import Pipeline
@@ -61,20 +59,19 @@ class DryRun:
 
 def dry_run(pipeline: Pipeline, ranks: int, workers: int, epoch: int, done: Callable[[], Any] = lambda: None) -> DryRun:
     """Plan every consumer's batches and reads. `done` is called after each consumer."""
-    rules, catalog = pipeline.planner.rules, pipeline.planner.catalog
-    deal = pipeline.planner.deal(Position(epoch).on(ranks, workers))
-    figures = np.zeros((1 + 3 * len(rules.measures), ranks, deal.steps(0)))
+    planner, position = pipeline.planner, Position(epoch).on(ranks, workers)
+    fields = [field.name for field in planner.settings.length_fields]
+    figures = np.zeros((1 + 3 * len(fields), ranks, planner.steps(position, 0)))
     bytes_read = np.zeros(ranks, np.int64)
-    memory = np.full(ranks, sum(shared.array.nbytes for shared in catalog.shared_lengths))
+    memory = np.full(ranks, sum(lengths.nbytes for lengths in planner.lengths))
     for rank, worker in np.ndindex(ranks, workers):
-        feeds = deal.feeds(rank, workers, worker) if worker < deal.steps(rank) else []
+        feeds = planner.feeds(position, rank, worker)
         for number, feed in enumerate(feeds):
-            steps = slice(worker + number * workers, deal.steps(rank), workers * len(feeds))
+            steps = slice(worker + number * workers, planner.steps(position, rank), workers * len(feeds))
             figures[:, rank, steps], read, held = _follow(pipeline, feed)
             bytes_read[rank] += read
             memory[rank] += held
         done()
-    fields = [measure.field for measure in rules.measures]
     longest, real, padded = (dict(zip(fields, figures[1 + kind :: 3], strict=True)) for kind in range(3))
     size = round(figures[0].sum() / np.count_nonzero(figures[0]))
     unbucketed = dict(zip(fields, _unbucketed_padding(pipeline, epoch, size), strict=True))
@@ -107,32 +104,22 @@ def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
 
 def _measured(pipeline: Pipeline, load: Load) -> Iterator[Array]:
     """The batches' records, then for each length field their longest, real and padded lengths."""
-    rules, places = pipeline.planner.rules, load.places
-    records = np.array([span.stop - span.start for span in load.spans])
+    settings, records = pipeline.planner.settings, np.array([span.stop - span.start for span in load.spans])
     starts = edges_of(records)[:-1]
     yield records
-    for measure, stored in zip(rules.measures, pipeline.planner.catalog.lengths(places), strict=True):
-        lengths = stored.astype(np.float64)
-        if isinstance(rules.size, Pack):
-            lengths = np.minimum(lengths - load.pieces * rules.size.length, rules.size.length)
+    for field, stored in zip(settings.length_fields, pipeline.planner.lengths, strict=True):
+        lengths = settings.size.piece_spans(stored[load.places], load.pieces)[1].astype(np.float64)
         longest, real = np.maximum.reduceat(lengths, starts), np.add.reduceat(lengths, starts)
-        yield from (longest, real)
-        if isinstance(rules.size, Pack):
-            yield np.full(len(records), rules.size.rows * rules.size.length)
-        else:
-            yield real if measure.concat else records * rules.padded(measure, longest)
+        yield from (longest, real, settings.size.positions(settings, field, records, longest, real))
 
 
 def _unbucketed_padding(pipeline: Pipeline, epoch: int, size: int) -> Iterator[float]:
     """The padding of plainly shuffled batches of `size` records, from up to about a million records."""
-    catalog = pipeline.planner.catalog
-    buffers = catalog.buffers(epoch, ("unbucketed",))
-    drawn = draw.permutation(len(buffers), ("unbucketed",))[: max(1, _SAMPLE * len(buffers) // buffers.records)]
-    places = np.concatenate([buffers.places(buffer) for buffer in drawn.tolist()])
+    places = pipeline.planner.sample(epoch, _SAMPLE)
     starts = np.arange(0, len(places), size)
-    for lengths in catalog.lengths(places[draw.permutation(len(places), ("unbucketed",))]):
-        padded = np.maximum.reduceat(lengths, starts) * np.diff(starts, append=len(places))
-        yield 1 - _ratio(lengths.sum(), padded.sum())
+    for stored in pipeline.planner.lengths:
+        padded = np.maximum.reduceat(stored[places], starts) * np.diff(starts, append=len(places))
+        yield 1 - _ratio(stored[places].sum(), padded.sum())
 
 
 def _ratio(part: float, whole: float) -> float:

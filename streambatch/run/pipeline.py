@@ -31,26 +31,24 @@ class Pipeline:
 
     @cached_property
     def loads(self) -> LoadPlanner:
-        catalog = self.planner.catalog
-        on_demand = any(runs.on_demand for runs in catalog.sources)
-        return LoadPlanner(self.subsets, self.planner.rules.buffer_size, on_demand, catalog.recipe is not None)
+        planner, shared = self.planner, len(self.subsets.sources) < len(self.subsets.parts)
+        repeats = planner.mixture is not None or shared
+        return LoadPlanner(self.subsets, planner.settings.buffer_size, planner.on_demand, repeats)
 
     def steps_left(self, position: Position, rank: int) -> int:
-        return max(0, self.planner.deal(position).steps(rank) - position.legs[-1].steps)
+        return self.planner.steps_left(position, rank)
 
     def bundle_size(self, position: Position) -> int:
         """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""
-        if not self.assembler.is_vectorised:
+        if not self.assembler.is_vectorised or any(source.runs_user_code for source in self.subsets.sources):
             return 1
-        catalog, ranks = self.planner.catalog, position.legs[0].ranks
-        blocks = [part.source.blocks for part in self.subsets.parts]
-        record = max(int(b.sizes.sum() // b.counts.sum()) for b in blocks)
-        steps = self.planner.deal(position).steps(0) + position.steps - position.legs[-1].steps
-        return min(max(_BUNDLE_BYTES * steps * ranks // max(1, record * catalog.epoch_size), 1), 64)
+        record = max(source.blocks.sizes.sum() // len(source) for source in self.subsets.sources)
+        batches = self.planner.steps(position, 0) * position.legs[0].ranks
+        return min(max(_BUNDLE_BYTES * batches // max(1, int(record) * self.planner.epoch_size), 1), 64)
 
     def batches(self, position: Position, rank: int, worker: int, meter: Meter) -> Generator[Any, None, None]:
         """The batches of the worker that is asked `worker`-th after `position`, and then in turn with the others."""
-        ranks, workers, step = position.legs[-1]
+        ranks, workers, _ = position.legs[-1]
         count = len(range(worker, self.steps_left(position, rank), workers))
         if not count:
             return
@@ -62,7 +60,7 @@ class Pipeline:
             stack.callback(atexit.unregister, stack.close)
             stack.callback(memory.release_spare)
             feeds = []
-            for feed in self.planner.deal(position).feeds(rank, workers, step + worker):
+            for feed in self.planner.feeds(position, rank, worker):
                 reader = ReadAhead(self.loads, threads, meter)
                 stack.callback(reader.close)
                 feeds.append(chain.from_iterable(map(assemble, reader.read(feed))))

@@ -141,7 +141,7 @@ class Subsets:
             yield source, where, ids[where]
 
     def describe(self, place: int) -> str:
-        numbers, ids = self.identify(np.array([place & ((1 << 40) - 1)]))
+        numbers, ids = self.identify(np.array([place]))
         return self.parts[numbers.item()].describe(ids.item())
 
 

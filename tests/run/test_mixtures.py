@@ -66,7 +66,7 @@ def test_a_source_of_weight_zero_is_left_out(data, lines):
 
 
 def test_mistakes_are_refused_up_front(data, tmp_path):
-    with pytest.raises(ValueError, match="source 1 has the fields 'id' but source 0 has 'id', 'tokens'"):
+    with pytest.raises(ValueError, match="source 0 and source 1 .* 'id', 'tokens' and the second 'id'"):
         sb.mix([data, write(tmp_path / "a", [{"id": 1}])])
     with pytest.raises(ValueError, match="'tokens' is 1-d float in source 1 but 1-d integer in source 0"):
         sb.mix([data, write(tmp_path / "b", [{"id": 1, "tokens": [0.5]}])])
