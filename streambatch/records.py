@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, overload
 
@@ -10,8 +11,8 @@ import numpy as np
 from streambatch.core.arguments import listed, whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.schema import Field
-from streambatch.index.discover import names_in
 from streambatch.index.model import Index
+from streambatch.index.names import names_in
 from streambatch.sources import splitting
 from streambatch.sources.alternatives import with_alternatives
 from streambatch.sources.base import Source
@@ -20,6 +21,7 @@ from streambatch.sources.decoders import Decoders
 from streambatch.sources.grouped import Grouped
 from streambatch.sources.lengths import with_lengths
 from streambatch.sources.lookup import Lookup
+from streambatch.sources.manifest import with_files
 from streambatch.sources.objects import is_path, source_of_object
 from streambatch.sources.opening import open_source
 from streambatch.sources.renamed import renamed, with_names, with_only
@@ -80,17 +82,19 @@ class Records:
 
         def opened(wanted: Iterable[str] | None) -> Source:
             decoding = decoders.decoding(wanted)
+            of_rows = decoding if files is None else replace(decoding, fields=None, unpickle=())
             if in_files:
                 found = open_source(
                     source,
                     format=format,
                     split=split,
-                    decoding=decoding,
+                    decoding=of_rows,
                     storage_options=storage_options,
                     cache=block_cache,
                 )
             else:
-                found = with_only(with_names(source_of_object(source, split), names), decoding)
+                found = with_only(with_names(source_of_object(source, split), names), of_rows)
+            found = with_files(found, files, decoding=decoding, cache=block_cache, storage_options=storage_options)
             return decoded(found, decoders, decoding.fields)
 
         # `streambatch index` can take over measuring large data only if it would see the same records.

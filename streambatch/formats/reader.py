@@ -105,8 +105,9 @@ class Fetch:
             else:
                 out[:] = source if isinstance(source, bytes) else source.result()
         except FileNotFoundError as error:
-            location = self._shards[shard].location
-            raise DataError(f"shard {location} is missing; restore it, or write or index the dataset again") from error
+            from streambatch.index.appended import missing_shard  # Here, because the index imports the formats.
+
+            raise missing_shard(self._shards[shard].location) from error
 
 
 def _read_again(location: Location, block: Block, out: memoryview) -> None:

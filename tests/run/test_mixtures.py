@@ -66,9 +66,9 @@ def test_a_source_of_weight_zero_is_left_out(data, lines):
 
 
 def test_mistakes_are_refused_up_front(data, tmp_path):
-    with pytest.raises(ValueError, match="source 0 and source 1 .* 'id', 'tokens' and the second 'id'"):
+    with pytest.raises(ValueError, match=r"source 0 and source 1 .* 'id', 'tokens' and the second 'id'"):
         sb.mix([data, write(tmp_path / "a", [{"id": 1}])])
-    with pytest.raises(ValueError, match="'tokens' is 1-d float in source 1 but 1-d integer in source 0"):
+    with pytest.raises(ValueError, match=r"'tokens' is int32 array .* in the first and float64 array .* second"):
         sb.mix([data, write(tmp_path / "b", [{"id": 1, "tokens": [0.5]}])])
     for weights in ([1], [1, -1], [0, 0], [1, float("nan")]):
         with pytest.raises(ValueError, match="weights"):

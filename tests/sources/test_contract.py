@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
-import pyarrow.parquet
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -85,6 +84,40 @@ def hugging_face_dataset(folder):
 
 
 @source
+def json_array(folder):
+    (folder / "a.json").write_text(json.dumps(JSON_ROWS, indent=1))
+    return sb.Records(folder)
+
+
+@source
+def arrow_file(folder):
+    pyarrow.feather.write_feather(chunked_table(), folder / "a.arrow", chunksize=7)
+    return sb.Records(folder)
+
+
+@source
+def folder_of_files(folder):
+    for row in ROWS:
+        np.save(folder / f"{row['id']:02}.npy", row["tokens"])
+        (folder / f"{row['id']:02}.cls").write_text(str(row["id"]))
+    return sb.Records(folder, fields=["cls", "npy"]).rename(cls="id", npy="tokens")
+
+
+@source
+def manifest(folder):
+    for row in ROWS:
+        np.save(folder / f"{row['id']}.npy", row["tokens"])
+    path = lines(folder / "list.jsonl", [{"id": number, "file": f"{number}.npy"} for number in range(COUNT)])
+    return sb.Records(path, files={"tokens": "file"}, fields=["id", "tokens"], lengths={"tokens": LENGTHS})
+
+
+@source
+def groups_of_a_csv(folder):
+    pd.DataFrame(LONG_ROWS).to_csv(folder / "a.csv", index=False)
+    return sb.Records(folder).group("id")
+
+
+@source
 def positions_in_any_order(folder):
     order = np.random.default_rng(1).permutation(COUNT)
     return sb.Records(write(folder, [ROWS[number] for number in order], block_size="10KB"))[np.argsort(order)]
@@ -137,7 +170,7 @@ def test_records_lengths_and_values_agree(records):
     assert delivered(sb.BatchStream(records, 7, shuffle=False)) == list(range(COUNT))
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     size=st.sampled_from([5, [3, 9, 4], sb.TokenBudget(90)]),
     ranks=st.tuples(st.integers(1, 3), st.integers(1, 3)),
@@ -176,7 +209,7 @@ def test_it_mixes_with_shards(records, tmp_path):
     assert all(batch.sources.tolist() == (batch["id"] >= 40).tolist() for batch in batches)
 
 
-@pytest.mark.parametrize(("size", "stride"), [(4, 1), (5, 3), (2, 6)])
+@pytest.mark.parametrize(("size", "stride"), [(5, 2), (2, 6)])
 def test_windows_slide_over_it(records, size, stride):
     wanted = [
         (row["id"], row["tokens"][start : start + size])

@@ -77,6 +77,8 @@ def test_getitems_gets_whole_batches():
 @pytest.mark.parametrize("share", [1, 3, 7])
 def test_a_dataset_whose_length_is_one_ranks_share_is_read_whole(share):
     class Streaming(IterableDataset):
+        __iter__ = None
+
         def __len__(self):
             return -(-100 // share)
 
@@ -87,7 +89,7 @@ def test_a_dataset_whose_length_is_one_ranks_share_is_read_whole(share):
 
 
 def test_a_failing_record_is_named_or_skipped_but_a_failing_machine_is_not():
-    dataset = Counting(300, {0: KeyError("label"), 17: OSError("image file is truncated")})
+    dataset = Counting(300, {0: KeyError("label"), 17: ValueError("truncated")})
     with pytest.raises(sb.DataError, match="Counting failed on record 0 with KeyError"):
         list(sb.BatchStream(dataset, 8, shuffle=False))
     assert sorted(ids(sb.BatchStream(dataset, 8, on_error="skip"))) == sorted({*range(300)} - {0, 17})
