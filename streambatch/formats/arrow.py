@@ -36,7 +36,7 @@ from streambatch.formats.decoding import Decoding
 from streambatch.formats.streams import changed
 
 if TYPE_CHECKING:
-    from streambatch.index.merge import Columns
+    from streambatch.index.columns import Columns
 
 SEEKABLE_BLOCKS = 4
 """A record batch up to this many times the block size is read whole."""

@@ -23,7 +23,7 @@ from streambatch.formats.decoding import Decoding
 from streambatch.storage import is_storage_failure
 
 if TYPE_CHECKING:
-    from streambatch.index.merge import Columns
+    from streambatch.index.columns import Columns
 
 _MEDIA = {"Image": "image/*", "Audio": "audio/*"}
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")

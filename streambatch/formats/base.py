@@ -17,7 +17,7 @@ from streambatch.formats.decoding import Decoding
 from streambatch.storage import Location
 
 if TYPE_CHECKING:
-    from streambatch.index.merge import Columns
+    from streambatch.index.columns import Columns
     from streambatch.index.stored import StoredIndex
 
 LARGE_RECORD = 32_768

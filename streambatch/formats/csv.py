@@ -19,7 +19,7 @@ from streambatch.core.schema import EXACT, TEXT, Field
 from streambatch.formats.arrow_columns import plain_array, to_column
 from streambatch.formats.base import FetchedBlock, FetchedBlocks, Shard
 from streambatch.formats.compression import Bytes
-from streambatch.formats.csv_header import UNNAMED, Header, cell_pattern, read_header
+from streambatch.formats.csv_header import UNNAMED, Header, read_header
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.lines import MAX_LINE, BadLine, check_text, cut_text, whole_lines
 from streambatch.formats.recognize import extension
@@ -31,7 +31,7 @@ _END = rb"(?:\r\n?|\n|\Z)"
 _INT = r"-?(0|[1-9]\d*)"
 _FLOAT = rf"({_INT}(\.\d*)?|-?\.\d+)([eE][-+]?\d+)?|(?i:-?inf|nan)"
 _BOOL = "(?i:true|false)"
-_WITH_COMMA = r"-?\d{1,3}([. ]?\d{3})*,\d+([eE][-+]?\d+)?|-?\d{1,3}(,\d{3})+(\.\d+)?"
+_WITH_COMMA = r"-?\d{1,3}([. '\x{a0}\x{202f}]?\d{3})*,\d+([eE][-+]?\d+)?|-?\d{1,3}(,\d{3})+(\.\d+)?"
 _IS_UNNAMED = re.compile(UNNAMED.format(r"\d+"))
 
 
@@ -166,7 +166,7 @@ class _Scan:
 
 def _row_pattern(header: Header) -> re.Pattern[bytes]:
     """Matches a blank row, or in its group a row with the header's cells."""
-    delimiter, cell = re.escape(header.delimiter).encode(), cell_pattern(header.delimiter)
+    delimiter, cell = re.escape(header.delimiter).encode(), header.cell_pattern()
     space = rb'(?:"[ \t]*+"|[%s]*+)' % b" \t\x1a".replace(header.delimiter.encode(), b"")
     blank = rb"%s(?:%s%s)*+" % (space, delimiter, space) if len(header.names) > 1 else b""
     cells = delimiter.join(cell if name else space for name in header.names)
@@ -175,7 +175,7 @@ def _row_pattern(header: Header) -> re.Pattern[bytes]:
 
 def _fault(text: bytes, header: Header, is_all: bool) -> str | None:
     """What is wrong with the row that starts a text. None if it may only be longer than the text."""
-    cell, delimiter = re.compile(cell_pattern(header.delimiter)), header.delimiter.encode()
+    cell, delimiter = re.compile(header.cell_pattern()), header.delimiter.encode()
     count, position = 1, 0
     while (found := cell.match(text, position)) and text.startswith(delimiter, found.end()):
         count, position = count + 1, found.end() + 1
@@ -201,9 +201,12 @@ def _fault(text: bytes, header: Header, is_all: bool) -> str | None:
 def _cells(raw: Bytes, header: Header) -> tuple[dict[str, Any], int]:
     """The named columns of checked rows, as text and without the blank rows, and the number of rows."""
     numbers = [str(number) for number in range(len(header.names))]
+    text = raw.tobytes()
+    if header.is_spaced:
+        text = re.sub(header.cell_pattern(), lambda cell: cell[0].lstrip(b" "), text)
     rows = pyarrow.csv.read_csv(
         # pyarrow would drop a byte order mark from the first cell of a block.
-        pa.BufferReader(b"\n" + raw.tobytes()),
+        pa.BufferReader(b"\n" + text),
         pyarrow.csv.ReadOptions(column_names=numbers, use_threads=False, block_size=len(raw) + 2),
         pyarrow.csv.ParseOptions(
             delimiter=header.delimiter, newlines_in_values=True, invalid_row_handler=lambda row: "skip"

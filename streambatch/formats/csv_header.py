@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ UNNAMED = "Unnamed: {}"
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 20
+_HEADER_CHARACTERS = 100_000
 _STATED = re.compile(rb'"?sep=([^\w"\r\n])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _BLANK_LINES = re.compile(rb'(?:(?:[ \t,;|]|"")*(?:\r\n?|\n))*')
 _NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
@@ -23,15 +25,21 @@ _TITLE = "if that is a title or a comment above the header, delete such lines"
 
 
 class Header(NamedTuple):
-    """`names` has "" for a column that must be empty, as after a delimiter at the end of every line."""
+    """How a file's rows are laid out.
+
+    Attributes:
+        names: Has "" for a column that must be empty, as after a delimiter at the end of every line.
+        is_spaced: Whether every delimiter in the header has a space after it. Spaces before a cell are then layout.
+    """
 
     delimiter: str
     names: list[str]
+    is_spaced: bool
 
-
-def cell_pattern(delimiter: str) -> bytes:
-    """A cell in quotes, or one that does not start with a quote."""
-    return rb'(?:"[^"]*+(?:""[^"]*+)*+"|(?!")[^%s\r\n]*+)' % re.escape(delimiter).encode()
+    def cell_pattern(self) -> bytes:
+        """A cell in quotes, or one that does not start with a quote."""
+        cell = rb'(?:"[^"]*+(?:""[^"]*+)*+"|(?!")[^%s\r\n]*+)' % re.escape(self.delimiter).encode()
+        return b" *+" + cell if self.is_spaced else cell
 
 
 def read_header(head: bytes, usual: str) -> tuple[Header | None, int]:
@@ -47,26 +55,35 @@ def read_header(head: bytes, usual: str) -> tuple[Header | None, int]:
     if not text.strip():
         return None, len(head)
     delimiter = stated[1].decode("latin-1") if stated else _delimiter(text, usual, start)
-    cell = cell_pattern(delimiter)
+    header = Header(delimiter, [], _is_spaced(text, delimiter))
+    cell = header.cell_pattern()
     line = re.compile(rb"%s(?:%s%s)*+(?:\r\n?|\n|\Z)" % (cell, re.escape(delimiter).encode(), cell)).match(head, start)
     rows = _sample(text, delimiter)
     if line is None or not rows:
         raise BadLine(start, "the header has a quote that is not closed, or is far too long; correct it")
-    if doubt := _doubt([name.strip() for name in rows[0]], rows[1:]):
-        raise BadLine(start, doubt)
     names = [name.strip() for name in rows[0]]
+    if doubt := _doubt(names, rows[1:]):
+        raise BadLine(start, doubt)
     leading = next(number for number, name in enumerate(names) if name)
-    return Header(delimiter, [*map(UNNAMED.format, range(leading)), *names[leading:]]), line.end()
+    return header._replace(names=[*map(UNNAMED.format, range(leading)), *names[leading:]]), line.end()
+
+
+def _is_spaced(text: str, delimiter: str) -> bool:
+    names = next(csv.reader([re.split("[\r\n]", text[:_HEADER_CHARACTERS], maxsplit=1)[0]], delimiter=delimiter), [])
+    return len(names) > 1 and all(name.startswith(" ") for name in names[1:])
 
 
 def _sample(text: str, delimiter: str) -> list[list[str]]:
     """The first rows that are not blank, as far as Python can read them. The scan itself reports any fault."""
     rows: list[list[str]] = []
-    try:
-        found = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    with suppress(csv.Error):
+        found = csv.reader(
+            io.StringIO(text, newline=""),
+            delimiter=delimiter,
+            strict=True,
+            skipinitialspace=_is_spaced(text, delimiter),
+        )
         rows.extend(islice((row for row in found if "".join(row).strip()), _SAMPLE_ROWS))
-    except csv.Error:
-        pass
     return rows
 
 

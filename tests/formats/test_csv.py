@@ -34,6 +34,7 @@ AS_SAVED = {
     "semicolons": csv_file(RECORDS, delimiter=";"),
     "tabs": csv_file(RECORDS, delimiter="\t"),
     "stated delimiter": codecs.BOM_UTF8 + b"sep=:\r\n" + csv_file(RECORDS, delimiter=":"),
+    "space after the delimiter": csv_file(RECORDS, delimiter="\t", quoting=csv.QUOTE_ALL).replace(b"\t", b", "),
     "all quoted": csv_file(RECORDS, quoting=csv.QUOTE_ALL),
     "empty rows": b"\r\n,,,,\r\n" + csv_file(RECORDS, lineterminator='\n\n,,,,\n \n,\n"","","","",""\n'),
     "delimiter at the end": csv_file(RECORDS, lineterminator=",,\n"),
