@@ -63,8 +63,6 @@ def named(format: object) -> str:
     if not isinstance(format, str):
         raise TypeError(f"format must be one of {listed(names)} or a TokenFile, not {format!r}")
     found = format if format in names else with_extension(format)
-    if found is None and "?" in format and format.partition("?")[0] in REGISTRY:
-        return format
     if found is None:
         raise ValueError(f"format={format!r} is not known; give one of {listed(names)}, or a TokenFile")
     return found

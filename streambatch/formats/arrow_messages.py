@@ -101,7 +101,9 @@ class Message:
     @property
     def codec(self) -> str | None:
         compression = self._content.child(3)
-        return compression and ("zstd" if compression.number(0, "<b") else "lz4")
+        if compression is None:
+            return None
+        return "zstd" if compression.number(0, "<b") else "lz4"
 
     @property
     def text_buffers(self) -> Ints:

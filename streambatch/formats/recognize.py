@@ -6,7 +6,6 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
-from types import SimpleNamespace
 from typing import Protocol
 
 import zstandard
@@ -16,8 +15,6 @@ from streambatch.core.errors import DataError
 from streambatch.formats.base import Shard
 from streambatch.formats.compression import MAX_WINDOW, sniff
 from streambatch.storage import Location
-
-FORMATS = {suffix: name for name, e in formats.REGISTRY.items() for suffix in e.extensions if not e.needs_options}
 
 _HEAD = 1 << 18
 _COMPRESSED = r"gz|gzip|zst|zstd"
@@ -142,10 +139,6 @@ def _is_json_document(file: Found, others: set[str]) -> bool:
             "name the shards with a glob or a list"
         )
     return not among_lines
-
-
-def is_json_document(location: Location, size: int, *, among_lines: bool) -> bool:
-    return _is_json_document(SimpleNamespace(location=location, size=size), {"jsonl"} if among_lines else set())
 
 
 def has_json_records(location: Location, size: int) -> bool:

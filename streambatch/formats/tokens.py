@@ -39,7 +39,7 @@ class TokenFile:
 
     def __post_init__(self) -> None:
         try:
-            dtype = np.dtype(self.dtype)
+            dtype: Any = np.dtype(self.dtype)
         except TypeError:
             dtype = np.dtype(object)
         if dtype.kind not in "iu" or not dtype.isnative:

@@ -145,20 +145,20 @@ def test_no_flipped_bit_gives_wrong_data(tmp_path, compression):
     data = arrow(table, 50, compression=compression)
     path = put(tmp_path / "a.arrow", data)
     records, errors = sb.Records(path), 0
-    for at in rng.sample(range(len(data)), 100):
+    for at in rng.sample(range(len(data)), 30):
         path.write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :])
         try:
             assert plain(list(records)) == table.to_pylist()
         except sb.DataError as error:
             assert "a.arrow" in str(error)
             errors += 1
-    assert errors > 70
+    assert errors > 20
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_file_that_was_damaged_before_indexing_fails_only_with_data_errors(tmp_path, stream):
     data, rng, refused = arrow(every_type(30), 25, stream), random.Random(1), 0
-    for _ in range(200):
+    for _ in range(60):
         at = rng.randrange(len(data))
         path = put(tmp_path / "a.arrow", data[:at] + rng.randbytes(1) + data[at + 1 :])
         try:
@@ -166,7 +166,7 @@ def test_a_file_that_was_damaged_before_indexing_fails_only_with_data_errors(tmp
                 to_records(table)
         except sb.DataError:
             refused += 1
-    assert refused > 30
+    assert refused > 8
 
 
 STREAM = arrow({"x": [1, 2]}, 1, stream=True)

@@ -33,7 +33,6 @@ from streambatch import formats
 from streambatch.core.columns import to_records
 from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
-from streambatch.formats.tokens import TokenFile
 from streambatch.index import open_index
 
 COUNT, SHARDS, BLOCK, TAR_BLOCK = 320, 4, 2000, 50_000
@@ -77,7 +76,7 @@ class Dataset(NamedTuple):
     folder: Path
     records: list
     text: str
-    format: TokenFile | None = None
+    format: sb.TokenFile | None = None
 
     def ids(self, batch):
         return [int(value.split()[0] if isinstance(value, str) else value[0]) for value in batch[self.text]]
@@ -109,7 +108,7 @@ def write(kind, folder):
         else:
             put(path, WRITERS[kind](part))
     if kind in ("bin", "idx"):
-        format = TokenFile("int32", eos=EOS) if kind == "bin" else None
+        format = sb.TokenFile("int32", eos=EOS) if kind == "bin" else None
         return Dataset(folder, [{"tokens": tokens} for tokens in documents(RECORDS)], "tokens", format)
     if kind.startswith(("csv", "tsv")):
         return Dataset(folder, without_lists(RECORDS), "text")

@@ -7,7 +7,7 @@ from support.sources import megatron, plain, put
 from support.tars import npy
 
 import streambatch as sb
-from streambatch.formats.tokens import TokenFile
+from streambatch import TokenFile
 from streambatch.index import scan
 
 EOS = 50256
