@@ -73,12 +73,10 @@ def final_error(error: BaseException, file: Address, options: Mapping[str, Any])
     reason = describe(error, file, options)
     forbidden = str(error).startswith("Forbidden")  # All that gcsfs keeps of a 403.
     if status in (401, 403) or forbidden or _kinds(error) & {"PermissionError", "NoCredentialsError"}:
-        path = " (and the path: S3 also refuses a missing file to those who may not list)" * file.scheme.startswith(
-            "s3"
-        )
-        return PermissionError(
-            f"access to {file} was refused ({reason}); check the credentials and storage_options{path}"
-        )
+        remedy = "check the credentials and storage_options"
+        if file.scheme in ("s3", "s3a"):
+            remedy += ", and the path: S3 also refuses a missing file to those who may not list its bucket"
+        return PermissionError(f"access to {file} was refused ({reason}); {remedy}")
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return not_found(file)
     return StorageError(f"a request for {file} failed ({reason}); check the URL and storage_options")
@@ -112,7 +110,7 @@ def _kinds(error: BaseException) -> set[str]:
 
 def _wrapped(error: BaseException) -> BaseException | None:
     """Botocore keeps the cause of a failure to connect among its error's arguments."""
-    cause = getattr(error, "kwargs", {}).get("error")
+    cause = (vars(error).get("kwargs") or {}).get("error")
     return cause if isinstance(cause, BaseException) else None
 
 

@@ -124,7 +124,7 @@ class S3Store(RemoteStore):
         await self._call("delete_object", **self._object(file))
 
     async def put(self, file: Address, path: str, size: int) -> None:
-        self._object(file)
+        self._object(file)  # It refuses a login in the URL, and a bucket without a key.
         part_size = max(PART_SIZE, -(-size // _MOST_PARTS))
         await self._filesystem._put_file(path, file.path, chunksize=part_size, max_concurrency=_PARTS_AT_ONCE)
 
@@ -160,7 +160,8 @@ class S3Store(RemoteStore):
         return self._renewed_at >= since
 
     async def _call(self, method: str, **arguments: Any) -> Any:
-        return await self._filesystem._call_s3(method, **arguments)
+        # `req_kw` has `requester_pays`, which not every s3fs adds by itself.
+        return await self._filesystem._call_s3(method, **self._filesystem.req_kw, **arguments)
 
     def _object(self, file: Address) -> dict[str, str]:
         bucket, key = self._split(file)

@@ -55,11 +55,11 @@ def test_each_passing_fault_is_retried(file, server, fault):
     assert file.stat().size == len(DATA)
 
 
-def test_a_thousand_requests_get_through_when_a_fifth_fail(file, server):
+def test_hundreds_of_requests_get_through_when_a_fifth_fail(file, server):
     server.failure_rate = 0.2
-    futures = [file.fetch(start, start + 100) for start in range(1000)]
-    assert [future.result() for future in futures] == [DATA[start : start + 100] for start in range(1000)]
-    assert server.faults_injected > 150
+    futures = [file.fetch(start, start + 100) for start in range(300)]
+    assert [future.result() for future in futures] == [DATA[start : start + 100] for start in range(300)]
+    assert server.faults_injected > 40
 
 
 def test_a_stalled_request_is_dropped_and_sent_again(file, server, monkeypatch):

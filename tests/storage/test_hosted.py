@@ -1,6 +1,7 @@
 """What the Hub, S3 and Google Cloud Storage do beyond serving bytes, on mocks that do the same."""
 
 import gzip
+import json
 import pickle
 import random
 import time
@@ -12,6 +13,7 @@ from botocore.credentials import Credentials
 from support.cloud_mocks import REPOSITORY, AmazonServer, CredentialServer, GoogleServer, HubServer
 from support.servers import BUCKET, eventually
 
+import streambatch as sb
 from streambatch.storage import Location, pinned
 
 DATA = random.Random(0).randbytes(10_000)
@@ -154,3 +156,24 @@ def test_an_object_that_google_would_unpack_comes_as_it_is_stored(tmp_path, sche
         folder = Location(f"gs://{BUCKET}", server.options) if scheme == "gs" else Location(server.url)
         file = folder / "file.encoded"
         assert (file.read(9, 99), file.stat().size, file.read()) == (stored[9:99], len(stored), stored)
+
+
+def ids_of(records):
+    return sorted(number for batch in sb.BatchStream(records, 8) for number in batch["id"].tolist())
+
+
+def test_an_epoch_from_the_hub_costs_a_request_per_file_and_outlasts_a_push(hub, tmp_path):
+    for number in range(4):
+        lines = (json.dumps({"id": 10 * number + line}) for line in range(10))
+        (tmp_path / f"data/{number}.jsonl").write_text("\n".join(lines))
+    records = sb.Records(f"hf://{REPOSITORY}/data/{{0..3}}.jsonl", storage_options=hub.options)
+    hub.push()
+    (tmp_path / "data/0.jsonl").write_text("{}")
+    assert ids_of(records) == list(range(40))
+    assert (hub.count("/tree/"), hub.count("/resolve/")) == (1, 4)
+
+
+def test_a_file_opens_from_a_bucket_that_may_not_be_listed(amazon, tmp_path):
+    amazon.may_list = False
+    (tmp_path / BUCKET / "records").write_text('{"id": 1}\n{"id": 2}\n')
+    assert ids_of(sb.Records(f"s3://{BUCKET}/records", storage_options=amazon.options)) == [1, 2]

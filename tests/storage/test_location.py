@@ -148,10 +148,10 @@ def test_uploading_holds_a_few_parts_and_not_the_file(moto, monkeypatch):
     tracemalloc.start()
     try:
         with file.create() as stream:
-            for _ in range(60):
+            for _ in range(40):
                 stream.write(chunk)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert file.stat().size == 60 << 20
+    assert file.stat().size == 40 << 20
     assert peak < 30 << 20

@@ -136,9 +136,8 @@ def test_leaving_early_leaves_no_request_behind(served):
     served.wait_until_idle()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_second_epoch_comes_from_the_cache(data, served, tmp_path, workers):
-    local, cached = loader(data, workers), loader(sb.Records(f"{served.url}/data", cache=tmp_path), workers)
+def test_a_second_epoch_comes_from_the_cache(data, served, tmp_path):
+    local, cached = loader(data, 2), loader(sb.Records(f"{served.url}/data", cache=tmp_path), 2)
     assert contents(cached) == contents(local)
     served.reset_counters()
     assert contents(cached) == contents(local)

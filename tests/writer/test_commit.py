@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -112,12 +113,6 @@ def test_the_fingerprint_follows_the_records_alone(tmp_path):
     assert a == moved != c and ids_in(tmp_path / "moved") == [1, 2, 3]
 
 
-@pytest.fixture(scope="module")
-def moto():
-    with servers.moto_s3() as options:
-        yield options
-
-
 @pytest.fixture(params=["local", "s3"])
 def place(request, tmp_path):
     return (
@@ -149,7 +144,11 @@ def killed():
         yield run
 
 
-@pytest.mark.parametrize("mode", [None, "overwrite", "append"])
+@pytest.mark.parametrize(
+    ("place", "mode"),
+    [("local", None), ("local", "overwrite"), ("local", "append"), ("s3", "append")],
+    indirect=["place"],
+)
 def test_a_kill_at_any_step_leaves_the_old_dataset_or_the_new(place, killed, mode):
     root, options = place
     settings = {"storage_options": options, **({mode: True} if mode else {})}
@@ -168,6 +167,10 @@ def test_a_kill_at_any_step_leaves_the_old_dataset_or_the_new(place, killed, mod
             has_shards = any(".tar" in file.name for file, _ in Location(url, options).files())
             assert not has_shards or "unfinished" in str(error)
             outcomes.append(None)
+        if mode == "append":  # The job is run again.
+            with suppress(FileExistsError):
+                write(url, [10, 11, 12], **settings)
+            assert ids_in(url, options) == new
         write(url, [20], **settings | ({"overwrite": True} if outcomes[-1] and not mode else {}))
         assert ids_in(url, options)[-1] == 20 and not stray_files(url, options)
     assert outcomes.count(old) >= 3 and outcomes == [old] * outcomes.count(old) + [new] * outcomes.count(new)
