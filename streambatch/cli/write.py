@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from streambatch.cli.common import storage_options_option
+from streambatch.cli.common import files_option, source_options
 
 
-@click.command(short_help="Turn JSON Lines, text, tars or Parquet into a dataset.")
+@click.command(short_help="Repack any source into shards that can seek.")
 @click.argument("paths", metavar="INPUT... OUTPUT", nargs=-1, required=True)
 @click.option("--tokenizer", metavar="bytes|NAME_OR_FILE", help="Add a 'tokens' field made with this tokenizer.")
 @click.option(
@@ -21,7 +21,9 @@ from streambatch.cli.common import storage_options_option
 @click.option("--compression", type=click.Choice(["zstd", "none"]), default="zstd", show_default=True)
 @click.option("--overwrite", is_flag=True, help="Replace the dataset at OUTPUT.")
 @click.option("--append", is_flag=True, help="Add to the dataset at OUTPUT.")
-@storage_options_option
+@click.option("--append-again", is_flag=True, help="Like --append, even if OUTPUT has these records already.")
+@source_options
+@files_option
 def write(
     paths: tuple[str, ...],
     tokenizer: str | None,
@@ -33,7 +35,8 @@ def write(
     compression: str,
     overwrite: bool,
     append: bool,
-    storage_options: dict[str, Any] | None,
+    append_again: bool,
+    **opening: Any,
 ) -> None:
     """Write the records of INPUT (files, folders or patterns) as a dataset in the folder OUTPUT."""
     *inputs, output = paths
@@ -41,6 +44,7 @@ def write(
         raise click.UsageError("Missing argument 'OUTPUT', the folder to write to.")
     if text_field and tokenizer is None:
         raise click.UsageError("--text-field has no effect without --tokenizer.")
+    append = append or append_again
     if overwrite and append:
         raise click.UsageError("--overwrite and --append contradict each other.")
 
@@ -48,7 +52,7 @@ def write(
     from streambatch.writer.repack import repack
     from streambatch.writer.tokens import Tokens
 
-    folder = Location(output, storage_options)
+    folder = Location(output, opening["storage_options"])
     tokens = None if tokenizer is None else Tokens(tokenizer, text_field or ("text",))
     layout = {
         "shard_size": shard_size,
@@ -59,13 +63,15 @@ def write(
         count = repack(
             inputs,
             folder,
+            opening=opening,
             fields=fields or None,
             tokens=tokens,
             jobs=jobs,
             overwrite=overwrite,
-            append=append,
+            append="again" if append_again else append,
             layout=layout,
         )
     except FileExistsError as error:
-        raise FileExistsError(re.sub(r"\b(overwrite|append)=True", r"--\1", str(error))) from None
+        message = str(error).replace('append="again"', "--append-again")
+        raise FileExistsError(re.sub(r"\b(overwrite|append)=True", r"--\1", message)) from None
     click.echo(f"{'added' if append else 'wrote'} {count:,} records to {folder}")

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from streambatch.core.checksum import checksum_of_parts
 from streambatch.formats.base import Blocks, FetchedBlocks
-from streambatch.storage.local import LocalFile
+from streambatch.storage.open_files import LocalFile
 
 _STEP = 128 << 10
 _HEADER = struct.Struct("<4sBBQ")

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from streambatch import formats
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
-from streambatch.formats import codecs
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.recognize import shard_at
-from streambatch.index.discover import File
+from streambatch.index.listing import File
 from streambatch.index.measure import Measurer
 from streambatch.index.model import ShardIndex
 from streambatch.index.stored import StoredIndex
@@ -16,10 +15,6 @@ from streambatch.index.stored import StoredIndex
 BLOCK_SIZE = 1_000_000
 
 _ONCE_MISMEASURED = ("mp3", "ogg", "oga", "opus")
-
-
-def reads_audio() -> bool:
-    return "audio" in codecs.measured_kinds()
 
 
 def scan_file(file: File, advance: Callable[[int], object], fields: Mapping[str, Field] | None = None) -> ShardIndex:

@@ -27,11 +27,12 @@ class _Alternatives(View):
     def __init__(self, base: Source, groups: Mapping[str, list[str]]) -> None:
         super().__init__(base)
         self._groups = groups
-        self.fields = fields = {}
+        fields: dict[str, Field] = {}
         for name, field in base.fields.items():
             owners = {group: members for group, members in groups.items() if name in members}
             fields |= {group: _merged([base.fields[one] for one in members]) for group, members in owners.items()}
             fields |= {} if owners else {name: field}
+        self.fields = fields
 
     def convert(self, table: Table, ids: Ints) -> Table:
         table = dict(table)

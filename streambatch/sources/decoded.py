@@ -111,8 +111,8 @@ class _Decoded(View):
         return self._measures[field].values(measure) if self._is_measure(name) else self.base.values(name)
 
     def sections(self) -> list[tuple[str, range]]:
-        chosen = {name: choice for name, choice in self._choices.items() if choice is not True}
-        digest = function_digest(chosen) if chosen else ""
+        chosen = (field for field, choice in self._choices.items() if choice is not True)
+        digest = "".join(f" {field} {function_digest(self._decoders[field])}" for field in chosen)
         return [(name + digest, ids) for name, ids in self.base.sections()]
 
     def _is_measure(self, name: str) -> bool:

@@ -1,51 +1,83 @@
-"""From a record as its format gives it to one that `ShardWriter` takes, without losing anything."""
+"""From a record as its source gives it to one that `ShardWriter` takes, without losing anything."""
 
 import datetime
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
+from functools import partial
 from typing import Any
 from uuid import UUID
 
+from streambatch.core.schema import Field
 from streambatch.formats import codecs
-from streambatch.index.model import Index
-from streambatch.writer.values import AsJson
+from streambatch.writer.values import AsFile, AsJson
 
 Convert = Callable[[Any], Any]
 
 
-def converter(
-    index: Index, names: Sequence[str], structs: Mapping[str, Sequence[str]]
-) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    """Make the conversion for the fields `names`, of which those that a record lacks become None.
+def file_codecs(fields: Mapping[str, Field]) -> dict[str, str]:
+    """The fields that are copied undecoded, such as images, whose decoded values would be far larger."""
+    return {
+        name: field.codec
+        for name, field in fields.items()
+        if field.codec and codecs.kind(field.codec) in ("bytes", "other")
+    }
 
-    Records of foreign tars must come undecoded. Each member of `structs` becomes a field.
+
+class Converter:
+    """Converts flat records with these `fields`. A field that a record lacks becomes None.
+
+    Args:
+        files: The codecs to mark undecoded fields with, so that they can be decoded and measured in their new place.
+        sample: Some of the records. A struct with bytes in it, which JSON cannot hold, becomes a field per member.
     """
-    steps: list[tuple[str, str, Convert]] = []
-    for name in names:
-        if name in structs:
-            steps += [(f"{name}.{member}", name, _member(member)) for member in structs[name]]
-        else:
-            steps.append((name, name, _conversion(index, name)))
-    return lambda found: {new: None if found.get(old) is None else step(found[old]) for new, old, step in steps}
+
+    def __init__(
+        self, fields: Mapping[str, Field], files: Mapping[str, str], sample: Iterable[Mapping[str, Any]]
+    ) -> None:
+        structs = _binary_structs([name for name, field in fields.items() if field.kind == "json"], sample)
+        self._steps: list[tuple[str, str, Convert]] = []
+        for name, field in fields.items():
+            if name in files:
+                self._steps.append((name, name, partial(_file, name, files[name])))
+                members = ["path"] if field.kind == "json" else []
+            elif not (members := structs.get(name, [])):
+                self._steps.append((name, name, _json if field.kind == "json" else _plain))
+            for member in members:
+                if (new := f"{name}.{member}") in fields:
+                    raise ValueError(f"a member of {name!r} and a field are both {new!r}; leave one out with --field")
+                self._steps.append((new, name, partial(_member, member)))
+
+    def __call__(self, found: Mapping[str, Any]) -> dict[str, Any]:
+        return {new: None if found.get(old) is None else step(found[old]) for new, old, step in self._steps}
 
 
-def _conversion(index: Index, name: str) -> Convert:
+def _binary_structs(names: list[str], sample: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
+    structs = {}
+    for record in sample if names else ():
+        for name in names:
+            if isinstance(value := record.get(name), dict) and bytes in map(type, value.values()):
+                structs[name] = list(value)
+    return structs
+
+
+def _file(name: str, codec: str, value: Any) -> AsFile:
+    data = codecs.stored_bytes(value)
+    if data is None:
+        raise ValueError(f"field {name!r} has the path of a file but not its bytes; leave it out with --field")
+    return AsFile(data, codec)
+
+
+def _json(value: Any) -> AsJson:
     """A field that is JSON anywhere is JSON throughout."""
-    if index.format == "webdataset":
-        kind = codecs.kind(name)
-        convert: Convert = bytes if kind in ("bytes", "other") else codecs.decoder(name)
-    else:
-        kind = index.fields[name].kind
-        convert = _plain if index.format == "parquet" else lambda value: value
-    return (lambda value: AsJson(convert(value))) if kind == "json" else convert
+    return AsJson(_plain(value))
 
 
-def _member(name: str) -> Convert:
-    return lambda struct: _plain(struct.get(name))
+def _member(name: str, struct: Mapping[str, Any]) -> Any:
+    return _plain(struct.get(name))
 
 
 def _plain(value: Any) -> Any:
-    """Parquet's dates, times, decimals and UUIDs as text."""
+    """Dates, times, decimals and UUIDs as text."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -53,24 +85,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return str(value) if isinstance(value, Decimal | UUID | datetime.timedelta) else value
-
-
-def binary_structs(index: Index) -> dict[str, list[str]]:
-    """The members of the structs that JSON cannot hold, such as images kept as bytes and a path."""
-    if index.format != "parquet" or not any(field.kind == "json" for field in index.fields.values()):
-        return {}
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    structs: dict[str, dict[str, Any]] = {}
-    for shard in index.shards:
-        with shard.location.open() as file:
-            for column in pq.read_schema(file):
-                if pa.types.is_struct(column.type):
-                    structs.setdefault(column.name, {}).update({member.name: member.type for member in column.type})
-    return {
-        name: list(members)
-        for name, members in structs.items()
-        if {pa.binary(), pa.large_binary()} & set(members.values())
-        and not any(f"{name}.{member}" in index.fields for member in members)
-    }

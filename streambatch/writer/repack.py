@@ -1,107 +1,101 @@
 """Copying any readable source into a dataset, with tokens added on the way."""
 
-import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from streambatch import formats
 from streambatch.core.arguments import one_of
 from streambatch.core.columns import KEY
-from streambatch.formats.base import SEEKABLE, Blocks
+from streambatch.core.paths import flatten, nest, paths_of
+from streambatch.core.ranges import edges_of
 from streambatch.index import build_index
-from streambatch.index.discover import names_in
-from streambatch.index.manifest import OWN_FORMAT
+from streambatch.index.model import Index
+from streambatch.index.names import names_in
 from streambatch.index.work import processes
 from streambatch.records import Records
+from streambatch.sources.base import BlockMap
 from streambatch.storage import Location
-from streambatch.writer.convert import binary_structs, converter
-from streambatch.writer.output import Output
+from streambatch.writer.convert import Converter, file_codecs
+from streambatch.writer.output import Append, Output
 from streambatch.writer.parallel import write_parts
 from streambatch.writer.shard_writer import ShardWriter, checked_layout
 from streambatch.writer.tokens import TOKENS, Tokens
+
+_SAMPLE = 1000
 
 
 def repack(
     inputs: Sequence[str],
     folder: Location,
     *,
+    opening: Mapping[str, Any],
     fields: Sequence[str] | None,
     tokens: Tokens | None,
     jobs: int,
     overwrite: bool,
-    append: bool,
+    append: Append,
     layout: Mapping[str, Any],
 ) -> int:
-    """Write the records of `inputs`, in stored order, to `folder`. Returns how many there were."""
+    """Write the records of `inputs`, in stored order, to `folder`. Returns how many there were.
+
+    `opening` has options for `Records`, and `layout` options for `ShardWriter`.
+    """
     shard_size = checked_layout(**layout)[0]
     _check_apart(folder, [Location(name) for name in names_in(inputs)])
     previous = Output(folder, overwrite, append).previous
     with processes(jobs) as pool:
-        index = build_index(inputs, executor=pool, storage_options=folder.storage_options)
+        index = build_index(inputs, executor=pool, **{name: opening[name] for name in opening if name != "files"})
     _check_apart(folder, [shard.location for shard in index.shards])
-    for name in fields or ():
-        one_of("--field", name, index.fields)
-    kept = [name for name in index.fields if name != KEY and (fields is None or name in fields)]
-    if tokens:
-        tokens.check(index.fields, kept)
-    names = list(dict.fromkeys([*kept, *(tokens.text_fields if tokens else ())]))
-    if not names:
-        raise ValueError("the records of the input have no fields; check that it is the right one")
-    has_keys = index.format in (OWN_FORMAT, "webdataset") or KEY in index.fields
-    records = Records(
-        inputs,
-        fields=[KEY, *names] if has_keys else names,
-        decode=index.format != "webdataset",
-        storage_options=folder.storage_options,
-    )
-    first_key = previous.manifest.records if previous else 0
-    dropped = [name for name in names if name not in (*kept, TOKENS)]
-    job = _Job(records, names, dropped, binary_structs(index), tokens, first_key)
+    job = _job_for(partial(Records, inputs, **opening), fields, tokens, previous)
+    source = job.records.subset.source
     if jobs == 1:
-        options = {"overwrite": overwrite, "append": append, "storage_options": folder.storage_options, **layout}
         with (
-            ShardWriter(folder.url, **options) as writer,
-            tqdm(total=len(records), desc="writing", unit=" records", unit_scale=True, disable=None) as bar,
+            ShardWriter(
+                folder.url, overwrite=overwrite, append=append, storage_options=folder.storage_options, **layout
+            ) as writer,
+            tqdm(total=len(source), desc="writing", unit=" records", unit_scale=True, disable=None) as bar,
         ):
-            job.copy(writer, range(len(records)), bar.update)
+            job.copy(writer, range(len(source)), bar.update)
     else:
-        recipe = records.index.fingerprint, kept, tokens, first_key
+        recipe = source.sections(), source.fields, job.only_tokenised, tokens, job.first_key
         with processes(jobs, partial(_take_job, job)) as pool:
-            write_parts(
-                folder, _copy, _runs(records.index.blocks, jobs, shard_size), recipe, pool, overwrite, append, layout
-            )
-    return len(records)
+            write_parts(folder, _copy, _runs(source.blocks, jobs, shard_size), recipe, pool, overwrite, append, layout)
+    return len(source)
 
 
 @dataclass(frozen=True)
 class _Job:
+    """`index` is None for records that do not lie in shards. Those without keys are numbered from `first_key`."""
+
     records: Records
-    names: list[str]
+    index: Index | None
+    convert: Converter
     only_tokenised: list[str]
-    structs: dict[str, list[str]]
     tokens: Tokens | None
     first_key: int
 
     def copy(self, writer: ShardWriter, run: range, report: Callable[[], Any] = lambda: None) -> None:
-        last_key, convert = None, converter(self.records.index, self.names, self.structs)
-        for position, found in zip(run, self.records[run.start : run.stop], strict=True):
+        last_key, paths = None, paths_of(self.records.fields)
+        for position, found in zip(run, _flat(self.records[run.start : run.stop]), strict=True):
             key = found.get(KEY, f"{self.first_key + position:09d}")
             if isinstance(key, str):
                 key = key.lstrip("/")  # as tar does
             if key == last_key:  # Two input shards may each have this key, and so must two of ours.
                 writer.end_shard()
             try:
-                record = convert(found)
+                record = self.convert(found)
                 if self.tokens:
                     self.tokens.add_to(record)
                 for name in self.only_tokenised:
                     del record[name]
-                writer.write({KEY: key, **record})
+                writer.write({KEY: key, **nest(record, paths)})
             except (TypeError, ValueError) as error:
                 cause = error.__cause__ if type(error.__cause__) is type(error) else error
                 raise ValueError(f"{self._describe(position)} cannot be copied: {cause}") from None
@@ -109,11 +103,45 @@ class _Job:
             report()
 
     def _describe(self, position: int) -> str:
-        """Count from 1 within a file, which gives the line's number where no line is blank."""
-        index = self.records.index
-        shard = index.blocks.shard.item(index.blocks.records.cumsum().searchsorted(position, "right"))
-        before = index.blocks.records[index.blocks.shard < shard].sum()
-        return f"record number {position - before + 1:,} of {index.shards[shard].location}"
+        """Count from 1 within a shard, which gives the line's number where no line is blank."""
+        if self.index is None:
+            return self.records.subset.describe(position)
+        blocks = self.index.blocks
+        shard = blocks.shard.item(blocks.records.cumsum().searchsorted(position, "right"))
+        before = blocks.records[blocks.shard < shard].sum()
+        return f"record number {position - before + 1:,} of {self.index.shards[shard].location}"
+
+
+def _job_for(
+    open_records: Callable[..., Records], fields: Sequence[str] | None, tokens: Tokens | None, previous: Index | None
+) -> _Job:
+    whole = open_records()
+    for name in fields or ():
+        one_of("--field", name, whole.fields)
+    kept = [name for name in whole.fields if fields is None or name in fields]
+    if tokens:
+        tokens.check(whole.fields, kept)
+    names = list(dict.fromkeys([*kept, *(tokens.text_fields if tokens else ())]))
+    if not names:
+        raise ValueError("the records of the input have no fields; check that it is the right one")
+    index: Index | None = getattr(whole, "index", None)
+    has_keys = index is not None and (formats.class_of(index.format).has_keys or KEY in index.fields)
+    files = file_codecs({name: whole.fields[name] for name in names})
+    records = open_records(fields=[KEY, *names] if has_keys else names, decode=dict.fromkeys(files, False))
+    # Files that are added to a field of plain bytes must be plain bytes too.
+    plain = [name for name, field in previous.fields.items() if not field.codec] if previous else []
+    convert = Converter(
+        {name: records.fields[name] for name in names},
+        {name: codec for name, codec in files.items() if name not in plain},
+        _flat(records[:_SAMPLE]),
+    )
+    only_tokenised = [name for name in names if name not in (*kept, TOKENS)]
+    return _Job(records, index, convert, only_tokenised, tokens, int(previous.blocks.records.sum()) if previous else 0)
+
+
+def _flat(records: Records) -> Iterator[Mapping[str, Any]]:
+    paths = paths_of(records.fields)
+    return (flatten(record, paths)[0] if paths else record for record in records)
 
 
 _job: _Job
@@ -129,15 +157,14 @@ def _copy(writer: ShardWriter, run: range) -> None:
     _job.copy(writer, run)
 
 
-def _runs(blocks: Blocks, jobs: int, shard_size: int) -> list[range]:
+def _runs(blocks: BlockMap, jobs: int, shard_size: int) -> list[range]:
     """Cut the records into runs of about a shard, at least one per job, wherever reading can start."""
-    starts = (blocks.chain == SEEKABLE) | (np.diff(blocks.shard, prepend=-1) != 0)
-    starts |= np.diff(blocks.chain, prepend=SEEKABLE) != 0
-    total = int(blocks.raw_size.sum())
+    can_start = (blocks.chains < 0) | (np.diff(blocks.chains, prepend=-1) != 0)
+    total = int(blocks.sizes.sum())
     count = -(-total // (shard_size * jobs)) * jobs
-    shares = ((blocks.raw_size.cumsum() - blocks.raw_size)[starts] * (count / max(total, 1))).astype(np.int64)
-    firsts = (blocks.records.cumsum() - blocks.records)[starts][np.diff(shares, prepend=-1) > 0]
-    return list(itertools.starmap(range, itertools.pairwise([*firsts.tolist(), int(blocks.records.sum())])))
+    run_of_block = (edges_of(blocks.sizes)[:-1][can_start] * (count / max(total, 1))).astype(np.int64)
+    firsts = blocks.edges[:-1][can_start][np.diff(run_of_block, prepend=-1) > 0]
+    return [range(start, stop) for start, stop in pairwise([*firsts.tolist(), blocks.edges.item(-1)])]
 
 
 def _check_apart(folder: Location, inputs: Sequence[Location]) -> None:

@@ -10,6 +10,7 @@ import tarfile
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from support.media import noise, picture, save_media, sound, tone
 from support.written import index_of, read_back, same, stray_files
 
 import streambatch as sb
@@ -91,6 +92,39 @@ def test_tars_keep_their_keys_and_their_bytes():
     assert same(read_back("again", keys=True), expected)
 
 
+@pytest.mark.parametrize("form", ["in.tar", "in.parquet", "folder"])
+def test_media_stay_decodable_with_their_rates_and_lengths(tmp_path, form):
+    rows = [{"flac": sound(tone(800 * n), 8000, "FLAC"), "png": picture(noise(n, 4, 3))} for n in (1, 2, 3)]
+    save_media(tmp_path / form, rows)
+    run("write", form, "out")
+    run("write", "out", "again")
+    for folder in ("out", "again"):
+        assert "damage" not in run("verify", folder).replace("no damage", "")
+        records = sb.Records(folder)
+        assert [(r["flac"].sample_rate, len(r["flac"]), r["png"].shape) for r in records] == [
+            (8000, 800 * n, (n, 4, 3)) for n in (1, 2, 3)
+        ]
+        assert len(records.filter(lambda r: r["flac.duration"] * 10 == r.length("png"))) == 3
+        assert [r["flac"] for r in sb.Records(folder, decode={"flac": False})] == [row["flac"] for row in rows]
+    if form == "in.parquet":
+        assert records[2]["flac.path"] == "2.flac"
+
+
+def test_media_can_be_added_to_a_field_of_plain_bytes():
+    with sb.ShardWriter("out") as writer:
+        writer.write({"png": b"first"})
+    save_tar("in.tar", {"a.png": b"second"})
+    run("write", "in.tar", "out", "--append")
+    assert [record["png"] for record in sb.Records("out")] == [b"first", b"second"]
+
+
+def test_nested_records_stay_nested():
+    with sb.ShardWriter("in") as writer:
+        writer.write(record := {"seen": {"x": np.arange(2), "name": "a"}, "pair": (np.arange(1), 3)})
+    run("write", "in", "out")
+    np.testing.assert_equal(sb.Records("out")[0], record)
+
+
 def test_absolute_keys_become_relative():
     save_tar("0.tar", {"/data/a.txt": b"x"})
     run("write", "0.tar", "out")
@@ -155,7 +189,9 @@ def test_overwrite_and_append():
     save_lines("in.jsonl", [{"a": 1}])
     run("write", "in.jsonl", "out")
     assert "--overwrite" in refusal("write", "in.jsonl", "out")
-    run("write", "in.jsonl", "out", "--append")
+    for jobs in (1, 2):
+        assert "--append-again" in refusal("write", "in.jsonl", "out", "--append", "--jobs", jobs)
+    run("write", "in.jsonl", "out", "--append-again")
     assert [record["__key__"] for record in read_back("out", keys=True)] == ["000000000", "000000001"]
     assert "holds the input" in refusal("write", "out", "out", "--overwrite")
     run("write", "in.jsonl", "out", "--overwrite")
