@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from streambatch.core.schema import Field, FieldPath, MergedFields, settle
 from streambatch.core.values import MAX_NESTING, is_array, sized_field_of
 
@@ -16,6 +18,7 @@ Paths: TypeAlias = Mapping[str, FieldPath]
 """The path of each field that has one, by name."""
 
 _PLAIN = frozenset({str, bytes, int, float, bool, list, type(None)})
+_UNNESTED, _TEXT = _PLAIN | {np.ndarray}, frozenset({str})
 
 
 def name_of(path: FieldPath) -> str:
@@ -31,7 +34,10 @@ def flatten(record: Any, known: Paths | None = None) -> tuple[dict[str, Any], di
 
     Inside a record, a dict or tuple is taken apart only if it holds arrays or tensors, so plain JSON stays one field.
     `known` has the paths of other records of the dataset: what was taken apart there is taken apart here too.
+    A dict that needs no change may be returned itself.
     """
+    if type(record) is dict and not known and _is_flat(record):
+        return record, {}
     flat: dict[str, Any] = {}
     paths: dict[str, FieldPath] = {}
     parents = {path[:depth] for path in known.values() for depth in range(1, len(path))} if known else ()
@@ -53,16 +59,18 @@ def flatten(record: Any, known: Paths | None = None) -> tuple[dict[str, Any], di
         for key, value in record.items():
             if not isinstance(key, str):
                 raise TypeError(f"the field name {key!r} is not text; convert it with str()")
-            if key not in flat and (type(value) in _PLAIN or is_array(value)):
-                flat[key] = value
-            else:
-                add((key,), value)
+            add((key,), value)
     elif isinstance(record, tuple) or (isinstance(record, list) and _holds_arrays(tuple(record), 0, 0)):
         for position, value in enumerate(record):
             add((position,), value)
     else:
         return {name_of(()): record}, {name_of(()): ()}
     return flat, paths
+
+
+def _is_flat(record: dict[Any, Any]) -> bool:
+    """A quick test that most records pass."""
+    return _UNNESTED.issuperset(map(type, record.values())) and _TEXT.issuperset(map(type, record))
 
 
 def nest(flat: Mapping[str, Any], paths: Paths) -> Any:

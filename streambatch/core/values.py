@@ -25,17 +25,19 @@ def classify(value: Any) -> tuple[Field, Any]:
     and any other value as it is. Other lists and dicts are "json", and the rest, such as images, is "other".
     Values of one kind give the very same `Field` object, so `is` is a quick test for a change.
     """
+    if type(value) is int or type(value) is float:  # The most common values go first, for speed.
+        return number_field(value), value
     if isinstance(value, np.ndarray):
         return array_field(value.dtype, value.ndim), value
     if isinstance(value, str):
         return schema.TEXT, value
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, (bytes, bytearray, memoryview)):
         return schema.BYTES, value
     if isinstance(value, np.generic):
         return array_field(value.dtype, 0), value
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         return number_field(value), value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return _list_as_array(value) or (schema.JSON, value)
     if isinstance(value, dict):
         return schema.JSON, value

@@ -133,7 +133,7 @@ class _FieldMeasurer:
             self._measure_array(row, value)
         elif field is schema.TEXT:
             self._measure_text(row, value)
-        elif isinstance(value, int | float):
+        elif field.kind == "number" or isinstance(value, int):  # An int beyond int64 is JSON.
             self._values[row] = value
         elif isinstance(value, dict):
             self._measure_object(row, value)

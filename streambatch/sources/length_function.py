@@ -90,7 +90,7 @@ class LengthFunction:
         longest = ids[::-1][lengths[::-1].argmax()]
         if source.blocks.chains[source.blocks.holding(np.array([longest]))].item() < 0:
             expected[longest] = lengths.max().item()
-        return self._lengths_of(source, [np.array(list(expected))]).tolist() == list(expected.values())
+        return np.array_equal(self._lengths_of(source, [np.array(list(expected))]), list(expected.values()))
 
     def _measure_ranges(self, source: Source, ranges: Sequence[range], advance: Advance) -> list[Array]:
         return [self._lengths_of(source, _reads(source, ids, advance)) for ids in ranges]

@@ -189,7 +189,8 @@ def _results(source: Source, sections: Sections, function: LengthFunction, how: 
     if source.random_access:  # Its fingerprint need not change with its records, so nothing kept can be trusted.
         return function.measure(source, sections, {}, how)
     shards = _shards_of(source)
-    known = function.reusable(source, sections, [_in_index(shards and shards.index, function.name, function.digest)])
+    stored = _in_index(shards.index, function.name, function.digest) if shards is not None else {}
+    known = function.reusable(source, sections, [stored])
     if _covers(known, sections):
         return known
     return _through_cache(source, sections, function, length_store.cache_file(function.digest, sections), how)

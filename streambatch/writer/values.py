@@ -47,6 +47,10 @@ def encode(value: Any, earlier: Field) -> Member:
         return b"bin", value.data, value.data, _file_field(value.codec)
     if earlier.kind == "json" and earlier.dtype is None and isinstance(value, str | int | float | list | tuple):
         return _json(value)
+    if type(value) is np.ndarray:  # The most common values go first, for speed.
+        return _array(value)
+    if type(value) is int or type(value) is float:
+        return _number(value, earlier)
     field, plain = classify(value)
     if field is schema.TEXT:
         return b"txt", utf8(value), value, field
