@@ -19,6 +19,7 @@ from streambatch.core.stats import Meter
 from streambatch.formats import codecs
 from streambatch.formats.decoding import alternatives
 from streambatch.index.digest import function_digest
+from streambatch.index.length_store import narrowed
 from streambatch.media.audio import Audio
 from streambatch.media.images import Image
 from streambatch.sources.alternatives import with_alternatives
@@ -103,8 +104,8 @@ class _Decoded(View):
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         if name in self._measures:
-            return self._measures[name].lengths(axis)
-        return self.values(name) if self._is_measure(name) and axis == 0 else self.base.lengths(name, axis)
+            return narrowed(self._measures[name].lengths(axis))
+        return narrowed(self.values(name)) if self._is_measure(name) and axis == 0 else self.base.lengths(name, axis)
 
     def values(self, name: str) -> Array:
         field, _, measure = name.rpartition(".")

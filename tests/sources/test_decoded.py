@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from support.media import clip, noise, picture, save_media, sound, tone
 from support.tars import npy
 
 import streambatch as sb
+from streambatch.media import audio
 
 RATES = (8000, 22_050, 44_100)
 ROWS = [
@@ -138,6 +140,18 @@ def test_video_stays_bytes_and_has_frames_and_seconds(tmp_path, form):
     assert [record["mp4"] for record in records] == clips and lengths(records, "mp4") == list(map(len, clips))
     assert lengths(records, "mp4.frames") == [5, 12] and lengths(records, "mp4.duration") == [0.5, 1.2]
     assert lengths(sb.Records(path, decode={"mp4": len}), "mp4") == [5, 12]
+
+
+def test_a_shared_index_that_may_have_estimated_mp3_lengths_is_passed_over(tmp_path, monkeypatch):
+    path = tar_of(tmp_path, {"mp3": sound(tone(4000), format="MP3")})
+    with monkeypatch.context() as patch:
+        patch.setattr(audio, "measure", lambda file: {"frames": 1})
+        index = sb.build_index(path, tmp_path / "index")
+    assert lengths(sb.Records(tmp_path / "index"), "mp3") == [1]
+    notes = {key: value for key, value in index.manifest.notes.items() if key != "scan"}
+    (tmp_path / "index/streambatch.json").write_bytes(replace(index.manifest, notes=notes).to_bytes())
+    assert lengths(sb.Records(tmp_path / "index"), "mp3") == [4000]
+    assert sb.build_index(tmp_path / "index").lengths("mp3").tolist() == [4000]
 
 
 def test_a_length_function_is_run_again_for_another_decoder(tmp_path):
