@@ -61,9 +61,7 @@ def _named_fields(source: Source, name: str) -> list[str]:
         )
     for one in found:
         field = source.fields[one]
-        if not (
-            field.codec or field.kind == "bytes" or (field.kind in ("json", "other") and _holds_bytes(source, one))
-        ):
+        if not _holds_files(source, one):
             remedy = f"if it holds paths, pass files={{'file': {one!r}}} and decode 'file'"
             raise ValueError(
                 f"decode names {one!r}, which is {describe(field)} and not the bytes of files; "
@@ -72,8 +70,11 @@ def _named_fields(source: Source, name: str) -> list[str]:
     return found
 
 
-def _holds_bytes(source: Source, name: str) -> bool:
-    """Whether a field of no particular kind holds files, as a struct of bytes and a path does, by its first value."""
+def _holds_files(source: Source, name: str) -> bool:
+    field = source.fields[name]
+    if field.codec or field.kind not in ("json", "other"):
+        return bool(field.codec) or field.kind == "bytes"
+    # A struct of bytes and a path has no kind of its own, so its first value must tell.
     with closing(source.open(Meter())) as reader:
         column = reader.read(np.arange(min(source.blocks.counts[0], _SAMPLE))).get(name)
     values = [value for value in column.values() if value is not None and value is not ABSENT] if column else [None]
@@ -139,9 +140,8 @@ def _field(stored: Field, choice: Choice, unpickle: bool) -> Field:
     if isinstance(choice, Audio):
         return like("array", "float32", (None,), codec="audio/*") if choice.mono else like("other", codec="audio/*")
     if choice is False:
-        return like(
-            "json" if stored.kind == "json" and codecs.kind(codec) != "json" else "bytes"
-        )  # A struct stays one.
+        is_struct = stored.kind == "json" and codecs.kind(codec) != "json"
+        return like("json" if is_struct else "bytes")
     if choice is not True or unpickle:
         return like("other")
     kind = codecs.kind(codec)

@@ -33,6 +33,7 @@ class Decoders:
         self.default = decode is not False
         self.by_name: dict[str, Choice] = {}
         self.by_type: list[Any] = []
+        self._replaced: dict[object, bool] = {}
         if isinstance(decode, Mapping):
             self.by_name = {name: _checked_choice(name, decode[name]) for name in _field_names("decode", decode)}
         elif isinstance(decode, list | tuple):
@@ -52,7 +53,9 @@ class Decoders:
 
     def __contains__(self, name: object) -> bool:
         """Whether a tar's field has another decoder than its default."""
-        return isinstance(name, str) and self.choose(name, codecs.codec_of(name)) is not True
+        if name not in self._replaced:  # Readers ask for every block, and asking a handler may be slow.
+            self._replaced[name] = self.choose(str(name), codecs.codec_of(str(name))) is not True
+        return self._replaced[name]
 
     def named(self, name: str) -> Choice:
         groups = (choice for group, choice in self.by_name.items() if name in group.split(";"))
@@ -114,7 +117,7 @@ def _member_name(name: str, codec: str | None) -> str:
 
 def _may_decode(handler: Handler, key: str) -> bool:
     """webdataset's own handlers go by the name alone, so they can be asked beforehand. Others cannot."""
-    if not getattr(getattr(handler, "func", handler), "__module__", "").startswith("webdataset"):
+    if not str(getattr(getattr(handler, "func", handler), "__module__", "")).startswith("webdataset"):
         return True
     if isinstance(handler, partial) and "f" in handler.keywords:  # From `handle_extension`; `f` is the user's.
         handler = partial(handler, f=len)
