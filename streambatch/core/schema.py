@@ -154,10 +154,6 @@ def _batched_together(a: Field, b: Field) -> Field | None:
     return agree(a, b) or _widened(a, b)
 
 
-def merge_schemas(a: Mapping[str, Field], b: Mapping[str, Field]) -> dict[str, Field]:
-    return MergedFields([a, b]).fields()
-
-
 def describe(field: Field) -> str:
     """A field in a few words, such as "int32 array [*, 80]"."""
     field = settle(field)

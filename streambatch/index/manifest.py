@@ -21,7 +21,6 @@ VERSION = 1
 EXTENDED_VERSION = 2
 """Written only where it is needed: for fields with paths, or for sparse keys."""
 MANIFEST = "streambatch.json"
-OWN_FORMAT = formats.OWN
 MAX_RECORDS = 10**11
 
 _MAX_MANIFEST = 32 << 20

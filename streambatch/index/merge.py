@@ -19,8 +19,6 @@ from streambatch.index.columns import (
     narrowest,
 )
 
-Measure = ColumnName
-
 MAX_FIELDS = 4096
 MAX_KEYS = 64
 """An object inside a field is not indexed once it has shown more keys than this."""

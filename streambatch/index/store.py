@@ -43,7 +43,7 @@ from streambatch.index.manifest import (
     typed,
 )
 from streambatch.index.merge import MergedColumn, Merger
-from streambatch.index.model import ShardIndex as ShardIndex
+from streambatch.index.model import ShardIndex
 from streambatch.index.split import shard_indexes as shard_indexes
 from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_sections
 from streambatch.storage import Location

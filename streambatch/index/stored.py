@@ -37,10 +37,6 @@ class ShardTable(Sequence[Shard]):
     fields: list[dict[str, Field]]
     """Each shard's provisional fields. Shards that are alike share one dict."""
 
-    @property
-    def drafts(self) -> list[dict[str, Field]]:
-        return self.fields
-
     def __len__(self) -> int:
         return len(self.names)
 

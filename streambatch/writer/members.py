@@ -92,18 +92,13 @@ def _unshaped(field: Field) -> Field:
 def _agreed(earlier: Field, field: Field) -> Field:
     if agreed := schema.agree(earlier, field):
         return agreed
-    raise ValueError(disagreement(earlier, field))
-
-
-def disagreement(earlier: Field, field: Field) -> str:
-    """Say why two fields cannot share a field, and what to do."""
     found, expected = (schema.describe(replace(_unshaped(one), optional=False)) for one in (field, earlier))
     remedy = "convert it, since a field has one kind, dtype and number of dimensions"
     if {earlier.dtype, field.dtype} == {"bigint", "float64"}:
         remedy = "a float cannot hold an int above 2**53 exactly, so write only ints or only floats"
     elif {earlier.kind, field.kind} == {"json", "array"}:
         remedy = 'only rectangular lists of numbers become arrays, so to store any list write {"items": the_list}'
-    return f"is {found}, but earlier records have {expected}; {remedy}"
+    raise ValueError(f"is {found}, but earlier records have {expected}; {remedy}")
 
 
 def _other_fields(record: Mapping[str, Any], fields: Mapping[str, Field]) -> ValueError:

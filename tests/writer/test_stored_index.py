@@ -19,6 +19,8 @@ from streambatch.index import manifest, store
 from streambatch.index.columns import ColumnName, Entries, as_array
 from streambatch.index.lookup import ColumnLookup
 from streambatch.index.measure import Measurer
+from streambatch.index.model import ShardIndex
+from streambatch.index.split import shard_indexes
 from streambatch.storage import Location
 
 
@@ -27,7 +29,7 @@ def measured(location, records, **more):
     for record in records:
         measurer.add(record)
     blocks = [Block(0, 10**6, 10**6, len(records), 2**64 - 1)] if records else []
-    return store.ShardIndex(Shard(location, 10**6, None), "stamp", blocks, *measurer.finish(), **more)
+    return ShardIndex(Shard(location, 10**6, None), "stamp", blocks, *measurer.finish(), **more)
 
 
 def indexed(path, *shards):
@@ -39,9 +41,7 @@ def indexed(path, *shards):
 def synthetic(folder, shards, lengths):
     fields, columns = {"x": Field("array", "int32", (None,))}, {ColumnName(("x",), 0): lengths}
     blocks = [Block(0, 10**7, 10**7, len(lengths), 1)]
-    ones = (
-        store.ShardIndex(Shard(folder / f"{i}.tar", 10**7, None), "", blocks, fields, columns) for i in range(shards)
-    )
+    ones = (ShardIndex(Shard(folder / f"{i}.tar", 10**7, None), "", blocks, fields, columns) for i in range(shards))
     return store.save(folder, "streambatch", ones)
 
 
@@ -85,7 +85,7 @@ VALUES = st.sampled_from([None, 1, 300, -2, 2**60, 0.5, True, "a", "b" * 99, [],
 def test_columns_are_right_however_the_records_are_sharded(records, cut):
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as two:
         whole, parts = indexed(one, records), indexed(two, records[:cut], records[cut:])
-        again = store.save(Location(two), "jsonl", store.shard_indexes(parts))
+        again = store.save(Location(two), "jsonl", shard_indexes(parts))
         assert whole.fields == parts.fields == again.fields and again.fingerprint == parts.fingerprint
         for index in (whole, again):
             for name in set(index.lookup().value_names()) & {"x", "y"}:
@@ -103,12 +103,12 @@ def test_tables_and_given_lengths(tmp_path):
     measurer.add_table({"x": arrays, "n": Scalars(np.array([4, 5])), "o": Objects.of(["a", ABSENT])})
     measurer.add({"x": [], "n": 0.5})
     shard = Shard(Location(tmp_path / "a"), 9, "gzip", bytearray(b"\0notes"))
-    one = store.ShardIndex(shard, "s", [Block(0, 9, 9, 3, 0, 0)], *measurer.finish(), {"o": np.array([7, 8, 9])})
+    one = ShardIndex(shard, "s", [Block(0, 9, 9, 3, 0, 0)], *measurer.finish(), {"o": np.array([7, 8, 9])})
     store.save(Location(tmp_path), "jsonl", [one], notes={"o": "module:function"})
     index = store.load(Location(tmp_path))
     assert index.fields["x"] == Field("array", "float32", (None, 3))
     assert [index.lengths(name).tolist() for name in "xno"] == [[1, 2, 0], [4, 5, 0.5], [7, 8, 9]]
-    (back,) = store.shard_indexes(index)
+    (back,) = shard_indexes(index)
     assert (back.shard, back.shard.notes, back.stamp, back.blocks) == (shard, shard.notes, "s", one.blocks)
     assert as_array(back.given["o"], np.dtype(int), 3).tolist() == [7, 8, 9]
     assert index.manifest.notes == {"o": "module:function"}
@@ -159,7 +159,7 @@ def test_sparse_keys_cost_only_their_values(tmp_path, shards, value):
     step = len(records) // shards
     index = indexed(tmp_path / "a", *(records[first : first + step] for first in range(0, len(records), step)))
     assert index.manifest.version == 2 and index_size(tmp_path / "a") < 4 * len(json.dumps(records))
-    again = store.save(Location(tmp_path / "b"), "jsonl", store.shard_indexes(index))
+    again = store.save(Location(tmp_path / "b"), "jsonl", shard_indexes(index))
     assert again.manifest.columns.keys() == index.manifest.columns.keys()
     size = {int: lambda found: found, str: len, list: lambda found: 3}[type(value(0))]
     for one in (index, again):
@@ -176,10 +176,10 @@ def test_text_ids_are_not_held_in_memory_while_indexing_or_appending(tmp_path):
     folder, ids, blocks = Location(tmp_path), np.arange(5000).astype("S64"), [Block(0, 10**7, 10**7, 500_000, 1)]
     column = [Entries(range(first, first + 5000), ids) for first in range(0, 500_000, 5000)]
     shard = Shard(folder / "a.tar", 10**7, None)
-    one = store.ShardIndex(shard, "", blocks, {"id": Field("text")}, {ColumnName(("id",), "value"): column})
+    one = ShardIndex(shard, "", blocks, {"id": Field("text")}, {ColumnName(("id",), "value"): column})
     tracemalloc.start()
     try:
-        again = store.save(folder, "jsonl", store.shard_indexes(store.save(folder, "jsonl", [one])))
+        again = store.save(folder, "jsonl", shard_indexes(store.save(folder, "jsonl", [one])))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -246,3 +246,22 @@ def test_memory_does_not_follow_the_payload(tmp_path):
         tracemalloc.stop()
     assert peak < 15e6 and threading.active_count() <= threads
     assert len(index_of(tmp_path).shards) == 4 and not stray_files(tmp_path)
+
+
+def test_nested_arrays_are_fields_that_come_back_nested(tmp_path):
+    def record(n):
+        image = np.full((n, 2), n, "u1") if n < 9 else None
+        return {"obs": {"image": image, "arm": (torch.ones(n), n), "info": {"a": [n]}}, "meta": {"n": n}}
+
+    write(tmp_path, map(record, [3, 1]))
+    write(tmp_path, map(record, [4, 2]), append=True)
+    records = sb.Records(tmp_path)
+    assert list(records.fields) == ["obs.image", "obs.arm.0", "obs.arm.1", "obs.info", "meta"]
+    assert repr(list(records)) == repr([record(n) for n in (3, 1, 4, 2)])
+    batches = sb.BatchStream(records, 2, length="obs.image")
+    assert sorted(tuple(batch["obs"]["image"].shape) for batch in batches) == [(2, 2, 2), (2, 4, 2)]
+    with sb.ShardWriter(tmp_path, append=True) as writer:
+        with pytest.raises(ValueError, match=r"does not nest 'obs\.image'"):
+            writer.write({"obs.image": None, "obs": {"arm": (torch.ones(1), 1), "info": {}}, "meta": {}})
+        writer.write(record(9))
+    assert sb.Records(tmp_path)[4]["obs"]["image"] is None
