@@ -1,17 +1,14 @@
 """`DataLoader`: delivers a stream's batches, and knows exactly how far it has got."""
 
-import time
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
-from dataclasses import replace
-from types import SimpleNamespace
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from streambatch.core.stats import Meter, Stats
-from streambatch.run.device import on_device
-from streambatch.run.progress import Pass
+from streambatch.core.stats import Stats
+from streambatch.run.delivery import Delivery
+from streambatch.run.device import OnDevice
+from streambatch.run.runners import Inline, Runner
 from streambatch.run.workers import Workers
 from streambatch.stream import BatchStream
 
@@ -27,7 +24,7 @@ _THE_STREAMS_JOB = {
 
 
 class DataLoader:
-    """Runs a `BatchStream` in torch's workers. A finished pass moves on to the next epoch by itself.
+    """Runs a `BatchStream` in torch's workers. Each pass over it is the next epoch; a peek changes nothing.
 
     It is not a subclass of torch's loader, so that frameworks do not rebuild it or shard it a second time.
 
@@ -47,93 +44,56 @@ class DataLoader:
         self.dataset = stream
         self.device = None if device is None else torch.device(device)
         self.pin_memory = bool(torch_options.pop("pin_memory", False))
-        self._workers = Workers(stream.pipeline, torch_options)
-        self.num_workers = self._workers.loader.num_workers
-        self._stats, self._meter = Stats(), Meter()
-        self._newest: Pass | None = None
-        self._saved_on: set[int] = set()
+        workers = Workers(stream.pipeline, torch_options)  # which checks the options, also if there are no workers
+        self.num_workers = workers.workers
+        runner: Runner = workers if self.num_workers else Inline(stream.pipeline)
+        if self.device is not None or (self.pin_memory and torch.cuda.is_available()):
+            runner = OnDevice(runner, self.device)
+        self._delivery = Delivery(stream.progress, runner)
+        self.sampler = LightningSampler(stream)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def __iter__(self) -> Iterator[Any]:
+        return self._delivery.batches()
+
     @property
     def epoch(self) -> int:
-        """The epoch of the next pass, or of the one under way."""
+        """The epoch of the pass under way, or else of the next one."""
         return self.dataset.epoch
 
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
 
-    @property
-    def sampler(self) -> SimpleNamespace:
-        """Lightning announces an epoch only through `loader.sampler.set_epoch`."""
-        return SimpleNamespace(set_epoch=self._set_lightning_epoch)
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out, as plain JSON. Every rank has the same."""
+        return self.dataset.progress.state_dict()
 
-    def _set_lightning_epoch(self, epoch: int) -> None:
-        ranks = self.dataset._ranks.get()[1]
-        if others := self._saved_on - {ranks}:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, on any number of ranks and workers."""
+        progress = self.dataset.progress
+        progress.load(loaded := progress.read(state))
+        self.sampler.counted_on = {leg.ranks for leg in loaded.position.legs}
+
+    def stats(self) -> Stats:
+        """Figures for the pass under way, or else the last one. Printing them tells whether the loader keeps up."""
+        return self._delivery.stats()
+
+
+class LightningSampler:
+    """It samples nothing, but Lightning announces an epoch only through `loader.sampler.set_epoch`."""
+
+    def __init__(self, stream: BatchStream) -> None:
+        self._stream = stream
+        # The numbers of ranks on which Lightning counted a loaded epoch's steps. `ExactResume` corrects the count.
+        self.counted_on: set[int] = set()
+
+    def set_epoch(self, epoch: int) -> None:
+        _, ranks = self._stream.progress.ranks.get()
+        if others := self.counted_on - {ranks}:
             raise RuntimeError(
                 f"this checkpoint has steps taken on {min(others)} rank(s), so on {ranks} Lightning would cut epochs "
                 "short; add streambatch.trainers.lightning.ExactResume() to the trainer's callbacks"
             )
-        self.set_epoch(epoch)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, as plain JSON. Every rank has the same."""
-        return self.dataset._progress.state()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, on any number of ranks and workers."""
-        loaded = self.dataset._progress.load(state)
-        self._saved_on = {leg.ranks for leg in loaded.start.legs}
-        self._move_to(loaded.start.epoch + loaded.finished)
-
-    def stats(self) -> Stats:
-        """Figures for the pass under way, or else the last one. Printing them tells whether the loader keeps up."""
-        self._stats.add(self._meter.take())
-        return replace(self._stats)
-
-    def __iter__(self) -> Iterator[Any]:
-        rank, ranks = self.dataset._ranks.get()
-        progress, workers = self.dataset._progress, max(1, self.num_workers)
-        # Planned before the pass begins: an error keeps a loaded position, and workers inherit the plan.
-        steps = self.dataset.pipeline.steps_left(progress.upcoming().on(ranks, workers), rank)
-        self._newest = current = progress.begin(ranks, workers)
-        self._move_to(current.start.epoch)
-        self._stats, self._meter = Stats(), Meter()
-        if not steps:
-            self._finish(current)
-        return self._deliver(current, rank, steps, self._stats, self._meter)
-
-    def _deliver(self, current: Pass, rank: int, steps: int, stats: Stats, meter: Meter) -> Generator[Any, None, None]:
-        if self._newest is current and self.dataset._progress.current is None:
-            yield from self  # it was moved before the first batch: Lightning calls iter() and then set_epoch()
-            return
-        if self.num_workers:
-            source = self._workers.batches(current.start, rank, stats)
-        else:
-            source = self.dataset.pipeline.batches(current.start, rank, 0, meter)
-        with closing(source):
-            batches = on_device(source, self.device, self.pin_memory)
-            started = time.perf_counter()
-            for step in range(1, steps + 1):
-                if self._newest is not current and self._workers.loader.persistent_workers:
-                    raise RuntimeError("a newer iter(loader) has taken over the persistent workers; use that one")
-                asked = time.perf_counter()
-                batch = next(batches)
-                stats.elapsed = time.perf_counter() - started
-                stats.waited += stats.elapsed + started - asked
-                stats.batches = current.taken = step
-                if step == steps:
-                    source.close()  # some trainers never ask for more
-                    self._finish(current)
-                yield batch
-
-    def _finish(self, current: Pass) -> None:
-        self.dataset._finish(current)
-        if self.dataset._progress.current is current:
-            self._move_to(current.start.epoch + 1)
-
-    def _move_to(self, epoch: int) -> None:
-        self.dataset._progress.epoch = epoch
-        self.dataset._announce()
+        self._stream.set_epoch(epoch)

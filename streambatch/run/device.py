@@ -1,13 +1,17 @@
 """Moves batches to a device, ahead of the step that needs them."""
 
 from collections.abc import Callable, Generator, Iterator, MutableMapping
+from contextlib import closing
 from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
 
-from streambatch.collate.batch import Batch
+from streambatch.collate.batch import BatchBase
+from streambatch.core.stats import Meter
+from streambatch.plan.position import Position
+from streambatch.run.runners import Runner
 
 
 def map_tensors(
@@ -19,7 +23,7 @@ def map_tensors(
     """
 
     def leaf(value: Any) -> Any:
-        if isinstance(value, Batch):
+        if isinstance(value, BatchBase):
             return value.map_tensors(function)
         if isinstance(value, torch.Tensor):
             return function(value)
@@ -36,16 +40,22 @@ def _moves_itself(value: Any) -> bool:
     return callable(getattr(type(value), "to", None))
 
 
-def on_device(batches: Iterator[Any], device: torch.device | None, pin: bool) -> Iterator[Any]:
-    if device is not None and device.type == "cuda":
-        return _overlapped(
-            batches, device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
-        )
-    if device is not None:
-        return (map_tensors(lambda tensor: tensor.to(device), batch, device) for batch in batches)
-    if pin and torch.cuda.is_available():
-        return (map_tensors(torch.Tensor.pin_memory, batch) for batch in batches)
-    return batches
+class OnDevice(Runner):
+    """Another runner's batches on `device`, or without one, in pinned memory."""
+
+    def __init__(self, runner: Runner, device: torch.device | None) -> None:
+        self._runner, self._device, self.workers = runner, device, runner.workers
+
+    def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
+        device = self._device
+        with closing(self._runner.batches(start, rank, meter)) as batches:
+            if device is None:
+                yield from (map_tensors(torch.Tensor.pin_memory, batch) for batch in batches)
+            elif device.type != "cuda":
+                yield from (map_tensors(lambda tensor: tensor.to(device), batch, device) for batch in batches)
+            else:
+                index = torch.cuda.current_device() if device.index is None else device.index
+                yield from _overlapped(batches, torch.device("cuda", index))
 
 
 @cache

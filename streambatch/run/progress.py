@@ -1,94 +1,243 @@
-"""The one owner of "where are we": the epoch, the pass under way, and checkpoints of both."""
+"""The one owner of the position: which epoch comes next, how far a pass has got, and what a checkpoint says.
+
+An iterator is only a peek until it delivers a second batch or runs out. Then it is a pass, and moves the epoch on.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from streambatch.core.arguments import whole_number
-from streambatch.plan.position import Leg, Position
+from streambatch.plan.position import Position
+from streambatch.run.agreement import Agreement
+from streambatch.run.pipeline import Pipeline
+from streambatch.run.state import State, from_json, to_json
+from streambatch.run.topology import Ranks
 
-VERSION = 1
+_MOST_PEEKS = 32
+
+_steps_in_process = 0
+"""The steps of all streams' passes, counted to tell an occasional peek from a loop of nothing else."""
+
+NO_CHECKPOINTS = (
+    "torch's DataLoader with workers can neither save nor resume a stream's position; "
+    "use sb.DataLoader or torchdata's StatefulDataLoader, and that loader's state_dict()"
+)
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
-    """One pass over an epoch, or over the rest of one, that has delivered `taken` steps since `start`."""
+    """One iterator's way through an epoch, or through the rest of one. Only `Progress` changes it."""
 
+    origin: State
     start: Position
-    taken: int = 0
-    finished: bool = False
-
-    @property
-    def position(self) -> Position:
-        return self.start.advanced(self.taken) if self.taken else self.start
+    rank: int
+    # One of torch's workers delivers only every `stride`-th step.
+    stride: int = 1
+    # False if torch's loader delivers the batches, which it may filter or reorder on the way.
+    exact: bool = True
+    batches: int = 0
+    is_peek: bool = True
+    is_open: bool = True
+    end: Position | None = None
 
 
 class Progress:
-    """`identity` describes the data and the settings, so that a checkpoint of others can be refused."""
+    """A stream's position.
 
-    def __init__(self, identity: Mapping[str, Any]) -> None:
-        self.identity = identity
-        self.epoch = 0
-        self.chosen = False
-        self.loaded: Pass | None = None
-        self.current: Pass | None = None
+    A loop that delivers batches calls `begin`, `count` for each, `finish` after the last, `run_out` when it is asked
+    for more, and `leave`.
+    """
+
+    def __init__(self, pipeline: Pipeline, ranks: Ranks) -> None:
+        self.pipeline, self.ranks = pipeline, ranks
+        self._agreement = Agreement(pipeline.identity)
+        self._chosen: State | None = None  # by set_epoch or load, until a pass starts from it
+        self._loaded_end: State | None = None  # a loaded state whose epoch is over
+        self._pass: Pass | None = None  # the one that delivered last
+        self._open_peeks: list[Pass] = []  # while its iterator lives, a peek may be the first step of a pass
+        self._peeks, self._last_peek_at = 0, 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has none of the iterators, so to it they have been left."""
+        return {**vars(self), "_open_peeks": [], "_pass": self._pass and replace(self._pass, is_open=False)}
+
+    # Where things stand
+
+    @property
+    def chosen(self) -> State | None:
+        """Where `set_epoch` or `load` has asked the next pass to start."""
+        return self._chosen
+
+    @property
+    def under_way(self) -> Pass | None:
+        current = self._pass
+        return current if current and current.is_open and not current.end else None
+
+    @property
+    def epoch(self) -> int:
+        if self.under_way:
+            return self.under_way.start.epoch
+        if self._open_peeks:
+            peek = self._open_peeks[0]
+            return peek.start.epoch + bool(peek.end)
+        return self.upcoming().position.epoch
+
+    def upcoming(self) -> State:
+        """Where a new iterator starts."""
+        if self._chosen:
+            return self._chosen
+        if self._pass:
+            return State(Position(self._pass.start.epoch + 1))
+        return State(Position(self._loaded_end.position.epoch + 1 if self._loaded_end else 0))
+
+    def length(self) -> int:
+        """The steps of this rank in the epoch that is under way or next."""
+        rank, ranks = self.ranks.get()
+        position = self.under_way.start if self.under_way else self.upcoming().position
+        position = position.on(ranks, position.legs[-1].workers if position.legs else 1)
+        return self.pipeline.planner.steps(position, rank)
+
+    @property
+    def shown(self) -> Pass | None:
+        """The iterator whose place a checkpoint gives. A pass whose loop is still running wins over a peek."""
+        if self._pass and self._pass.is_open:
+            return self._pass
+        return next(iter(self._open_peeks), self._pass)
+
+    def state_dict(self, *, skip_ended_pass: bool = False) -> dict[str, Any]:
+        """With `skip_ended_pass`, a loop that is over gives the start of the next epoch, not the end of its own."""
+        shown = self.shown
+        if shown is None or (shown.end and skip_ended_pass and not shown.is_open):
+            state = self._chosen or self._loaded_end or self.upcoming()
+        elif shown.exact:
+            state = self._state_of(shown)
+        elif shown.end:
+            state = self.upcoming()
+        else:
+            raise RuntimeError(NO_CHECKPOINTS)
+        return to_json(state, self.pipeline.identity, self._plan(state))
+
+    def _state_of(self, current: Pass) -> State:
+        if current.end:
+            return State(current.end, finished=True)
+        is_own = current.origin.rank is not None or (not current.is_peek and self._agreement.workers_differ())
+        return State(current.start.advanced(current.batches * current.stride), rank=current.rank if is_own else None)
+
+    def _plan(self, state: State) -> str | None:
+        """Between epochs, no record depends on the plan staying the same."""
+        return self.pipeline.planner.fingerprint(state.position) if state.is_within_epoch else None
+
+    # What the user asks for
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self.chosen = whole_number("epoch", epoch, least=0), True
-        if self.loaded and self.loaded.start.epoch != self.epoch:
-            self.loaded = None
-        if self.current and (self.current.finished or self.current.start.epoch != self.epoch):
-            self.current = None
+        """A position in this epoch, whether loaded or under way, stays. Trainers call this after they have loaded."""
+        epoch = whole_number("epoch", epoch, least=0)
+        loaded, shown = self._chosen or self._loaded_end, self.shown
+        self.move_to(loaded if loaded and loaded.position.epoch == epoch else State(Position(epoch)))
+        if shown and shown.is_open and not shown.end and shown.start.epoch == epoch:
+            self._show(shown)
 
-    def upcoming(self) -> Position:
-        """Where the next pass starts. A loaded pass that had finished counts only if its epoch is asked for."""
-        if self.loaded and not (self.loaded.finished and self.loaded.start.epoch != self.epoch):
-            return self.loaded.start
-        return Position(self.epoch)
-
-    def latest(self) -> Position:
-        """Where the pass under way started, or else where the next one will."""
-        return self.current.start if self.current and not self.current.finished else self.upcoming()
-
-    def begin(self, ranks: int, workers: int) -> Pass:
-        self.current, self.loaded = Pass(self.upcoming().on(ranks, workers)), None
-        return self.current
-
-    def state(self) -> dict[str, Any]:
-        saved = self.loaded or self.current or Pass(Position(self.epoch))
-        position = saved.position
-        return {
-            "version": VERSION,
-            "epoch": position.epoch,
-            "steps": position.steps,
-            "finished": saved.finished,
-            "legs": [list(leg) for leg in position.legs if leg.steps],
-            "identity": dict(self.identity),
-        }
-
-    def load(self, state: Mapping[str, Any]) -> Pass:
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > VERSION:
-            raise ValueError(f"this state has format version {version}, newer than {VERSION}; upgrade streambatch")
-        try:
-            legs = tuple(
-                Leg(whole_number("ranks", ranks), whole_number("workers", workers), whole_number("steps", steps))
-                for ranks, workers, steps in state["legs"]
-            )
-            loaded = Pass(Position(whole_number("epoch", state["epoch"], least=0), legs), 0, bool(state["finished"]))
-            saved = dict(state["identity"])
-            whole_number("version", version)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"this is not a state from streambatch's state_dict(): {error!r}") from None
-        differences = [
-            f"{name} was {saved.get(name)!r} and is now {value!r}"
-            for name, value in self.identity.items()
-            if saved.get(name) != value
-        ]
-        if differences:
+    def read(self, saved: Mapping[str, Any]) -> State:
+        """Check that a stored state belongs to this stream."""
+        state, plan = from_json(saved, self.pipeline.identity)
+        if plan is not None and plan != self._plan(state):
             raise ValueError(
-                f"this state belongs to other data or settings: {'; '.join(differences)}. Restore them, or start "
-                "an epoch afresh with set_epoch() instead of loading it"
+                f"this state was saved under another plan of epoch {state.position.epoch}, so going on from it would "
+                "lose some records and repeat others; finish the epoch with the version of streambatch that saved it, "
+                f"or call set_epoch({state.position.epoch + 1}) instead of loading it"
             )
-        self.loaded, self.current = loaded, None
-        return loaded
+        return state
+
+    def load(self, state: State) -> None:
+        """After a finished epoch comes the next, unless `set_epoch` asks for the finished one, which is then empty."""
+        self.move_to(state)
+        if state.finished:
+            self._chosen, self._loaded_end = None, state
+
+    def move_to(self, state: State) -> None:
+        """The next pass starts exactly here."""
+        self._chosen, self._loaded_end, self._pass = state, None, None
+        self._open_peeks, self._peeks = [], 0
+
+    # What the loop reports
+
+    def begin(self, origin: State, workers: int, *, stride: int = 1, exact: bool = True) -> Pass:
+        rank, ranks = self.ranks.get()
+        position = origin.position
+        if origin.rank is not None and (origin.rank, position.legs[-1].ranks) != (rank, ranks):
+            raise ValueError(
+                f"this state holds only for rank {origin.rank} of {position.legs[-1].ranks}, as the ranks had "
+                f"different numbers of workers, but this is rank {rank} of {ranks}; load each rank's own state on as "
+                f"many ranks, or go on with set_epoch({position.epoch + 1}) and equal num_workers"
+            )
+        self._agreement.check_settings(rank, ranks)
+        return Pass(origin, position.on(ranks, workers), rank, stride, exact)
+
+    def count(self, current: Pass) -> None:
+        """A batch is about to be handed out."""
+        global _steps_in_process
+        number = current.batches + 1
+        if number == 1:
+            self._count_peek()
+        else:
+            if not number & (number - 1):  # at steps 2, 4, 8 and so on, which costs next to nothing
+                self._confirm(current, number)
+            _steps_in_process += 1
+        current.batches = number
+        self._show(current)
+
+    def finish(self, current: Pass) -> None:
+        """The last batch is out. Every rank's state then has the steps of rank 0, which takes the most."""
+        start = current.start
+        if not current.exact or current.origin.finished:
+            current.end = current.origin.position
+        else:
+            current.end = start.advanced(self.pipeline.planner.steps_left(start, 0))
+        if current is self._pass and self._chosen:  # set_epoch or load was called during the pass
+            if self._chosen == State(Position(start.epoch)):
+                self._chosen = None
+            else:
+                self._pass = None
+
+    def run_out(self, current: Pass) -> None:
+        """The loop asked for more than there is, so even an epoch of one batch was a pass and not a peek."""
+        if current.is_peek:
+            self._confirm(current, current.batches)
+            if not self._chosen:
+                self._show(current)
+        if not current.end:
+            self.finish(current)
+
+    def leave(self, current: Pass) -> None:
+        """The iterator is gone."""
+        current.is_open = False
+        # Peeks that were taken during a pass end with it.
+        self._open_peeks = [peek for peek in self._open_peeks if current not in (peek, self._pass)]
+
+    def _show(self, current: Pass) -> None:
+        if current.is_peek:
+            self._open_peeks.append(current)
+        else:
+            self._pass, self._open_peeks, self._loaded_end = current, [], None
+
+    def _confirm(self, current: Pass, step: int) -> None:
+        self._agreement.check_position(current.start, current.rank, step)
+        if current.is_peek:
+            current.is_peek, self._peeks = False, 0
+            if self._chosen is current.origin:
+                self._chosen = None
+
+    def _count_peek(self) -> None:
+        # A peek at every step of another stream's pass is a loop that means to read both, so it counts.
+        steps_between, self._last_peek_at = _steps_in_process - self._last_peek_at, _steps_in_process
+        is_occasional = steps_between > (0 if self.under_way else 1)
+        self._peeks = 1 if is_occasional else self._peeks + 1
+        if self._peeks > _MOST_PEEKS:
+            self._peeks = 0
+            if self.length() > 1:
+                raise RuntimeError(
+                    f"{_MOST_PEEKS} new iterators in a row were each asked for one batch, as by next(iter(loader)) in "
+                    "a loop. That is a peek, which gives the same batch every time; write `for batch in loader`, or "
+                    "make `batches = iter(loader)` once and call next(batches). To use one batch on purpose, keep it"
+                )

@@ -1,17 +1,10 @@
-"""Which rank this is, and what a worker of torch's own loader needs to hear from its rank."""
+"""Which rank this is, of how many."""
 
-import gc
 import os
-import sys
-import traceback
-import weakref
-from functools import cache
-from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import get_worker_info
 
 from streambatch.core.arguments import whole_number
 
@@ -52,75 +45,3 @@ def _checked(rank: Any, world_size: Any) -> tuple[int, int]:
     if rank >= world_size:
         raise ValueError(f"rank={rank} must be below world_size={world_size}")
     return rank, world_size
-
-
-def refuse_second_sharding() -> None:
-    """Accelerate's loaders shard a dataset again or read only rank 0's. Only the call stack gives them away."""
-    loaders = "accelerate.data_loader"
-    if loaders in sys.modules and any(f.f_globals.get("__name__") == loaders for f, _ in traceback.walk_stack(None)):
-        raise RuntimeError(
-            "a BatchStream is already batched and divided among the ranks, and a loader that Accelerate prepared would "
-            "do that again and lose records; use sb.DataLoader(stream, device=accelerator.device), or in place of "
-            "transformers' Trainer, streambatch.trainers.transformers.Trainer"
-        )
-
-
-def is_batched_again() -> bool:
-    """Whether the caller of a stream's `__iter__` is torch's loader, about to stack what the stream yields."""
-    caller = sys._getframe(1).f_back
-    if caller is None or caller.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
-        return False
-    return caller.f_locals.get("collate_fn") is default_collate and bool(caller.f_locals.get("auto_collation"))
-
-
-@cache
-def _freeze(process: int) -> None:
-    gc.freeze()
-
-
-def leave_inherited_objects_alone() -> None:
-    """In a forked worker, a full collection would write to every object of the parent, and so copy all their pages."""
-    _freeze(os.getpid())
-
-
-class Noticeboard:
-    """A few bytes that a process shares with the workers it starts, which would not see its later changes otherwise.
-
-    Every process that is not a worker gets a board of its own, so ranks that inherit a stream never share one.
-    """
-
-    def __init__(self, size: int) -> None:
-        self._memory, self._owner = torch.zeros(size, dtype=torch.int64), 0
-        _BOARDS.add(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        if get_spawning_popen() is None:
-            return {"_memory": self._memory.clone(), "_owner": 0}
-        self.share()
-        return vars(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _BOARDS.add(self)
-
-    def share(self) -> None:
-        if self._owner != os.getpid() and get_worker_info() is None:
-            self._memory, self._owner = self._memory.clone().share_memory_(), os.getpid()
-
-    @property
-    def numbers(self) -> Any:
-        if self._owner:
-            self.share()
-        return self._memory.numpy()
-
-
-_BOARDS: weakref.WeakSet[Noticeboard] = weakref.WeakSet()
-
-
-def _share_boards() -> None:
-    for board in list(_BOARDS):
-        board.share()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_share_boards)

@@ -1,78 +1,130 @@
-"""Runs a pass in torch's worker processes, with many small batches to a message."""
+"""The runner that makes batches in worker processes, with many small batches to a parcel."""
 
 import traceback
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import islice
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 from torch.utils import data
 
 from streambatch.collate.handover import Inbox, Outbox, Parcel
-from streambatch.core.stats import Meter, Stats
-from streambatch.plan.position import Leg, Position
+from streambatch.core.stats import Meter
+from streambatch.plan import draw
+from streambatch.plan.position import Position
 from streambatch.run.pipeline import Pipeline
-from streambatch.run.topology import Noticeboard, leave_inherited_objects_alone
-
-_MOST_LEGS = 10_000
-_BOARD_SIZE = 4 + 3 * _MOST_LEGS
+from streambatch.run.runners import Runner
+from streambatch.run.worker_process import groups_of_batches
 
 
-class _Parcels(data.IterableDataset[Parcel]):
-    """What the workers iterate over. The board tells them, persistent or not, which pass to make."""
+class _Job(NamedTuple):
+    """A pass, as the workers hear of it."""
+
+    start: Position
+    rank: int
+    steps: int
+    parcel_size: int
+    user_seed: int | None
+
+
+class _Requests:
+    """The sampler of torch's loader, which sends these to the workers in turn. Each asks for one parcel.
+
+    A worker's first request is the job, so persistent workers learn of each pass. The others are `None`.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self.job: _Job | None = None
+
+    def __iter__(self) -> Iterator[_Job | None]:
+        job, workers = self.job, self.workers
+        assert job is not None
+        parcels = sum(len(range(worker, job.steps, workers * job.parcel_size)) for worker in range(workers))
+        return chain(repeat(job, min(workers, parcels)), repeat(None, parcels - workers))
+
+
+class _ParcelMaker(data.Dataset[Parcel]):
+    """The dataset of torch's loader: in a worker, it answers each request."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.board = pipeline, Noticeboard(_BOARD_SIZE)
+        self._pipeline = pipeline
+        self._parcels: Iterator[Parcel] = iter(())
 
-    def order(self, position: Position, rank: int, bundle: int) -> None:
-        if len(position.legs) > _MOST_LEGS:
-            raise ValueError(f"the topology changed more than {_MOST_LEGS:,} times in one epoch; start the next one")
-        numbers = [position.epoch, rank, bundle, len(position.legs), *(n for leg in position.legs for n in leg)]
-        self.board.numbers[: len(numbers)] = numbers
+    def __getitem__(self, request: _Job | None) -> Parcel:
+        if request is not None:
+            self._parcels = self._make(request)
+        return next(self._parcels)
 
-    def __iter__(self) -> Iterator[Parcel]:
-        epoch, rank, bundle, count = self.board.numbers[:4].tolist()
-        legs = tuple(Leg(*leg) for leg in np.reshape(self.board.numbers[4 : 4 + 3 * count], (-1, 3)).tolist())
+    def _make(self, job: _Job) -> Iterator[Parcel]:
         worker, meter, outbox = data.get_worker_info(), Meter(), Outbox()
         assert worker is not None
-        leave_inherited_objects_alone()
-        with closing(self.pipeline.batches(Position(epoch, legs), rank, worker.id, meter)) as batches:
-            while some := list(islice(batches, bundle)):
-                parcel = outbox.pack((some, meter.take()))
-                del some
+        left = len(range(worker.id, job.steps, worker.num_workers))
+        groups = groups_of_batches(
+            self._pipeline, job.start, job.rank, worker.id, job.parcel_size, meter, job.user_seed
+        )
+        with closing(groups):
+            for group in groups:
+                left -= len(group)
+                if not left:  # no further request comes, and an idle worker should hold no records
+                    groups.close()
+                parcel = outbox.pack((group, meter.take()))
+                del group
                 yield parcel
 
 
-class Workers:
-    def __init__(self, pipeline: Pipeline, options: dict[str, Any]) -> None:
-        self._parcels = _Parcels(pipeline)
-        self.loader = data.DataLoader(self._parcels, batch_size=None, **options)
+class Workers(Runner):
+    """`options` are those of torch's loader, which starts the processes and watches over them."""
 
-    def batches(self, position: Position, rank: int, stats: Stats) -> Generator[Any, None, None]:
+    def __init__(self, pipeline: Pipeline, options: dict[str, Any]) -> None:
+        self._pipeline, self._options = pipeline, options
+        self.workers = self._new_loader().num_workers
+        self._idle: data.DataLoader[Parcel] | None = None  # persistent workers that no iterator is using
+        self._in_use = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle": None, "_in_use": 0}
+
+    def _new_loader(self) -> data.DataLoader[Parcel]:
+        # Without a generator, torch would draw the workers' seeds from the global one of the training process.
+        options = self._options | {"generator": self._options.get("generator") or torch.Generator()}
+        requests = _Requests(options.get("num_workers", 0))
+        return data.DataLoader(_ParcelMaker(self._pipeline), batch_size=None, sampler=requests, **options)
+
+    def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
         """Torch takes turns between the workers' parcels; taking turns between their batches restores the order."""
-        pipeline, workers = self._parcels.pipeline, self.loader.num_workers
-        steps = pipeline.steps_left(position, rank)
-        if not steps:
-            return
-        if not self.loader.persistent_workers:  # an earlier pass's workers may not have read their order yet
-            self._parcels.board = Noticeboard(_BOARD_SIZE)
-        self._parcels.order(position, rank, pipeline.bundle_size(position))
-        parcels = iter(self.loader)
+        pipeline, workers, generator = self._pipeline, self.workers, self._options.get("generator")
+        steps = pipeline.planner.steps_left(start, rank)
+        loader: Any = self._new_loader() if self._idle is None else self._idle
+        self._idle = None
+        loader.sampler.job = _Job(
+            start, rank, steps, pipeline.bundle_size(start), generator and generator.initial_seed()
+        )
+        if generator is None:
+            loader.generator.manual_seed(draw.derive((pipeline.planner.settings.seed, start.epoch, "workers", rank)))
         inboxes = [Inbox() for _ in range(workers)]
         queues: list[deque[Any]] = [deque() for _ in range(workers)]
+        parcels, step = iter(loader), 0
+        self._in_use += 1
         try:
             for step in range(steps):
                 queue = queues[step % workers]
                 if not queue:
-                    some, spent = inboxes[step % workers].unpack(next(parcels))
-                    queue.extend(some)
-                    stats.add(spent)
-                    del some
+                    group, spent = inboxes[step % workers].unpack(next(parcels))
+                    queue.extend(group)
+                    meter.own.add(spent)
+                    del group
                 yield queue.popleft()
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)
+        except BaseException as error:
+            if not isinstance(error, GeneratorExit):  # a worker may have died, so the next pass starts new ones
+                traceback.clear_frames(error.__traceback__)
+                loader = None
             raise
         finally:
-            del parcels  # the last reference, so workers that are not persistent end now
+            self._in_use -= 1
+            # The extra workers that a peek started during a pass are not kept.
+            if loader is not None and loader.persistent_workers and (step == steps - 1 or not self._in_use):
+                self._idle = loader
+            del parcels, loader  # the last references, so the other workers end now

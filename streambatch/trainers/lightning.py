@@ -36,7 +36,7 @@ class ExactResume(lightning.Callback):
             return
         whole, (state,) = len(loader), states
         loader.load_state_dict(state)
-        loader._saved_on.clear()
+        loader.sampler.counted_on.clear()
         if state["steps"] and trainer.num_training_batches == whole:  # under limit_train_batches, the count stands
             left = 0 if state["finished"] else len(loader) - state["steps"]
             count: Any = trainer.fit_loop.epoch_loop.batch_progress.current

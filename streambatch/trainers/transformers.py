@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from streambatch.core.arguments import import_extra
 from streambatch.loader import DataLoader
 from streambatch.stream import BatchStream
@@ -30,6 +32,11 @@ class _Resumed:
     left: int
 
 
+def _has_no_rows(inputs: Any) -> bool:
+    tensors = [value for value in inputs.values() if torch.is_tensor(value) and value.ndim]
+    return bool(tensors) and not any(len(tensor) for tensor in tensors)
+
+
 class Trainer(transformers.Trainer):
     """Reads streams through `sb.DataLoader`, and keeps the training loader's position in every checkpoint.
 
@@ -40,6 +47,7 @@ class Trainer(transformers.Trainer):
     _loader: DataLoader | None = None
     _checkpoint: Path | None = None
     _resumed: _Resumed | None = None
+    _last_evaluation_loss: torch.Tensor | None = None
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         folder = resume_from_checkpoint
@@ -64,7 +72,7 @@ class Trainer(transformers.Trainer):
         self._loader = loader = dataloader if isinstance(dataloader, DataLoader) else None
         self._resumed = None
         if loader is not None and self._checkpoint:
-            loader.set_epoch(loader.epoch + 1)  # leave any pass under way, so that the length is a whole epoch's
+            loader.set_epoch(loader.epoch + 1)  # drops any position, so that the length is a whole epoch's
         values = super().set_initial_training_values(args, dataloader)
         if loader is None or self._checkpoint is None:
             return values
@@ -111,15 +119,39 @@ class Trainer(transformers.Trainer):
             (folder / _STATE_FILE).write_text(json.dumps(self._loader.state_dict()))
         super()._save_checkpoint(model, trial)
 
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None, **kwargs: Any
+    ) -> Any:
+        """A batch whose records were all skipped has a loss of 0. The model still runs, as other ranks wait for it."""
+        if not _has_no_rows(inputs):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch, **kwargs)
+        stand_in = {
+            name: value.new_ones([1, *(size or 2 for size in value.shape[1:])]) if torch.is_tensor(value) else value
+            for name, value in inputs.items()
+        }
+        items = None if num_items_in_batch is None else num_items_in_batch + 1  # the loss is divided by it
+        loss, outputs = super().compute_loss(model, stand_in, True, items, **kwargs)
+        return (loss * 0, outputs) if return_outputs else loss * 0
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """A batch without rows predicts nothing. Several ranks must each give a loss, so it repeats the last one."""
+        if _has_no_rows(inputs) and self.args.world_size == 1:
+            return None, None, None
+        loss, *predictions = super().prediction_step(model, inputs, *args, **kwargs)
+        if not _has_no_rows(inputs) or self._last_evaluation_loss is None:
+            self._last_evaluation_loss = loss
+        return self._last_evaluation_loss, *predictions
+
     def evaluation_loop(
         self, dataloader: Any, description: str, prediction_loss_only: bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
+        self._last_evaluation_loss = None
         if isinstance(dataloader, DataLoader) and self.args.world_size > 1:
             if not (self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only):
                 raise ValueError(
                     "Trainer gathers predictions only from batches of equal size, which a BatchStream does not give "
                     "every rank; for compute_metrics or predict() on several ranks, pass an ordinary dataset"
                 )
-            if not dataloader.dataset.pipeline.planner.rules.even_steps:
+            if not dataloader.dataset.pipeline.planner.settings.even_steps:
                 raise ValueError("Trainer gathers the loss at every step, so its streams need even_steps=True")
         return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **kwargs)

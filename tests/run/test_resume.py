@@ -76,7 +76,7 @@ def test_resuming_twice_with_workers(data, persistent, transform):
 @pytest.mark.parametrize("kind", ["fixed", "listed", "budget", "explicit", "pack", "stored order", "lanes"])
 def test_resuming_on_other_topologies(tmp_path, lengths, kind):
     data, state, seen, steps = write_tokens(tmp_path, [*lengths] * 4), None, [], 0
-    for ranks, workers, take in [(3, 2, 2), (2, 0, 3), (5, 1, 1), (4, 0, None)]:
+    for ranks, workers, take in [(3, 2, 2), (2, 0, 3), (5, 1, 2), (4, 0, None)]:
         loaders = [loader(data, workers, rank=r, world_size=ranks, transform=None, **KINDS[kind]) for r in range(ranks)]
         for one in loaders:
             one.load_state_dict(state or one.state_dict())
@@ -94,14 +94,16 @@ def test_epoch_rules(data):
     one = loader(data)
     first = checked_ids(islice(one, 3))
     state = saved(one)
+    one.set_epoch(0)
     whole = checked_ids(one)
-    assert whole[: len(first)] == first, "an unfinished pass starts again"
+    assert whole[: len(first)] == first, "set_epoch starts an unfinished epoch again"
     assert one.epoch == 1 and checked_ids(islice(one, len(one))) != whole
     assert one.epoch == 2, "a pass is finished once its last batch is out"
 
     one.load_state_dict(state)
     one.set_epoch(0)
-    assert checked_ids(islice(one, 1)) == whole[48:64], "a position survives set_epoch(same epoch)"
+    assert checked_ids(islice(one, 2)) == whole[48:80], "a position survives set_epoch(same epoch)"
+    one.set_epoch(0)
     assert checked_ids(one) == whole, "and applies to one pass only"
     finished = saved(one)
 
@@ -129,16 +131,16 @@ def test_a_late_resume_reads_only_what_is_left(data):
 
 def test_other_settings_and_data_are_refused_but_a_move_is_not(data, lengths, tmp_path):
     one = loader(data)
-    wanted = plain(islice(one, 3))
+    wanted = plain(islice(one, 4))
     one = loader(data)
-    next(iter(one))
+    list(islice(one, 2))
     state = saved(one)
     with pytest.raises(ValueError, match=r"batch_size was '16' and is now '8'; seed was 0 and is now 1"):
         resumed(state, data, batch_size=8, seed=1)
     for other in (sb.Records(data)[1:], write_tokens(tmp_path / "other", lengths[::-1])):
         with pytest.raises(ValueError, match=r"data was '400 records #\w+' and is now '\d+ records #"):
             resumed(state, other)
-    assert plain(islice(resumed(state, shutil.copytree(data, tmp_path / "moved")), 2)) == wanted[1:]
+    assert plain(islice(resumed(state, shutil.copytree(data, tmp_path / "moved")), 2)) == wanted[2:]
 
 
 def test_foreign_and_newer_states_are_refused(data):
@@ -150,6 +152,14 @@ def test_foreign_and_newer_states_are_refused(data):
             resumed(broken, data)
 
 
+def test_a_state_of_another_plan_is_refused_unless_its_epoch_is_over(data):
+    one = loader(data)
+    states = [saved(one) for _ in one]
+    with pytest.raises(ValueError, match=r"another plan of epoch 0.*set_epoch\(1\)"):
+        resumed(states[3] | {"plan": states[3]["plan"][::-1]}, data)
+    assert states[-1]["plan"] is None
+
+
 def test_the_state_stays_small(data):
     source = sb.mix([data] * 30, [1 / n for n in range(1, 31)])
     state = saved(loader(source, batch_size=list(range(1, 5000))))
@@ -158,9 +168,9 @@ def test_the_state_stays_small(data):
 
 def test_torchs_loader_refuses_to_checkpoint_rather_than_replay(data):
     stream = sb.BatchStream(data, 16)
-    next(iter(stream))
+    list(islice(stream, 2))
     state = stream.state_dict()
-    next(iter(TorchLoader(stream, batch_size=None, num_workers=1)))
+    list(islice(TorchLoader(stream, batch_size=None, num_workers=1), 2))
     with pytest.raises(RuntimeError, match=r"use sb\.DataLoader"):
         stream.state_dict()
     stream.load_state_dict(state)

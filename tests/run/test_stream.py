@@ -46,17 +46,17 @@ def test_both_loaders_agree_under_every_start_method(data, context):
     options = {"num_workers": 2, "multiprocessing_context": context, "persistent_workers": True}
     ours, theirs = sb.DataLoader(stream(), **options), TorchLoader(stream(), batch_size=None, **options)
     epochs = []
-    for epoch in range(2):
-        theirs.dataset.set_epoch(epoch)
+    for _ in range(2):
         epochs.append(list(ours))
         assert plain(epochs[-1]) == plain(batches := list(theirs))
         assert sorted(checked_ids(batches)) == EVERY and len(batches) == len(ours) == len(theirs)
     assert checked_ids(epochs[0]) != checked_ids(epochs[1])
 
 
-def test_bundled_batches_keep_torchs_order(data):
+def test_batches_in_parcels_keep_torchs_order(data):
     stream = sb.BatchStream(data, 2, length="tokens", buffer_size="200KB")
     theirs = list(TorchLoader(stream, batch_size=None, num_workers=3))
+    stream.set_epoch(0)
     assert checked_ids(sb.DataLoader(stream, num_workers=3)) == checked_ids(theirs)
 
 
@@ -107,6 +107,7 @@ def test_len_reads_no_shard(tmp_path, lengths):
 def test_copies_of_a_stream_are_independent(data):
     stream = sb.BatchStream(data, 50)
     first = checked_ids(TorchLoader(stream, batch_size=None, num_workers=1))
+    stream.set_epoch(0)
     for twin in (copy.deepcopy(stream), pickle.loads(pickle.dumps(stream))):
         twin.set_epoch(4)
         assert checked_ids(twin) != first
@@ -337,3 +338,19 @@ def test_copies_to_cuda_are_whole(large, workers):
     assert all(batch.tokens.is_cuda for batch in batches)
     assert sorted(checked_ids(batch.to("cpu") for batch in batches)) == list(range(300))
     assert next(iter(sb.DataLoader(sb.BatchStream(large, 8), pin_memory=True))).tokens.is_pinned()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_nested_batches_leave_workers_and_go_to_the_device(data, workers):
+    def nested(record):
+        return {"inputs": {"tokens": record["tokens"]}, "id": record["id"]}
+
+    def pair(record):
+        return {"tokens": record["tokens"]}, record["id"]
+
+    for transform, first in ((nested, "inputs"), (pair, 0)):
+        stream = sb.BatchStream(data, 4, transform=transform)
+        here = next(iter(TorchLoader(stream, batch_size=None, num_workers=workers)))
+        moved = next(iter(sb.DataLoader(stream, num_workers=workers, device="meta")))
+        assert moved[first]["tokens"].is_meta and moved.record_ids.is_meta
+        assert moved[first]["tokens"].shape == here[first]["tokens"].shape

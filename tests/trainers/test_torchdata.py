@@ -76,6 +76,29 @@ def test_resume_between_epochs(folder, workers, persistent, edge):
     assert batches(run(loader_of(folder, workers, persistent, rest[6][1]), range(2, EPOCHS))) == expected[7:]
 
 
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_epochs_follow_each_other_without_set_epoch_also_after_a_resume(folder, workers, persistent):
+    def passes(loader, count):
+        return [batch.record_ids.tolist() for _ in range(count) for batch in loader]
+
+    loader = loader_of(folder, workers, persistent)
+    first = passes(loader, 1)
+    second = [(batch.record_ids.tolist(), copy.deepcopy(loader.state_dict())) for batch in loader]
+    after_the_loop, third = copy.deepcopy(loader.state_dict()), passes(loader, 1)
+    assert first != [batch for batch, _ in second] != third
+    for taken in (3, 7):
+        rest = [batch for batch, _ in second[taken:]]
+        assert passes(loader_of(folder, workers, persistent, second[taken - 1][1]), 2) == rest + third
+    assert passes(loader_of(folder, workers, persistent, after_the_loop), 1) == third
+
+    next(iter(peeked := loader_of(folder, workers, persistent, second[2][1])))
+    if workers:
+        with pytest.raises(RuntimeError, match="load the state again"):
+            passes(peeked, 1)
+        peeked.load_state_dict(copy.deepcopy(second[2][1]))
+    assert len(passes(peeked, 1)) == 4
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_nothing_is_replayed(folder, workers):
     first = list(itertools.islice(run(loader_of(folder, workers, False), [0]), 5))

@@ -128,6 +128,13 @@ def test_the_gradient_on_two_ranks_equals_that_of_one(script, tmp_path):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
 
 
+def test_a_step_without_records_leaves_the_model_finite(script, tmp_path):
+    loader = sb.DataLoader(sb.BatchStream(write_numbered(tmp_path / "data", 4), 2))
+    run = script.Run(loader, 256, 0.1)
+    totals = run.train_on(next(iter(loader)).map_tensors(lambda tensor: tensor[:0]), "input_ids")
+    assert totals.loss == 0 and all(weights.isfinite().all() for weights in run.model.parameters())
+
+
 def torchrun(ranks, log, *arguments, **environment):
     log.mkdir()
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -16,9 +17,10 @@ def job(tmp_path):
 
 def arguments_with(**options):
     def patch():
-        stock = transformers.TrainingArguments
+        module = sys.modules["transformers"]  # which transformers replaces as it imports its parts
+        stock = module.TrainingArguments
         quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": "none"}
-        transformers.TrainingArguments = lambda folder, **given: stock(folder, **(given | quiet | options))
+        module.TrainingArguments = lambda folder, **given: stock(folder, **(given | quiet | options))
 
     return patch
 
@@ -121,6 +123,22 @@ def test_the_loss_on_packed_rows_equals_the_loss_unpacked(job, monkeypatch, atte
             if len(alone) > len(batch.input_ids):
                 labels = batch.input_ids.masked_fill(batch.position_ids == 0, -100)
                 assert model(batch.input_ids, labels=labels).loss.item() != pytest.approx(expected, rel=1e-5)
+
+
+def test_a_step_without_records_has_a_loss_of_zero(job, monkeypatch):
+    monkeypatch.chdir(job.folder)
+    names = shared()
+    exec(recipe("Packed rows"), names)
+    model, whole = names["model"], next(iter(names["train"]))
+    empty = whole.map_tensors(lambda tensor: tensor[:0])
+    no_tokens = next(iter(names["packed"])).map_tensors(torch.zeros_like)
+    trainer = Trainer(model, transformers.TrainingArguments("run", use_cpu=True, report_to="none"))
+    counted = trainer.compute_loss(model, dict(empty), num_items_in_batch=torch.tensor(0))
+    for loss in (names["loss_of"](model, empty), names["packed_loss"](no_tokens), counted):
+        model.zero_grad()
+        loss.backward()
+        assert loss == 0 and not any(weights.grad.any() for weights in model.parameters())
+    assert trainer.prediction_step(model, dict(empty), True) == (None, None, None)
 
 
 def test_the_torchdata_recipe(tmp_path):

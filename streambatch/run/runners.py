@@ -1,0 +1,51 @@
+"""How the batches of a pass are made: the interface, and the runners that make them in this process."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+from streambatch.core.stats import Meter
+from streambatch.plan.position import Position
+from streambatch.run.pipeline import Pipeline
+from streambatch.run.worker_process import groups_of_batches
+
+_MOST_AT_ONCE = 16
+
+
+class Runner(ABC):
+    """Makes batches, and knows nothing of epochs or checkpoints."""
+
+    workers: int = 1
+    """How many consumers the plan has on this rank."""
+
+    first: int = 0
+    stride: int = 1
+    """It makes every `stride`-th of the rank's steps from `first` on: all of them, except in torch's workers."""
+
+    @abstractmethod
+    def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
+        """The batches after `start`, in order. Closing the generator releases all that it holds."""
+
+
+class Inline(Runner):
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
+        return self._pipeline.batches(start, rank, 0, meter)
+
+
+class InTorchWorker(Runner):
+    """The share of the worker that torch's own loader asks `turn`-th."""
+
+    def __init__(self, pipeline: Pipeline, turn: int, workers: int) -> None:
+        self._pipeline, self.first, self.stride, self.workers = pipeline, turn, workers, workers
+
+    def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
+        # Several batches in a row are made in less time than with torch's messages between them.
+        size = min(self._pipeline.bundle_size(start), _MOST_AT_ONCE)
+        with closing(groups_of_batches(self._pipeline, start, rank, self.first, size, meter)) as groups:
+            for group in groups:
+                while group:
+                    yield group.pop(0)

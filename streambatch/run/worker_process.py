@@ -1,0 +1,70 @@
+"""What every worker process does around making batches, whether our loader or torch's started it."""
+
+import gc
+import os
+import random
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import cache
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import worker as torch_worker
+
+from streambatch.core.stats import Meter
+from streambatch.plan import draw
+from streambatch.plan.position import Position
+from streambatch.run.pipeline import Pipeline
+
+
+def groups_of_batches(
+    pipeline: Pipeline, start: Position, rank: int, turn: int, size: int, meter: Meter, user_seed: int | None = None
+) -> Generator[list[Any], None, None]:
+    """A worker's batches, `size` at a time. Where a user's code makes them, `size` is 1.
+
+    The global generators are seeded from the batch's number among those of all ranks. So their draws differ between
+    ranks, and are the same after a resume.
+    """
+    seeders = _prepare_process(os.getpid())
+    ranks, workers, _ = start.legs[-1]
+    first = sum(leg.ranks * leg.steps for leg in start.legs) + turn * ranks + rank
+    with closing(pipeline.batches(start, rank, turn, meter)) as batches:
+        for number in count(first, size * workers * ranks):
+            for name, seed_with in seeders.items():
+                seed_with(draw.derive((pipeline.planner.settings.seed, start.epoch, name, number, str(user_seed))))
+            if not (group := list(islice(batches, size))):
+                return
+            yield group
+            del group  # or it would stay in memory while the next is made
+
+
+@cache
+def _prepare_process(process: int) -> dict[str, Callable[[int], object]]:
+    """Once in each worker. Returns how to seed each global generator that the user's `worker_init_fn` has not seeded.
+
+    Seeding with torch's own seed for the worker, as torch's notes on reproducibility advise, chooses nothing.
+    """
+    # In a forked worker, a full collection would write to every object of the parent, and so copy all their pages.
+    gc.freeze()
+
+    worker = get_worker_info()
+    assert worker is not None
+    torchs = worker.seed, worker.seed % 2**32
+    for_numpy = torch_worker._generate_state(worker.seed - worker.id, worker.id)  # type: ignore[no-untyped-call]
+    seeders: dict[str, Callable[[int], object]] = {}
+    if torch.initial_seed() in torchs:
+        seeders["torch"] = torch.default_generator.manual_seed
+    if any(random.getstate() == random.Random(seed).getstate() for seed in torchs):
+        seeders["random"] = random.seed
+    numpy_state: Any = np.random.get_state(legacy=False)["state"]
+    for seed in (for_numpy, torchs[1]):
+        if np.array_equal(numpy_state.get("key"), np.random.RandomState(seed).get_state(legacy=False)["state"]["key"]):
+            seeders["numpy"] = _seed_numpy
+    return seeders
+
+
+def _seed_numpy(seed: int) -> None:
+    np.random.seed(divmod(seed, 2**32))
