@@ -20,7 +20,7 @@ from streambatch.formats.base import FetchedBlock, Shard
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-MAX_WINDOW = 1 << 31
+MAX_ZSTD_HISTORY = 1 << 31
 """How far back a zstd frame may refer, which is what `zstd --long=31` writes."""
 
 _CHUNK = 1 << 20
@@ -69,7 +69,7 @@ class RawStream:
             self._reader = gzip.GzipFile(fileobj=io.BufferedReader(self.stored, _CHUNK))
         elif shard.compression == "zstd":
             frames = _WholeFrames(io.BufferedReader(self.stored, _CHUNK))
-            decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW)
+            decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_HISTORY)
             self._reader = decompressor.stream_reader(frames, read_across_frames=True)  # type: ignore[arg-type]
 
     def fill(self, out: Bytes) -> int:
@@ -184,7 +184,7 @@ def _is_skippable(head: bytes) -> bool:
 
 def _decompressor() -> zstandard.ZstdDecompressor:
     if not hasattr(_threads, "zstd"):
-        _threads.zstd = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW)
+        _threads.zstd = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_HISTORY)
     decompressor: zstandard.ZstdDecompressor = _threads.zstd
     return decompressor
 

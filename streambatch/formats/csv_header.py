@@ -117,7 +117,10 @@ def _doubt(names: list[str], rows: list[list[str]]) -> str | None:
         if not names[number] and any(row[number].strip() for row in rows):
             return f"column {number + 1} has values but no name in the row {shown}; {_TITLE}, and if not, name it"
     if _looks_like_data(names, rows):
-        return f"the first row, {shown}, looks like data and not like a header; add a first line that names the columns"
+        return (
+            f"the first row, {shown}, looks like data and not like a header; add a first line that names the columns, "
+            "or if it is the header, give the columns names that are neither numbers nor values"
+        )
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         return f"several columns are named {listed(repeated)}; give each a name of its own"
     return None
@@ -127,6 +130,8 @@ def _looks_like_data(names: list[str], rows: list[list[str]]) -> bool:
     """Numbers are names only if they are years, or count the columns as pandas does."""
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
     counting = numbers == list(map(str, range(len(numbers)))) and len(numbers) >= min(3, sum(map(bool, names)))
+    # Whole numbers under 0,1,2 leave the doubt, unless pandas' index in front of them settles it.
+    counting &= not names[0] or not all(cell.strip().isdigit() for row in rows for cell in row)
     years = len(numbers) > 1 and all(re.fullmatch(r"(19|20)\d\d", name) for name in numbers)
     if numbers and not (counting or years):
         return True

@@ -13,7 +13,7 @@ import zstandard
 from streambatch import formats
 from streambatch.core.errors import DataError
 from streambatch.formats.base import Shard
-from streambatch.formats.compression import MAX_WINDOW, sniff
+from streambatch.formats.compression import MAX_ZSTD_HISTORY, sniff
 from streambatch.storage import Location
 
 _HEAD = 1 << 18
@@ -158,7 +158,7 @@ def _head(location: Location, size: int) -> bytes:
         if sniff(head) == "gzip":
             head = zlib.decompressobj(wbits=31).decompress(head, _HEAD)
         elif sniff(head) == "zstd":
-            decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW)
+            decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_HISTORY)
             head = decompressor.stream_reader(io.BytesIO(head), read_across_frames=True).read(_HEAD)
     except (zlib.error, zstandard.ZstdError):
         return b""

@@ -102,6 +102,7 @@ def test_files_may_differ_in_their_columns_and_delimiters(tmp_path):
     ("data", "expected"),
     [
         (b",0,1\n0,5,6\n", {"0": 5, "1": 6}),
+        (b"0,1\n0.5,6\n", {"0": 0.5, "1": 6}),
         (b"land,2019,2020\na,5,6\n", {"land": "a", "2019": 5, "2020": 6}),
         (b",x\nAlice,1\n", {"Unnamed: 0": "Alice", "x": 1}),
         (b'size\n5" disk; used\n', {"size": '5" disk; used'}),
@@ -119,6 +120,7 @@ def test_odd_headers_that_leave_no_doubt(tmp_path, data, expected):
         (b"Sales\na;b\n1;2\n", "line 1: .*title"),
         (b"Sales,,\n,,\na,b,c\n1,2,3\n", "line 1: .*title"),
         (b"1,a\n2,b\n", "line 1: .*add a first line that names"),
+        (b"0,1,2\n3,4,5\n", "line 1: .*add a first line that names"),
         (b"Where is my card,lost\nIt is gone,lost\n", "line 1: .*add a first line that names"),
         (b"a,b,a\n1,2,3\n", "line 1: several columns are named 'a'"),
         (b"a,b;c\n1,2;3\n", "line 1: the delimiter could be"),
