@@ -15,6 +15,7 @@ from benchmarks.memory import alone, peak_during
 from benchmarks.workloads import Workload, made
 from streambatch.core.stats import Meter
 from streambatch.index import store
+from streambatch.index.split import shard_indexes
 from streambatch.plan.position import Position
 from streambatch.storage import Location
 
@@ -28,7 +29,7 @@ def _dataset(root: Path, records: int) -> Path:
             writer.write_all({"x": workload.x(number)} for number in range(PER_SHARD))
 
     def link_many(folder: Path) -> None:
-        (model,) = store.shard_indexes(store.load(Location(made(root / "scale" / "one", write_one))))
+        (model,) = shard_indexes(store.load(Location(made(root / "scale" / "one", write_one))))
         links = [folder / f"{number}.tar.zst" for number in range(records // PER_SHARD)]
         for link in links:
             os.symlink(model.shard.location.url, link)
@@ -54,7 +55,7 @@ def _measure(folder: Path, ranks: int, workers: int, bucketed: bool) -> list[flo
     def batch(epoch: int, step: int) -> None:
         # What one worker does, without the others competing for this machine's cores.
         position = Position(epoch).on(ranks, workers).advanced(step)
-        next(stream()._pipeline.batches(position, ranks // 2, 0, Meter()))
+        next(stream().pipeline.batches(position, ranks // 2, 0, Meter()))
 
     _ = sb.BatchStream  # imports do not count
     peak, steps = peak_during(lambda: len(stream()))

@@ -192,6 +192,33 @@ def packing(root: Path, runs: int) -> Rates:
     return interleaved(runs, {name: partial(rate, epoch, workload.records) for name, epoch in epochs.items()})
 
 
+class _Rows(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
+    """A dataset as people write one."""
+
+    def __init__(self, x: torch.Tensor, ids: torch.Tensor) -> None:
+        self.x = x
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, number: int) -> tuple[torch.Tensor, int]:
+        return self.x[number], number
+
+
+def in_memory(kind: type, root: Path, runs: int) -> Rates:
+    records = 1_000_000
+    dataset = kind(torch.randn(records, 16), torch.arange(records))
+    loaders = {
+        "streambatch": lambda: sb.DataLoader(sb.BatchStream(dataset, 256)),
+        "torch": lambda: torch.utils.data.DataLoader(dataset, 256, shuffle=True),
+    }
+
+    def rate_of(loader: Epoch) -> float:
+        return rate(lambda: ({"x": x, "id": ids} for x, ids in loader()), records)
+
+    return interleaved(runs, {name: partial(rate_of, loader) for name, loader in loaders.items()})
+
+
 def latency(name: str, root: Path, runs: int) -> Rates:
     workload = Workload.named(name, root)
     folder = workload.files("streambatch")
@@ -234,6 +261,8 @@ ROWS: dict[str, tuple[str, Callable[[Path, int], Rates]]] = {
     # In this order: once the main process has used LitData's fast downloader, forked workers cannot.
     "s3-workers": ("tokens from S3, 2 workers", partial(s3, 2)),
     "s3": ("tokens from S3, no workers", partial(s3, 0)),
+    "tensors": ("a TensorDataset, batches of 256", partial(in_memory, torch.utils.data.TensorDataset)),
+    "dataset": ("a Dataset written in Python, batches of 256", partial(in_memory, _Rows)),
     "writing": ("writing tokens, one process", writing),
     "packing": ("tokens packed into 8 x 2048", packing),
     "latency": ("tokens over HTTP, 50 ms added per request", partial(latency, "tokens")),
