@@ -24,7 +24,7 @@ class WebStore(RemoteStore):
     def __init__(self, driver: Any, options: Mapping[str, Any], timeout: float) -> None:
         super().__init__(driver, options, timeout)
         self._filesystem = driver(**{"get_client": self._session, **options, "skip_instance_cache": True})
-        self._unpacking_hosts: set[str | None] = set()
+        self._unpacking_hosts: set[URL] = set()
 
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
         async with self._request(file, start, end) as reply:
@@ -72,13 +72,13 @@ class WebStore(RemoteStore):
         session = await self._filesystem.set_session()
         options = self._filesystem.kwargs
         url = URL(quote(file.url, safe="%/:?#[]@!$&'()*+,;="), encoded=True)  # Requoting would break a signature.
-        encoding = "gzip" if url.host in self._unpacking_hosts else "identity"
+        encoding = "gzip" if url.origin() in self._unpacking_hosts else "identity"
         headers = {**options.get("headers", {}), "Accept-Encoding": encoding, **replies.range_header(start, end)}
         async with session.get(url, **{**options, "headers": headers | sockets.connection_header()}) as reply:
             if reply.status not in (200, 203, 206, 416):
                 raise BadReply(reply.status, reply.headers)
             if reply.status != 416 and _was_unpacked(reply):
-                self._unpacking_hosts.add(url.host)
+                self._unpacking_hosts.add(url.origin())
                 raise ConnectionError("the server unpacked the file instead of sending it as it is stored")
             yield reply
 
