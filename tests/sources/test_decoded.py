@@ -10,6 +10,7 @@ import pytest
 import webdataset as wds
 from support.media import clip, noise, picture, save_media, sound, tone
 from support.tars import npy
+from support.written import index_of
 
 import streambatch as sb
 from streambatch.media import audio
@@ -146,8 +147,9 @@ def test_a_shared_index_that_may_have_estimated_mp3_lengths_is_passed_over(tmp_p
     path = tar_of(tmp_path, {"mp3": sound(tone(4000), format="MP3")})
     with monkeypatch.context() as patch:
         patch.setattr(audio, "measure", lambda file: {"frames": 1})
-        index = sb.build_index(path, tmp_path / "index")
+        sb.build_index(path, tmp_path / "index")
     assert lengths(sb.Records(tmp_path / "index"), "mp3") == [1]
+    index = index_of(tmp_path / "index")
     notes = {key: value for key, value in index.manifest.notes.items() if key != "scan"}
     (tmp_path / "index/streambatch.json").write_bytes(replace(index.manifest, notes=notes).to_bytes())
     assert lengths(sb.Records(tmp_path / "index"), "mp3") == [4000]
