@@ -95,11 +95,10 @@ class Choice:
         if len(media) <= len(tables) and stems.isdisjoint(map(stem_of, tables)):
             return False
         other = (tables or list(others))[0]
-        rows = str(listing.root / other) if len(others) == 1 else listing.glob_like(other)
         raise ValueError(
             f"{listing.root} has {len(media):,} media file(s), such as {media[0]!r}, and also {other!r}, so either "
-            f'could be the records. For the media, pass format="files" (--format files). For the rows, open {rows!r}, '
-            'and if a column names the media files, add files={"image": "the_column"}'
+            f"could be the records. For the media, pass format='files' (--format files). For the rows of {other!r}, "
+            f"pass format={others[other].format!r}, and if a column names the media, files={{'image': 'that_column'}}"
         )
 
     def _choose_files(self, media: list[str]) -> None:

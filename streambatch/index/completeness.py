@@ -68,6 +68,8 @@ def check_no_copies(listing: Listing, *, files_are_records: bool = False) -> Non
     """Refuse "a.jsonl" beside "a.jsonl.gz" or "a (1).jsonl". Only reading both would tell which is the right one."""
     files = listing.kept
     for path, stat in files.items():
+        if not ("(" in path or "opy" in path or path[-2:-1] == "."):  # This is far quicker than the patterns.
+            continue
         original = _COPY.sub("", f"/{path}")[1:]
         # Downloads that come again get ".1", but so do rotated logs, and pictures are often numbered in brackets.
         if original == path or files_are_records:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -66,7 +66,7 @@ class FileTable:
         entries = [entry for record in records for entry in record]
         numbers = {name: number for number, name in enumerate(codecs)}
         paths = [entry.path.encode(errors="surrogateescape") for entry in entries]
-        arrays = (
+        arrays: tuple[Array, ...] = (
             np.array([numbers[entry.field] for entry in entries], np.int32),
             np.array([entry.folder for entry in entries], np.int32),
             np.array([entry.stat.size for entry in entries], np.int64),
@@ -111,7 +111,7 @@ class FileTable:
         return self.text.array[starts[file] : starts[file + 1]].tobytes().decode(errors="surrogateescape")
 
     def location(self, file: int) -> Location:
-        location, prefix = self.folders[self.homes.array[file]]
+        location, prefix = self.folders[int(self.homes.array[file])]
         return location / self.path(file)[len(prefix) :]
 
     def stat(self, file: int) -> tuple[int, int]:
@@ -137,7 +137,7 @@ class FileTable:
         arrays |= {"homes": homes, "text": self.text.array[starts[0] : starts[-1]]}
         arrays |= {"path_starts": starts - starts[0], "first_files": firsts - firsts[0]}
         folders = [self.folders[number] for number in used]
-        return replace(self, folders=folders, **{name: SharedArray(array) for name, array in arrays.items()})
+        return type(self)(folders, self.codecs, **{name: SharedArray(array) for name, array in arrays.items()})
 
     def digest(self, *, with_stamps: bool) -> str:
         """Names the files and their sizes, wherever they lie. Stamps tell more changes, but do not survive a copy."""

@@ -14,7 +14,7 @@ from streambatch.storage import Location
 # A file that marks a table's folder, what the table is called, and how to get its current rows.
 _TABLES = (
     (r"_delta_log/", "a Delta table", "deltalake.DeltaTable({0!r}).to_pyarrow_table()"),
-    (r"metadata/[^/]*\.metadata\.json", "an Iceberg table", "catalog.load_table(name).scan().to_arrow()"),
+    (r"metadata/[^/\n]*\.metadata\.json", "an Iceberg table", "catalog.load_table(name).scan().to_arrow()"),
     (
         r"\.hoodie/",
         "a Hudi table",
@@ -26,7 +26,11 @@ _DATASETS = (
     (r"shard\.\d+\.mds$", "an MDS dataset", "streaming.LocalDataset({0!r})"),
     (r"shard\.\d+\.mds\.\w+$", "a compressed MDS dataset", "streaming.StreamingDataset(local={0!r}, batch_size=1)"),
     (r"chunk-\d+-\d+(\.\w+)?\.bin$", "a LitData dataset", "litdata.StreamingDataset({0!r})"),
-    (r"(_versions/[^/]*\.manifest|data/[^/]*\.lance)$", "a Lance dataset", "lance.torch.data.SafeLanceDataset({0!r})"),
+    (
+        r"(_versions/[^/\n]*\.manifest|data/[^/\n]*\.lance)$",
+        "a Lance dataset",
+        "lance.torch.data.SafeLanceDataset({0!r})",
+    ),
 )
 _SNAPSHOT = re.compile(r"/snapshots/[0-9a-f]{40}(?=/)")
 
@@ -46,11 +50,11 @@ def refuse_foreign_datasets(root: Location, paths: Iterable[str]) -> None:
 
 
 def _refuse(root: Location, paths: Iterable[str], kinds: Iterable[tuple[str, str, str]], why: str) -> None:
-    lines = "\n" + "\n".join(paths)  # One search through all paths is many times quicker than a search in each.
+    lines = "/" + "\n/".join(paths)  # One search through all paths is many times quicker than a search in each.
     for marker, title, code in kinds:
-        if match := re.search(rf"(?m)[\n/]{marker}", lines):
-            above = lines[: match.start() + 1].rpartition("\n")[2]
-            folder = f"{path_of(root)}/{above}".rstrip("/")
+        if match := re.search(f"(?m)/{marker}", lines):
+            above = lines[: match.start()].rpartition("\n")[2]
+            folder = path_of(root) + above
             raise DataError(f"{Location(folder)} is {title}, {why}; open it as sb.Records({code.format(folder)})")
 
 

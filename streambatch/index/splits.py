@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from streambatch.core.arguments import listed, suggestion
@@ -92,8 +93,8 @@ def _by_names(listing: Listing, paths: Sequence[str], files_are_records: bool) -
     labels = [_labels_of_folder(folder_of(path)) for path in paths]
     if files_are_records:
         # Among thousands of pictures, a few have "test" in their names by chance.
-        in_names = [_keywords(name_of(path))[:1] for path in paths]
-        in_names = in_names if all(in_names) else [()] * len(paths)
+        in_names = list(takewhile(bool, (_keywords(name_of(path))[:1] for path in paths)))
+        in_names = in_names if len(in_names) == len(paths) else [()] * len(paths)
     else:
         in_names = _labels_of_shards(listing, paths)
     labels = [outer + inner for outer, inner in zip(labels, in_names, strict=True)]

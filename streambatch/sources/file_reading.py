@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,20 +24,17 @@ class Wanted(NamedTuple):
     location: Location
     listed_as: tuple[int, int] | None = None
 
-    @property
-    def cache_name(self) -> str:
-        return f"{self.location.url} {self.listed_as}"
-
 
 class FileFetch:
     """Files on their way. Remote ones are asked for at once; local ones are read by `contents`."""
 
     def __init__(self, files: Sequence[Wanted], cache: BlockCache | None, meter: Meter) -> None:
         self._files, self._cache, self._meter = files, cache, meter
-        self._coming = [self._start(file) for file in files]
+        self._cache_names = [_cache_name(file) if cache else "" for file in files]
+        self._coming = list(map(self._start, files, self._cache_names))
 
-    def _start(self, file: Wanted) -> bytes | Future[bytes] | None:
-        if self._cache and (data := self._cache.get_named(file.cache_name)) is not None:
+    def _start(self, file: Wanted, cache_name: str) -> bytes | Future[bytes] | None:
+        if self._cache and (data := self._cache.get_named(cache_name)) is not None:
             return data
         return None if file.location.is_local else file.location.fetch()
 
@@ -44,7 +42,7 @@ class FileFetch:
         """Raises `DataError` for a file that is missing or has changed."""
         try:
             with self._meter.timing("fetch"):
-                return [self._receive(file, coming) for file, coming in zip(self._files, self._coming, strict=True)]
+                return list(map(self._receive, self._files, self._cache_names, self._coming))
         finally:
             self.cancel()
             self._coming = []
@@ -54,7 +52,7 @@ class FileFetch:
             if isinstance(coming, Future):
                 coming.cancel()
 
-    def _receive(self, file: Wanted, coming: bytes | Future[bytes] | None) -> bytes:
+    def _receive(self, file: Wanted, cache_name: str, coming: bytes | Future[bytes] | None) -> bytes:
         if isinstance(coming, bytes):
             return coming
         location, listed_as = file
@@ -72,8 +70,17 @@ class FileFetch:
             raise error
         self._meter.add("bytes_read", len(data))
         if self._cache:
-            self._cache.put_named(file.cache_name, data)
+            self._cache.put_named(cache_name, data)
         return data
+
+
+def _cache_name(file: Wanted) -> str:
+    """It changes with the file, except for a remote one that was never listed: asking would take a request."""
+    version: object = file.listed_as
+    if version is None and file.location.is_local:
+        with suppress(FileNotFoundError):
+            version = file.location.stat()
+    return f"{file.location.url} {version}"
 
 
 def file_column(name: str, codec: str, decoding: Decoding, contents: Sequence[Any]) -> Column:

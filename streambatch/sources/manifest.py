@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ import xxhash
 
 from streambatch.core.arguments import listed
 from streambatch.core.columns import ABSENT, WHOLE, Array, Ints, Objects, Table, join_tables, take, to_records
+from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats import codecs
@@ -31,7 +33,9 @@ MAX_MANIFEST = 4 << 30
 """The most bytes of rows, which are held in memory."""
 
 _SAMPLE = 128
+_HEADERS_SAMPLED = 8
 _ROWS_AT_ONCE = 10_000
+_LOOKED_AT_BY_STREAMS = ("sample_rate", "channels", "bits")
 
 
 def with_files(
@@ -75,7 +79,7 @@ class _Manifest(View):
             found = [at for at in self.locations(name, ids, sample) if at]
             optional = any(base.fields[column].optional for column in rule.columns)
             size += _usual_size(name, rule, found)
-            known[name] = Field("bytes", optional=optional, codec=_codec(found))
+            known[name] = replace(_field(found), optional=optional)
             self.is_remote |= not all(at.is_local for at in found)
         self.codecs = {name: known[name].codec or "" for name in files}
         self.fields = {name: known[name] for name in self.decoding.fields or known}
@@ -96,7 +100,13 @@ class _Manifest(View):
         return self._measured.lengths(name, axis) if self._is_in_files(name) else self.base.lengths(name, axis)
 
     def values(self, name: str) -> Array:
-        return self._measured.values(name) if self._is_in_files(name) else self.base.values(name)
+        if not self._is_in_files(name):
+            return self.base.values(name)
+        field, _, header = name.rpartition(".")
+        # Every stream asks whether its files are alike in these, which is not worth a request for each file.
+        if self.is_remote and header in _LOOKED_AT_BY_STREAMS and "_measured" not in vars(self):
+            raise ValueError(f"{name!r} is not known for remote files until a length of {field!r} has been asked for")
+        return self._measured.values(name)
 
     def describe(self, record_id: int) -> str:
         ids = np.array([record_id])
@@ -127,6 +137,8 @@ class _Manifest(View):
                             folder = folders.setdefault(at.parent, len(folders))
                             record.append(Entry(name, folder, f"{at.parent}/{at.name}", stat))
                 records += entries
+        if not folders:
+            raise ValueError(f"no row points to a file that exists, so {listed(self.rules)} has no lengths")
         table = FileTable.of([Folder(at, f"{at}/") for at in folders], self.codecs, records)
         return MeasuredFiles(table, Work())
 
@@ -215,6 +227,20 @@ def _usual_size(name: str, rule: PathRule, sample: list[Location]) -> int:
         )
     largest = sizes[len(sizes) * 3 // 4 :] or [0]
     return 1 << (sum(largest) // len(largest)).bit_length()
+
+
+def _field(sample: list[Location]) -> Field:
+    """Arrays get their dtype and number of axes from a few files, which cannot tell which axes vary."""
+    codec, layouts = _codec(sample), set()
+    for location in sample[:_HEADERS_SAMPLED] if codecs.kind(codec) == "array" else ():
+        with suppress(FileNotFoundError, DataError), location.open() as file:
+            header = codecs.measure(codec, file)
+            layouts.add((header["dtype"], len(header["shape"])))
+    if len(layouts) == 1:
+        dtype, axes = layouts.pop()
+        if axes and dtype.startswith(("bool", "int", "uint", "float", "complex")):
+            return Field("array", dtype, (None,) * axes, codec=codec)
+    return Field("bytes", codec=codec)
 
 
 def _codec(sample: list[Location]) -> str:
