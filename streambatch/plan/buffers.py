@@ -180,6 +180,3 @@ class Buffers:
             if cuts[-1] + gap <= cut <= self.records - gap:
                 cuts.append(cut)
         return np.array(cuts[1:], np.int64)
-
-
-Buffers.places = lambda self, buffer: self.items(buffer) % self.repeat_unit  # type: ignore[attr-defined]  # old form

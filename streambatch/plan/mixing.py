@@ -163,12 +163,3 @@ class _LengthSums:
 def _whole(lengths: Array) -> Ints:
     """Lengths as integers, which add up alike on every processor. Each counts at least 1, so that the sum grows."""
     return np.maximum((lengths * 1000 if lengths.dtype.kind == "f" else lengths).astype(np.int64), 1)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Old form, until its users have switched."""
-
-    weights: tuple[float, ...]
-    size: int
-    by_length: bool

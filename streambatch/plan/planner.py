@@ -55,21 +55,15 @@ class Planner:
         self,
         settings: Settings,
         sources: Sequence[SourceBlocks],
-        lengths: Sequence[Array] = (),
+        lengths: Sequence[Array],
         mixture: MixtureWeights | None = None,
     ) -> None:
         self.settings, self.mixture = settings, mixture
-        old: Any = sources if isinstance(sources, SelectedRecords) else None  # old form
-        self._records: SelectedRecords = old or SelectedRecords(settings, sources, lengths, mixture)
-        self.rules, self.catalog, self.mixture = settings, self._records, self._records.mixture  # old form
+        self._records = SelectedRecords(settings, sources, lengths, mixture)
+        self.rules, self.deal = settings, self._deal  # old forms
         self._first_deal = settings.size.dealer(self._records)
         self._latest_deal: tuple[object, Deal] | None = None
         self._latest_fingerprint: tuple[object, str] | None = None
-
-    def deal(self, position: Position) -> Any:  # old form
-        from streambatch.plan.catalog import OldDeal
-
-        return OldDeal(self._deal(position), self._records)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest_deal": None}

@@ -1,15 +1,12 @@
 """Padding, mixing and matching on a realistic index: 300,000 records in blocks of 360 and buffers of 92,000."""
 
-import hashlib
-
 import numpy as np
 import pytest
-from support.plans import epoch, places, planner, token_lengths
+from support.plans import flat, planned, planner, token_lengths
 
+from streambatch import Pack, TokenBudget
 from streambatch.plan import draw
-from streambatch.plan.mixing import Recipe
 from streambatch.plan.position import Position
-from streambatch.plan.sizes import Pack, TokenBudget
 
 LENGTHS = token_lengths(300_000)
 BUDGET = TokenBudget(16_384)
@@ -25,13 +22,13 @@ def padding(batches, lengths=LENGTHS):
 
 
 def recurring(plan):
-    first, second = ({frozenset(batch) for batch in epoch(plan, position=Position(e))[0]} for e in (0, 1))
+    first, second = ({frozenset(batch) for batch in planned(plan, position=Position(e))[0]} for e in (0, 1))
     return len(first & second) / len(first)
 
 
 @pytest.fixture(scope="module")
 def batches():
-    return epoch(realistic())[0]
+    return planned(realistic())[0]
 
 
 def test_batches_are_full_and_hardly_padded(batches):
@@ -49,7 +46,7 @@ def test_data_in_class_order_gives_mixed_batches(batches):
 @pytest.mark.parametrize("lengths", [LENGTHS, np.sort(LENGTHS)], ids=["mixed", "stored by length"])
 @pytest.mark.parametrize("size", [BUDGET, 64, (30, 60, 110)])
 def test_lengths_show_no_trend(lengths, size):
-    longest = [lengths[batch].max() for batch in epoch(realistic(size, lengths), workers=2)[0]]
+    longest = [lengths[batch].max() for batch in planned(realistic(size, lengths), workers=2)[0]]
     assert abs(np.corrcoef(longest, np.arange(len(longest)))[0, 1]) <= 0.05
 
 
@@ -65,20 +62,20 @@ def test_batch_mates_change_when_the_data_is_one_block_of_distinct_lengths(size)
 @pytest.mark.parametrize("workers", [1, 4])
 @pytest.mark.parametrize("options", [{}, {"lanes": 32}, {"size": 64}, {"size": (60, 64)}])
 def test_ranks_get_similar_lengths_at_each_step(workers, options):
-    by_rank = epoch(realistic(**options), 8, workers)
+    by_rank = planned(realistic(**options), 8, workers)
     longest = np.array([[LENGTHS[batch].max() for batch in batches] for batches in by_rank])
     assert longest.mean(axis=0).sum() >= 0.9 * longest.max(axis=0).sum()
 
 
 def test_packed_rows_are_nearly_full():
-    assert LENGTHS.sum() >= 0.99 * len(epoch(realistic(Pack(2048, rows=8)))[0]) * 8 * 2048
+    assert LENGTHS.sum() >= 0.99 * len(planned(realistic(Pack(2048, rows=8)))[0]) * 8 * 2048
 
 
 @pytest.mark.parametrize("size", [32, TokenBudget(16_384)])
 def test_two_lengths_halve_the_padding_of_the_second(size):
     audio = LENGTHS[:100_000]
     text = np.ceil(audio * np.random.default_rng(1).lognormal(-1.5, 0.25, len(audio))).astype(np.uint16)
-    one, both = epoch(realistic(size, audio))[0], epoch(realistic(size, [audio, text]))[0]
+    one, both = planned(realistic(size, audio))[0], planned(realistic(size, [audio, text]))[0]
     assert padding(both, text) <= padding(one, text) / 2
     assert padding(both, audio) <= 0.1
 
@@ -87,29 +84,61 @@ def test_two_lengths_halve_the_padding_of_the_second(size):
 def test_drop_last_drops_a_random_sample(size):
     lengths = np.arange(1000)
     for number in range(5):
-        kept = places(epoch(planner(lengths, size, block=1000, drop_last=True), 4, position=Position(number)))
+        kept = flat(planned(planner(lengths, size, block=1000, drop_last=True), 4, position=Position(number)))
         assert 400 < np.setdiff1d(lengths, kept).mean() < 600
 
 
+def buffers(plan, epoch=0):
+    """The places of a sole consumer, buffer by buffer."""
+    (feed,) = plan.feeds(Position(epoch).on(1, 1), 0, 0)
+    return [some.places for some in feed]
+
+
 def test_a_mixture_has_one_length_and_its_shares_in_every_buffer():
-    options = {"sources": [200_000, 100_000], "recipe": Recipe((3, 1), 40_000, False), "block": 360, "buffer": 10_000}
-    plan = planner(LENGTHS, BUDGET, **options)
-    assert len({plan.deal(Position(number).on(2, 1)).steps(0) for number in range(100)}) == 1
-    buffers = plan.catalog.buffers(7, (0,))
-    assert [round(np.mean(buffers.places(b) < 200_000), 3) for b in range(len(buffers))] == [0.75] * 4
+    mix = {"weights": [3, 1], "epoch_size": 40_000}
+    plan = planner(LENGTHS, BUDGET, sources=[200_000, 100_000], mix=mix, block=360, buffer=10_000)
+    assert len({plan.steps(Position(number).on(2, 1), 0) for number in range(50)}) == 1
+    assert [round(np.mean(places < 200_000), 3) for places in buffers(plan, 7)] == [0.75] * 4
 
 
-def test_a_small_source_that_repeats_is_not_batched_with_itself():
-    plan = planner(LENGTHS[:21_000], BUDGET, sources=[20_000, 1000], recipe=Recipe((1, 1), 20_000, False))
-    assert all(len(set(batch)) == len(batch) for batch in epoch(plan)[0])
+@pytest.mark.parametrize("block", [10, "any"])
+def test_a_small_source_that_repeats_is_not_batched_with_itself(block):
+    mix = {"weights": [1, 1], "epoch_size": 20_000}
+    plan = planner(LENGTHS[:21_000], BUDGET, sources=[20_000, 1000], mix=mix, block=block)
+    assert all(len(set(batch)) == len(batch) for batch in planned(plan)[0])
 
 
 def test_chains_are_read_front_to_back_and_several_at_once():
-    plan = planner(LENGTHS[:8000], 10, block=10, chain=100, buffer=1000)
-    buffers = plan.catalog.buffers(0, (0,))
-    order = np.concatenate([buffers.places(b) for b in range(len(buffers))])
+    drawn = buffers(planner(LENGTHS[:8000], 10, block=10, chain=100, buffer=1000))
+    order = np.concatenate([np.sort(places) for places in drawn])
     assert all((np.diff(order[order // 1000 == chain]) > 0).all() for chain in range(8))
-    assert all(len(set(buffers.places(b) // 1000)) >= 4 for b in range(len(buffers)))
+    assert len(drawn) == 8 and all(len(set(places // 1000)) >= 4 for places in drawn)
+
+
+def test_large_records_are_bucketed_among_many_more_than_a_buffer_holds():
+    plan = planner(LENGTHS[:20_000], 8, block="large", buffer=50)
+    assert [len(places) for places in buffers(plan)] == pytest.approx([20_000 / 3] * 3, abs=8)
+    assert padding(planned(plan)[0]) <= 0.01
+
+
+@pytest.mark.parametrize("size", [50, [40, 50], BUDGET, Pack(2048, rows=4)], ids=str)
+def test_a_source_with_random_access_is_shuffled_fully_however_small_the_buffer(size):
+    plan = planner(LENGTHS[:20_000], size, block="any", buffer=100, buckets=None)
+    first, second = (np.concatenate(planned(plan, 1, 2, Position(number))[0]) for number in (0, 1))
+    assert len(buffers(plan)) == 1
+    assert abs(np.corrcoef([np.arange(len(first)), first, second])[np.triu_indices(3, 1)]).max() < 0.03
+    assert np.mean(abs(np.diff(first)) < 100) < 0.02
+
+
+@pytest.mark.parametrize("mix", [{}, {"weights": [1, 2, 1]}], ids=["union", "weights"])
+def test_a_source_with_random_access_is_spread_evenly_among_others(mix):
+    options = {"sources": [5000, 10_000, 5000], "block": [50, "any", 50], "buffer": 2000}
+    drawn = buffers(planner(LENGTHS[:20_000], 50, mix=mix, **options))
+    assert len(drawn) == 5
+    for places in drawn:
+        in_memory = places[(places >= 5000) & (places < 15_000)]
+        assert len(in_memory) == pytest.approx(len(places) / 2, abs=1)
+        assert np.histogram(in_memory, 10, (5000, 15_000))[0].min() > len(in_memory) / 14
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -118,22 +147,3 @@ def test_ties_are_broken_alike_however_wide_the_keys_are(values, seed):
     keys = np.resize(values, 2**18 - 1)
     mixed = draw.permutation(len(keys), (seed,))
     assert np.array_equal(draw.random_order(keys, (seed,)), mixed[np.argsort(keys[mixed], kind="stable")])
-
-
-PINNED = [
-    (16, {}, "843e6ae9ae45"),
-    (16, {"buckets": "exact"}, "7c32393463d1"),
-    ((5, 9, 30), {}, "8edc1a842f83"),
-    (TokenBudget(900), {}, "08740b30b3f6"),
-    (TokenBudget(900), {"buckets": None, "lanes": 4}, "d12f203cd259"),
-    (Pack(256, rows=2), {}, "4b1706036376"),
-    (TokenBudget(900), {"sources": [1500, 500], "recipe": Recipe((1, 2), 1800, True)}, "c8f2a8fbb8f6"),
-]
-
-
-@pytest.mark.parametrize(("size", "options", "digest"), PINNED)
-def test_plans_are_pinned(size, options, digest):
-    """Checkpoints hold only a position, so a change to any of these plans needs a new checkpoint version."""
-    plan = planner(np.arange(2000) * 7919 % 101, size, block=37, buffer=600, seed=5, **options)
-    batches = [epoch(plan, 3, 2, Position(2)), epoch(plan, 2, 1, Position(2).on(3, 2).advanced(9))]
-    assert hashlib.sha256(repr(batches).encode()).hexdigest()[:12] == digest

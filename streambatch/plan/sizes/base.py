@@ -64,11 +64,6 @@ class BatchSize(ABC):
         """The rows and length of every batch, if records share rows."""
         return None
 
-    @property
-    def may_split(self) -> bool:
-        """Whether a record that is too long comes in pieces."""
-        return False
-
     def piece_spans(self, lengths: Array, pieces: Ints) -> tuple[Ints, Array]:
         """Where these pieces start in records of these lengths, and how long they are."""
         return np.zeros(len(lengths), np.int64), lengths

@@ -47,7 +47,7 @@ class Pack(SameAtEveryStep):
                 raise ValueError(f"Pack needs an array field to fill its rows, and {field.name!r} is a number")
 
     def too_long(self, settings: Settings, field: LengthField) -> str | None:
-        if self.may_split or field.longest <= self.length:
+        if self.oversize == "split" or field.longest <= self.length:
             return None
         return f', above a row of {self.length:,}; use longer rows, filter it out, or pass oversize="split"'
 
@@ -60,10 +60,6 @@ class Pack(SameAtEveryStep):
     @property
     def packed_shape(self) -> tuple[int, int]:
         return self.rows, self.length
-
-    @property
-    def may_split(self) -> bool:
-        return self.oversize == "split"
 
     def piece_spans(self, lengths: Array, pieces: Ints) -> tuple[Ints, Array]:
         starts = pieces * self.length
