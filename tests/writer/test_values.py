@@ -258,8 +258,8 @@ def test_nested_arrays_are_fields_that_come_back_nested(tmp_path):
     records = sb.Records(tmp_path)
     assert list(records.fields) == ["obs.image", "obs.arm.0", "obs.arm.1", "obs.info", "meta"]
     assert repr(list(records)) == repr([record(n) for n in (3, 1, 4, 2)])
-    batches = sb.BatchStream(records, 2, length="obs.image")
-    assert sorted(tuple(batch["obs"]["image"].shape) for batch in batches) == [(2, 2, 2), (2, 4, 2)]
+    batches = sb.BatchStream(records, sb.TokenBudget(4), length="obs.image")
+    assert sorted(tuple(batch["obs"]["image"].shape) for batch in batches) == [(1, 3, 2), (1, 4, 2), (2, 2, 2)]
     with sb.ShardWriter(tmp_path, append=True) as writer:
         with pytest.raises(ValueError, match=r"does not nest 'obs\.image'"):
             writer.write({"obs.image": None, "obs": {"arm": (torch.ones(1), 1), "info": {}}, "meta": {}})
