@@ -77,7 +77,7 @@ class Measures:
         except DataError:
             raise
         except ValueError:
-            if self._source.fields[self._field].codec:
+            if self._source.fields[self._field].codec and not self._source.random_access:
                 raise ValueError(
                     f"the index has no {measure} of {self._field!r}; make sure that the {_EXTRAS[self._kind]!r} extra "
                     "is installed, and run `streambatch index --force` on the data"
@@ -88,7 +88,7 @@ class Measures:
         return found if found.dtype.kind == "f" else found.astype(np.int64)
 
     def _from_headers(self, name: str, measure: str) -> Array:
-        """Bytes that the source does not know to be media are measured once, as by a length function."""
+        """Files whose headers are in no index are measured once, as by a length function."""
         from streambatch.sources.lengths import with_lengths
 
         if name not in self._read:
