@@ -131,9 +131,6 @@ class FetchedBlocks:
         return map(FetchedBlock, map(self.shards.__getitem__, self.blocks.shard.tolist()), self.blocks, parts)
 
 
-Piece, Pieces = FetchedBlock, FetchedBlocks
-
-
 class Cursor(ABC):
     """An open chain. It holds a bounded amount of memory and is used by one thread at a time."""
 
