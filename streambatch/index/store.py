@@ -44,7 +44,6 @@ from streambatch.index.manifest import (
 )
 from streambatch.index.merge import MergedColumn, Merger
 from streambatch.index.model import ShardIndex
-from streambatch.index.split import shard_indexes as shard_indexes
 from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_sections
 from streambatch.storage import Location
 

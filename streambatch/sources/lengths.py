@@ -79,6 +79,8 @@ def with_lengths(
         names: What the `index` command would be given to do this work. Then too much of it is refused here.
     """
     shards = _shards_of(source)
+    if names and (shards is None or source.sections() != shards.sections()):
+        names = None  # The command reads bare shards, so it would not see these records.
     found: dict[str, list[SharedArray] | Path] = {**length_store.published(shards.fingerprint)} if shards else {}
     for name, given in _checked(lengths).items():
         if callable(given):
