@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from streambatch.collate.media import check_audio, check_images
 from streambatch.core.columns import ABSENT, Array, Arrays, Loose, Ragged, Scalars
 from streambatch.core.paths import Paths, flatten
 from streambatch.core.ranges import edges_of
 from streambatch.core.schema import EXACT, Field
 from streambatch.core.values import classify, is_array, to_numpy
+from streambatch.formats.codecs import media_kind
 
 Prepared: TypeAlias = Ragged | Scalars | list[Any]
 Record: TypeAlias = dict[str, Any]
@@ -20,8 +22,7 @@ Describe: TypeAlias = Callable[[int], str]
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _INTEGERS = (int, np.integer, np.bool_)
-_MOST_CHANNELS = 8
-_SMALL = 8192
+_SMALL_BYTES = 8192
 
 
 def flattened(records: Sequence[Any], known: Paths | None = None) -> tuple[list[Record], Paths]:
@@ -59,50 +60,15 @@ def prepare(name: str, values: list[Any], stored: Field | None, describe: Descri
     if isinstance(column, Scalars):
         return column
     check_audio(name, [getattr(value, "sample_rate", 0) for value in values], [a.shape for a, _ in column], describe)
-    if stored and stored.codec and kind == "other" and column[0][0].ndim == 3:  # decoded images
-        for row in [row for row, (array, _) in enumerate(column) if array.dtype != column[0][0].dtype][:1]:
-            one, other = (f"{column[n][0].dtype} in {describe(n)}" for n in (0, row))
-            raise ValueError(unlike_images(name, f"{one} but {other}"))
+    if stored and media_kind(stored.codec) == "image":
+        check_images(name, [array.dtype for array, _ in column], describe)
     return _joined(name, column, dtype, describe)
-
-
-def check_audio(name: str, rates: list[int], shapes: list[tuple[int, ...]], describe: Describe) -> None:
-    """Refuse audio whose axes would mean different things in one tensor. A rate of 0 stands for other arrays."""
-    rows = [row for row, rate in enumerate(rates) if rate and len(shapes[row]) in (1, 2)]
-    if len(rows) < 2:
-        return
-    # A transform may have put the channels first, which shows in a second axis that is too long for them.
-    longest = np.max([shapes[row] for row in rows if len(shapes[row]) == 2] or [(0, 0)], axis=0)
-    axis = int(longest[1] <= max(longest[0], _MOST_CHANNELS))
-
-    def layout(row: int) -> str:
-        channels = "mono" if len(shapes[row]) == 1 else f"{shapes[row][axis]} channel(s)"
-        return f"{channels} at a sample rate of {rates[row]:,}"
-
-    first = layout(rows[0])
-    for row in rows:
-        if layout(row) != first:
-            raise ValueError(unlike_audio(name, f"{first} in {describe(rows[0])} but {layout(row)} in {describe(row)}"))
-
-
-def unlike_audio(name: str, difference: str) -> str:
-    return (
-        f"{name!r} is {difference}, and such audio cannot share a tensor; "
-        f"decode it alike with Records(..., decode={{{name!r}: sb.Audio(rate=16_000, mono=True)}})"
-    )
-
-
-def unlike_images(name: str, difference: str) -> str:
-    return (
-        f"{name!r} is {difference}, and pixels on different scales cannot share a tensor; "
-        f"decode them all to 8 bits with Records(..., decode={{{name!r}: sb.Image()}}), or scale them in a transform"
-    )
 
 
 def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | None:
     """Small arrays of one kind and dtype, in one call. Taking them one by one costs more than the extra copy."""
     first = values[0]
-    if type(first) not in (np.ndarray, torch.Tensor) or first.nbytes > _SMALL or len(set(map(type, values))) > 1:
+    if type(first) not in (np.ndarray, torch.Tensor) or first.nbytes > _SMALL_BYTES or len(set(map(type, values))) > 1:
         return None
     field = classify(first)[0]
     if field.kind != "array" or stored not in (None, field.dtype) or len({value.dtype for value in values}) > 1:

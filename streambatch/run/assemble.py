@@ -10,12 +10,14 @@ import numpy as np
 
 from streambatch.collate.batch import BatchBase, each_span, nested
 from streambatch.collate.collate import Collate, stream_axis
-from streambatch.collate.values import Describe, Prepared, Record, by_field, check_audio, flattened, prepare
+from streambatch.collate.media import check_audio
+from streambatch.collate.values import Describe, Prepared, Record, by_field, flattened, prepare
 from streambatch.core.columns import Array, Ints, Ragged, Scalars, Table
 from streambatch.core.errors import DataError
 from streambatch.core.paths import Paths, nest
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter, Stats
+from streambatch.formats.codecs import media_kind
 from streambatch.plan import draw
 from streambatch.plan.planner import Planner
 from streambatch.read.load import Load
@@ -76,7 +78,9 @@ class Assembler:
     def is_vectorised(self) -> bool:
         """Whether batches are quick to make and about as large as their stored records."""
         fields = self.decoder.fields.values()
-        return not self.maker.needs_records and all(field.kind != "other" and not field.codec for field in fields)
+        return not self.maker.needs_records and all(
+            field.kind != "other" and not media_kind(field.codec) for field in fields
+        )
 
     def skip_limit(self, consumers: int) -> SkipLimit:
         """A new count, for one pass of one of so many consumers."""

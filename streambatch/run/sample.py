@@ -18,6 +18,7 @@ from streambatch.core.columns import Array, Ints
 from streambatch.core.errors import DataError
 from streambatch.core.stats import Meter
 from streambatch.core.values import classify
+from streambatch.formats.codecs import media_kind
 from streambatch.read.load import Load
 from streambatch.run.decode import Decoder
 from streambatch.sources.subset import Subsets
@@ -108,8 +109,9 @@ class LengthAxes:
         shapes = {name: field.shape for name, field in decoder.fields.items() if field.kind == "array" and field.shape}
         self._stored = {name: shape.index(None) for name, shape in shapes.items() if None in shape} | dict(named)
 
-        # The shapes of a dataset in memory were seen in only a few records, and a transform may change any.
-        indexed = {} if any(source.random_access for source in decoder.sources) else shapes
+        # The shapes of a dataset in memory were seen in only a few records, and those of decoded media in none.
+        in_memory = any(source.random_access for source in decoder.sources)
+        indexed = {n: shape for n, shape in shapes.items() if not (in_memory or media_kind(decoder.fields[n].codec))}
         unchanged = decoder.transform is None
         self._known: Collection[str] = {*indexed, *named} if unchanged else ()
         self.fixed = {name for name, shape in indexed.items() if unchanged and None not in shape}

@@ -6,8 +6,8 @@ from contextlib import closing
 import numpy as np
 
 from streambatch.collate.collate import Collate
+from streambatch.collate.media import unlike_audio, unlike_images
 from streambatch.collate.options import can_pad, for_arrays, misfit, torch_dtype
-from streambatch.collate.values import unlike_audio, unlike_images
 from streambatch.core.columns import Array, Ints, to_records
 from streambatch.core.errors import is_damage
 from streambatch.core.schema import Field

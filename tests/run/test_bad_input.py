@@ -54,10 +54,14 @@ def test_bad_arguments(data, size, options, message):
         (lambda: sb.Collate(mode="cat"), "did you mean 'concat'"),
         (lambda: sb.Collate(dtype="flaot32"), "not a dtype"),
         (lambda: sb.Collate(fields={"x": {"pad_vlaue": 1}}), "did you mean 'pad_value'"),
+        (lambda: sb.Collate(mode="concat", pad_to_multiple=8), "would do nothing"),
+        (lambda: sb.Collate(mode="concat", axis=1, length_axis=2), "contradict"),
+        (lambda: sb.Collate(masks=["tokens"]), "must be a dict by field name"),
+        (lambda: sb.Collate(fields={"x": {"dtype": "int64"}})([{"x": "text"}]), "stay in a list"),
     ],
 )
 def test_bad_options(make, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         make()
 
 
