@@ -52,6 +52,14 @@ def checked_axis(name: str, option: str, axis: int, dimensions: int) -> int:
 Made = Iterator[tuple[Any, Placement | None]]
 
 
+def as_stacked(column: Arrays, axis: int) -> tuple[torch.Tensor, Placement]:
+    """The tensor of one batch whose arrays have been stacked already."""
+    rows, shape = len(column), column.shapes[0].tolist()
+    array, width = column.data.reshape(rows, *shape), shape[axis]
+    tensor = as_tensor(array, column.tensor) if column.tensor else torch.from_numpy(array)
+    return tensor, Placement("right", rows, width, rows * width, column.shapes[:, axis].tobytes())
+
+
 class Arranger:
     """One array field of consecutive batches, whose records are the `spans` of a column.
 

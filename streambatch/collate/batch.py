@@ -176,6 +176,8 @@ def nested(batch: Batch, paths: Paths) -> Any:
     """Give a flat batch the form that its records have: nested dicts, a tuple or a bare tensor."""
     if not paths:
         return batch
+    if [paths.get(name) for name in batch] == [(position,) for position in range(len(batch))]:  # the usual tuple
+        return assembled(batch.values(), vars(batch), TupleBatch)
     if len(batch) > len(paths) and any(not path or isinstance(path[0], int) for path in paths.values()):
         raise ValueError(
             f"records that are not dicts have no room for {listed(batch.keys() - paths.keys())}; "

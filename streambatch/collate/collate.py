@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from streambatch.collate.arrange import Arranger, Made, checked_axis
+from streambatch.collate.arrange import Arranger, Made, as_stacked, checked_axis
 from streambatch.collate.batch import Batch, nested
 from streambatch.collate.options import Options, for_arrays
-from streambatch.collate.values import Describe, Prepared, by_field, flattened, prepare
+from streambatch.collate.values import Describe, Prepared, Stacked, by_field, flattened, prepare
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import Arrays, Ints, Scalars
 
@@ -148,8 +148,12 @@ class Collate:
         stretched = name in guide.packed or name in guide.widths or options.pad_to_multiple > 1
         may_pad = options.mode == "stack" and (stretched or name not in guide.fixed)
         options = for_arrays(options, name, column.tensor or column.dtype, may_pad)
-        arranger, axis = Arranger(name, column, spans, options, guide.describe), self.stated_axis(name, dimensions)
+        axis = self.stated_axis(name, dimensions)
         axis = guide.axes.get(name, 0) if axis is None else axis
+        is_plain = options.mode == "stack" and not (stretched or options.axis or options.dtype)
+        if type(column) is Stacked and is_plain:
+            return iter([as_stacked(column, axis)])
+        arranger = Arranger(name, column, spans, options, guide.describe)
         if options.mode == "concat":
             return arranger.concatenated(axis)
         if name in guide.packed:

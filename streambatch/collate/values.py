@@ -1,7 +1,9 @@
 """Turns a field's Python values into a column of arrays or numbers, or leaves them in a list. No value changes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,11 +24,20 @@ Describe: TypeAlias = Callable[[int], str]
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _INTEGERS = (int, np.integer, np.bool_)
+_NEVER_NESTED = {np.ndarray, torch.Tensor, list, str, bytes, int, float, bool, type(None)}
+_USUAL_DTYPES = {int: "int64", float: "float64", bool: "bool"}
 _SMALL_BYTES = 8192
+
+
+class Stacked(Arrays):
+    """Arrays of one shape, in order in memory of their own, which is the batch's tensor if no option changes it."""
 
 
 def flattened(records: Sequence[Any], known: Paths | None = None) -> tuple[list[Record], Paths]:
     """The records as flat dicts, all taken apart alike, and the paths of their fields."""
+    if not known and set(map(type, records)) == {dict}:
+        if set(map(type, chain.from_iterable(map(dict.values, records)))) <= _NEVER_NESTED:
+            return list(records), {}
     pairs = [flatten(record, known) for record in records]
     if any(paths != pairs[0][1] for _, paths in pairs):
         known = {name: path for _, paths in pairs for name, path in paths.items()}
@@ -35,14 +46,14 @@ def flattened(records: Sequence[Any], known: Paths | None = None) -> tuple[list[
 
 
 def by_field(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    names = dict.fromkeys(name for record in records for name in record)
+    names = dict.fromkeys(chain.from_iterable(records))
     return {name: [record.get(name) for record in records] for name in names}
 
 
 def prepare(name: str, values: list[Any], stored: Field | None, describe: Describe) -> Prepared:
     """`stored` is what the source says of these values, unless a transform has made them."""
     kind, dtype = (stored.kind, stored.dtype) if stored else (None, None)
-    if kind in (None, "array") and (joined := _joined_at_once(values, dtype)):
+    if kind in (None, "array", "number") and (joined := _joined_at_once(values, dtype)) is not None:
         return joined
     present = [value for value in values if value is not None and value is not ABSENT]
     column: Scalars | list[tuple[Array, str | None]] | None = None
@@ -65,25 +76,37 @@ def prepare(name: str, values: list[Any], stored: Field | None, describe: Descri
     return _joined(name, column, dtype, describe)
 
 
-def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | None:
-    """Small arrays of one kind and dtype, in one call. Taking them one by one costs more than the extra copy."""
-    first = values[0]
-    if type(first) not in (np.ndarray, torch.Tensor) or first.nbytes > _SMALL_BYTES or len(set(map(type, values))) > 1:
+def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars | None:
+    """The usual case in one call: numbers or small arrays, all of one type and dtype. None for any other."""
+    first, kind = values[0], type(values[0])
+    if len(set(map(type, values))) > 1:
+        return None
+    if kind in _USUAL_DTYPES and stored in (None, _USUAL_DTYPES[kind]):
+        try:
+            return Scalars(np.array(values, _USUAL_DTYPES[kind]))
+        except OverflowError:
+            return None
+    # For large arrays, a second copy would cost more than taking them one by one.
+    if kind not in (np.ndarray, torch.Tensor) or first.nbytes > _SMALL_BYTES:
         return None
     field = classify(first)[0]
     if field.kind != "array" or stored not in (None, field.dtype) or len({value.dtype for value in values}) > 1:
         return None
-    shapes, library = [value.shape for value in values], np if field.tensor is None else torch
-    if shapes.count(shapes[0]) == len(shapes):
-        data, sizes = library.stack(values), np.array(shapes[:1], np.int64).repeat(len(values), 0)
-    elif set(map(len, shapes)) == {1}:
-        sizes = np.array([size for (size,) in shapes], np.int64)[:, None]
-        # The longest comes again at the end, so that every row can be read at its width in one gather.
-        data = library.concatenate([*values, values[int(sizes.argmax())]])
-    else:
+
+    def flat(data: Any) -> Array:
+        return to_numpy(data).reshape(-1).astype(field.dtype, copy=False).view(str(field.dtype))
+
+    with suppress(ValueError, RuntimeError):  # the shapes differ
+        if not first.ndim or len(first) == len(values[-1]):
+            data = torch.stack(values) if field.tensor else np.array(values)
+            shapes = np.array([first.shape], np.int64).repeat(len(values), 0)
+            return Stacked(flat(data), np.arange(len(values)) * math.prod(first.shape), shapes, field.tensor)
+    if {value.ndim for value in values} != {1}:
         return None
-    flat = to_numpy(data).reshape(-1).astype(field.dtype, copy=False).view(str(field.dtype))
-    return Arrays(flat, edges_of(sizes.prod(axis=1))[:-1], sizes, field.tensor)
+    sizes = np.array([value.shape[0] for value in values], np.int64)
+    # The longest comes again at the end, so that every row can be read at its width in one gather.
+    data = (torch.cat if field.tensor else np.concatenate)([*values, values[int(sizes.argmax())]])
+    return Arrays(flat(data), edges_of(sizes)[:-1], sizes[:, None], field.tensor)
 
 
 def _numbers(values: list[Any], stored: str | None = None) -> Array | None:

@@ -12,7 +12,7 @@ from streambatch.collate.batch import BatchBase, each_span, nested
 from streambatch.collate.collate import Collate, stream_axis
 from streambatch.collate.media import check_audio
 from streambatch.collate.values import Describe, Prepared, Record, by_field, flattened, prepare
-from streambatch.core.columns import Array, Ints, Ragged, Scalars, Table
+from streambatch.core.columns import Array, Ints, Objects, Ragged, Scalars, Table
 from streambatch.core.errors import DataError
 from streambatch.core.paths import Paths, nest
 from streambatch.core.schema import Field
@@ -95,9 +95,8 @@ class Assembler:
         return Task(load, [lengths.take(load.places) for lengths in self.planner.lengths], epoch)
 
     def _one_batch(self, task: Task, meter: Meter, skips: SkipLimit) -> Any:
-        batch, stats = self.maker.make(task)
-        meter.own.add(stats)
-        skips.count(stats.skipped)
+        batch, skipped = self.maker.make(task, meter)
+        skips.count(skipped)
         return batch
 
     def _can_go_together(self, load: Load) -> bool:
@@ -125,9 +124,9 @@ class BatchMaker:
         if not self.needs_records:
             shaper.collate.check_fields(decoder.fields)
 
-    def make(self, task: Task) -> tuple[Any, Stats]:
-        """The batch of a task that has one, and what it took."""
-        load, meter, start = task.load, Meter(), time.perf_counter()
+    def make(self, task: Task, meter: Meter) -> tuple[Any, int]:
+        """The batch of a task that has just one, and how many of its records were skipped."""
+        load, start = task.load, time.perf_counter()
         if self.needs_records:
             kept, stored = self.decoder.records(load)
             start = meter.lap("decode", start)
@@ -137,10 +136,9 @@ class BatchMaker:
             kept, table = self.decoder.table(load)
             start = meter.lap("decode", start)
 
-        # No other batch of the epoch starts with this piece of this repeat of this record, on any topology.
-        first = (column.item(0) for column in (load.sources, load.ids, load.pieces, load.repeats))
-        seed: draw.Seed = (self.decoder.seed, task.epoch, "batch", *first) if self._takes_rng else ()
-        task, meter.own.skipped = task.only(kept), len(load.places) - len(kept)
+        seed = self._seed(task) if self._takes_rng else ()
+        task, skipped = task.only(kept), len(load.places) - len(kept)
+        meter.own.skipped += skipped
         paths: Paths = {}
         if not len(kept):
             batches: Iterable[Any] = [self._empty(seed)]
@@ -148,8 +146,8 @@ class BatchMaker:
             batches, paths = self._from_records(task, stored, made, seed)
         else:
             batches, paths = self._from_table(task, table), self.decoder.paths
-        (batch,) = self._finished(batches, paths, task, meter, start, meter.own.skipped)
-        return batch, meter.own
+        (batch,) = self._finished(batches, paths, task, meter, start, skipped)
+        return batch, skipped
 
     def make_together(self, task: Task, meter: Meter) -> Iterator[Any]:
         """The batches of a task whose one table needs no decoding. For small batches this is many times quicker."""
@@ -159,10 +157,8 @@ class BatchMaker:
 
     def _from_table(self, task: Task, table: Table) -> Iterator[Any]:
         fields, describe = self.decoder.fields, self._describer(task)
-        columns = {
-            name: column
-            if isinstance(column, Ragged | Scalars)
-            else prepare(name, column.values(), fields[name], describe)
+        columns: dict[str, Any] = {
+            name: prepare(name, column.items.tolist(), fields[name], describe) if type(column) is Objects else column
             for name, column in table.items()
         }
         return self._arranged(task, columns, describe)
@@ -193,6 +189,12 @@ class BatchMaker:
     def _arranged(self, task: Task, columns: dict[str, Prepared], describe: Describe) -> Iterator[Any]:
         columns, guide = self.shaper.shaped(columns, task.load.pieces, task.lengths, describe)
         return self.shaper.collate.arrange(columns, task.load.spans, guide)
+
+    def _seed(self, task: Task) -> draw.Seed:
+        """No other batch of the epoch starts with this piece of this repeat of this record, on any topology."""
+        load = task.load
+        first = (column.item(0) for column in (load.sources, load.ids, load.pieces, load.repeats))
+        return self.decoder.seed, task.epoch, "batch", *first
 
     def _call_function(self, records: list[Any], seed: draw.Seed) -> Any:
         assert self.function is not None

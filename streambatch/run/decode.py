@@ -119,7 +119,7 @@ class Decoder:
             if result is None and self.on_error != "raise":
                 self._warn(load, position, "for which the transform returned None")
                 continue
-            if result is None or _is_several(result):
+            if type(result) is not dict and (result is None or _is_several(result)):
                 raise _not_a_record(result, self.describe(load, position))
             rows.append(row)
             # A transform may fill the same dict again for the next record.
@@ -136,13 +136,13 @@ class Decoder:
         widenings = self.widenings[load.sources.item(where[0])]
         ready: Table = {}
         for name, column in table.items():
-            if isinstance(column, Scalars):
-                ready[name] = column
-            elif isinstance(column, Ragged) or (isinstance(column, Objects) and Coded not in map(type, column.items)):
-                ready[name] = Objects.of([owned(value) for value in column.values()]) if copy else column
-            elif isinstance(column, Encoded) and name != WHOLE:
-                with suppress(Exception):  # then go record by record, to find the one at fault
-                    ready[name] = Objects.of(column.decoded())
+            if type(column) is Encoded:
+                if name != WHOLE:
+                    with suppress(Exception):  # then go record by record, to find the one at fault
+                        ready[name] = Objects.of(column.decoded())
+            elif type(column) is not Objects or Coded not in set(map(type, column.items)):
+                is_shared = copy and type(column) is not Scalars
+                ready[name] = Objects.of([owned(value) for value in column.values()]) if is_shared else column
         if not ready.keys() >= self.fields.keys():
             rest = {name: column.values() for name, column in table.items() if name not in ready}
             records = self._one_by_one(load, where, rest, copy)

@@ -125,6 +125,8 @@ class Shaper:
 
     def _length_after(self, measured: LengthField, stored: Record, made: Record, planned: float) -> float:
         value = made.get(measured.name)
+        if type(value) is np.ndarray and value.ndim == 1:
+            return len(value)
         if shape := _shape(value):
             return shape[self.axis(measured.name, np.array([shape]), str) if len(shape) > 1 else 0]
         # Text or a number is the length only if the index measured it that way, not with a user's function.

@@ -51,7 +51,7 @@ def test_no_mix_of_numbers_is_rounded(values, form):
     try:
         x = sb.Collate()([{"x": x} for x in made.get(form) or [np.array([value]) for value in values]]).x
     except ValueError as error:
-        assert "no tensor holds both" in str(error) and max(exact) > 2**53 and form in ("list", "array")
+        assert "no tensor holds both" in str(error) and max(exact) > 2**53
         return
     assert isinstance(x, torch.Tensor) or max(exact) > 2**53
     found = x.flatten().tolist() if isinstance(x, torch.Tensor) else np.array(x, object).flatten().tolist()

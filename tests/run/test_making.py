@@ -83,7 +83,7 @@ def test_making_a_batch_is_a_task_that_can_be_sent_away(data, monkeypatch):
     stream = sb.BatchStream(data, sb.Pack(32, rows=50, oversize="split"), transform=with_noise)
     wanted, maker = plain(stream), stream.pipeline.assembler.maker
     sent = pickle.dumps(maker)
-    monkeypatch.setattr(maker, "make", lambda task: pickle.loads(sent).make(pickle.loads(pickle.dumps(task))))
+    monkeypatch.setattr(maker, "make", lambda *given: pickle.loads(sent).make(*pickle.loads(pickle.dumps(given))))
     stream.set_epoch(0)
     assert plain(stream) == wanted
 
