@@ -35,9 +35,9 @@ class Stacked(Arrays):
 
 def flattened(records: Sequence[Any], known: Paths | None = None) -> tuple[list[Record], Paths]:
     """The records as flat dicts, all taken apart alike, and the paths of their fields."""
-    if not known and set(map(type, records)) == {dict}:
-        if set(map(type, chain.from_iterable(map(dict.values, records)))) <= _NEVER_NESTED:
-            return list(records), {}
+    are_dicts = not known and set(map(type, records)) == {dict}
+    if are_dicts and set(map(type, chain.from_iterable(map(dict.values, records)))) <= _NEVER_NESTED:
+        return list(records), {}
     pairs = [flatten(record, known) for record in records]
     if any(paths != pairs[0][1] for _, paths in pairs):
         known = {name: path for _, paths in pairs for name, path in paths.items()}
@@ -97,7 +97,7 @@ def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars |
         return to_numpy(data).reshape(-1).astype(field.dtype, copy=False).view(str(field.dtype))
 
     with suppress(ValueError, RuntimeError):  # the shapes differ
-        if not first.ndim or len(first) == len(values[-1]):
+        if first.shape == values[-1].shape:
             data = torch.stack(values) if field.tensor else np.array(values)
             shapes = np.array([first.shape], np.int64).repeat(len(values), 0)
             return Stacked(flat(data), np.arange(len(values)) * math.prod(first.shape), shapes, field.tensor)

@@ -32,8 +32,8 @@ class Sample:
 
     def __init__(self, decoder: Decoder, subsets: Subsets, lengths: Sequence[Array]) -> None:
         self.decoder = replace(decoder, on_error="ignore")
-        counts = next(part for part in subsets.parts if len(part)).per_block()
-        first = np.unique(np.linspace(0, counts[counts > 0][0] - 1, _FROM_FIRST_BLOCK).astype(np.int64))
+        _, counts = next(part for part in subsets.parts if len(part)).by_block()
+        first = np.unique(np.linspace(0, counts[0] - 1, _FROM_FIRST_BLOCK).astype(np.int64))
         last = subsets.edges.item(-1) - 1
         further = [int(find(column)) for column in lengths[:1] for find in (np.argmin, np.argmax)]
         further += [last, last // 2, last // 4, last * 3 // 4]
