@@ -43,5 +43,6 @@ def check_images(name: str, dtypes: list[np.dtype[Any]], describe: Callable[[int
 def unlike_images(name: str, difference: str) -> str:
     return (
         f"{name!r} is {difference}, and pixels on different scales cannot share a tensor; "
-        f"decode them all to 8 bits with Records(..., decode={{{name!r}: sb.Image()}}), or scale them in a transform"
+        "scale them in a transform or, if they are colour photographs, decode them all to 8 bits with "
+        f"Records(..., decode={{{name!r}: sb.Image()}})"
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -90,7 +91,7 @@ def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars |
     if kind not in (np.ndarray, torch.Tensor) or first.nbytes > _SMALL_BYTES:
         return None
     field = classify(first)[0]
-    if field.kind != "array" or stored not in (None, field.dtype) or len({value.dtype for value in values}) > 1:
+    if field.kind != "array" or stored not in (None, field.dtype) or len(set(map(attrgetter("dtype"), values))) > 1:
         return None
 
     def flat(data: Any) -> Array:

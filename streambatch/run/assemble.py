@@ -77,10 +77,9 @@ class Assembler:
     @property
     def is_vectorised(self) -> bool:
         """Whether batches are quick to make and about as large as their stored records."""
-        fields = self.decoder.fields.values()
-        return not self.maker.needs_records and all(
-            field.kind != "other" and not media_kind(field.codec) for field in fields
-        )
+        has_media = any(field.kind == "other" or media_kind(field.codec) for field in self.decoder.fields.values())
+        has_user_code = self.maker.needs_records or any(source.runs_user_code for source in self.decoder.sources)
+        return not (has_media or has_user_code)
 
     def skip_limit(self, consumers: int) -> SkipLimit:
         """A new count, for one pass of one of so many consumers."""
@@ -167,7 +166,7 @@ class BatchMaker:
         self, task: Task, stored: list[Record], made: list[Any], seed: draw.Seed
     ) -> tuple[Iterable[Any], Paths]:
         shaper, describe = self.shaper, self._describer(task)
-        if self.function and not (shaper.limits_transform or shaper.splits):
+        if self.function is not None and not (shaper.limits_transform or shaper.splits):
             return [self._call_function(made, seed)], {}
         flat, paths = flattened(made, self.decoder.paths)
         if shaper.limits_transform:
@@ -193,7 +192,7 @@ class BatchMaker:
     def _seed(self, task: Task) -> draw.Seed:
         """No other batch of the epoch starts with this piece of this repeat of this record, on any topology."""
         load = task.load
-        first = (column.item(0) for column in (load.sources, load.ids, load.pieces, load.repeats))
+        first = (column.item(0) for column in (load.places, load.pieces, load.repeats))
         return self.decoder.seed, task.epoch, "batch", *first
 
     def _call_function(self, records: list[Any], seed: draw.Seed) -> Any:
@@ -213,7 +212,7 @@ class BatchMaker:
 
         def batch_of(copies: int) -> Any:
             stored, made = zip(*(deepcopy(sample) for _ in range(copies)), strict=True)
-            if self.function:
+            if self.function is not None:
                 return self._call_function(list(made), seed)
             flat, paths = flattened(made, self.decoder.paths)
             columns = self._columns(list(stored), flat, str)
@@ -269,11 +268,9 @@ def _stored_as(name: str, values: list[Any], stored: list[Record], fields: Mappi
     Python's values do not show that a float was a float32, or that a list of numbers is JSON in other records.
     """
     if field := fields.get(name):
-        pairs = zip(values, (record.get(name) for record in stored), strict=True)
-        if all(
-            new is old or (field.kind == "json" and (new is None or (type(new) is list and not new)))
-            for new, old in pairs
-        ):
+        changed = (new for new, record in zip(values, stored, strict=True) if new is not record.get(name))
+        # JSON that has only been emptied is still JSON.
+        if all(field.kind == "json" and (new is None or (type(new) is list and not new)) for new in changed):
             return field
     for other, field in fields.items() if type(values[0]) in (int, float, list) else ():
         # Python has one object for each small int, so for those it is no sign that a field was renamed.

@@ -38,7 +38,7 @@ class Sample:
         further = [int(find(column)) for column in lengths[:1] for find in (np.argmin, np.argmax)]
         further += [last, last // 2, last // 4, last * 3 // 4]
         groups = [first, *(np.array([place]) for place in dict.fromkeys(further) if place not in first)]
-        self._groups = [(members.item(0), ids) for members, ids in map(subsets.identify, groups)]
+        self._groups = [(members.item(0), np.unique(ids)) for members, ids in map(subsets.identify, groups)]
 
     @cached_property
     def record(self) -> tuple[Record, Any] | None:

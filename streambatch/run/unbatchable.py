@@ -47,7 +47,7 @@ def _check_present(part: Subset, name: str, length: str) -> None:
     try:
         suspects = part.ids(np.flatnonzero(np.isnan(part.lengths(length)))[:_MOST_READ])
     except ValueError:  # the index does not know which records they are, so a filter may have removed them
-        who = "some records have" if len(part) == len(part.source) else None
+        who = "some records have" if _is_whole(part) else None
     else:
         who = _who_lacks(part, name, suspects) if len(suspects) else None
         remedy = f"leave such records out with records.filter(lambda r: ~np.isnan(r.length({length!r}))), {remedy}"
@@ -58,7 +58,7 @@ def _check_present(part: Subset, name: str, length: str) -> None:
 def _who_lacks(part: Subset, name: str, ids: Ints) -> str | None:
     """Read some suspects, since the index also has NaN for a stored NaN and for a damaged value."""
     blocks = part.source.blocks.holding(ids)
-    ids = ids[blocks == blocks[0]]
+    ids = np.unique(ids[blocks == blocks[0]])
     try:
         with closing(part.source.open(Meter())) as reader:
             records = to_records(reader.read(ids))
@@ -69,7 +69,11 @@ def _who_lacks(part: Subset, name: str, ids: Ints) -> str | None:
     for record_id, record in zip(ids.tolist(), records, strict=True):
         if record.get(name) is None:
             return f"{part.describe(record_id)} has"
-    return "some records have" if len(part) == len(part.source) else None
+    return "some records have" if _is_whole(part) else None
+
+
+def _is_whole(part: Subset) -> bool:
+    return len(part) == len(part.source) and not part.has_repeats
 
 
 def _difference(subsets: Subsets, header: str, least: int = 0) -> str | None:

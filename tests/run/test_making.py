@@ -58,6 +58,8 @@ def test_every_repeat_of_a_record_draws_other_numbers(data):
     records = sb.Records(data)
     stream = sb.BatchStream(sb.mix([records[:5], records[5:]], [1, 1]), 50, transform=with_noise)
     assert len({noise for batch in stream for noise in batch.noise.tolist()}) == 400
+    (batch,) = sb.BatchStream(records[[3, 3, 3]], 3, transform=with_noise)
+    assert len(set(batch.noise.tolist())) == 3
     (batch,) = sb.BatchStream(records[:1], 1, seed=3, transform=with_noise)
     assert batch.noise.item() == np.random.default_rng(draw.derive((3, 0, "record", 0, 0))).random()
 
