@@ -76,11 +76,11 @@ class Measures:
             found = self._source.values(name)
         except DataError:
             raise
-        except ValueError:
+        except ValueError as error:
             if self._source.fields[self._field].codec and not self._source.random_access:
                 raise ValueError(
-                    f"the index has no {measure} of {self._field!r}; make sure that the {_EXTRAS[self._kind]!r} extra "
-                    "is installed, and run `streambatch index --force` on the data"
+                    f"{error}; if the index lacks the {measure} of {self._field!r}, make sure that the "
+                    f"{_EXTRAS[self._kind]!r} extra is installed, and run `streambatch index --force` on the data"
                 ) from None
             if not may_read:
                 raise
