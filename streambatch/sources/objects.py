@@ -57,11 +57,20 @@ def _is_exactly(what: Any, name: str) -> bool:
 
 
 def _is_plain_hugging_face_dataset(what: Any) -> bool:
-    """With a format, a transform or a decoder, its records are not what its Arrow columns hold."""
+    """With a format, a transform or a decoder of its own, its records are not what its Arrow columns hold."""
     if not _is(what, "datasets", "Dataset") or type(what).__module__ != "datasets.arrow_dataset":
         return False
-    decodes = any(what.features._column_requires_decoding.values())
+    decoded = [name for name, needs_it in what.features._column_requires_decoding.items() if needs_it]
+    decodes = not all(_holds_media_files(what, name) for name in decoded)
     return what.format["type"] in (None, "arrow") and not what.format["output_all_columns"] and not decodes
+
+
+def _holds_media_files(dataset: Any, name: str) -> bool:
+    """Whether a column has images or audio that we decode as `datasets` would: embedded, and with no conversion set."""
+    feature = dataset.features[name]
+    converts = any(getattr(feature, option, None) for option in ("mode", "sampling_rate", "num_channels"))
+    is_media = type(feature).__name__ in ("Image", "Audio")
+    return is_media and not converts and bool(len(dataset)) and dataset.data[name][0]["bytes"].is_valid
 
 
 def _arrays_in(what: Any) -> tuple[Any, Any] | None:

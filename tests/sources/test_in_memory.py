@@ -140,6 +140,16 @@ def test_a_hugging_face_dataset_keeps_its_selection_format_and_transform():
         sb.Records(dataset.to_iterable_dataset())
 
 
+def test_the_images_of_a_hugging_face_dataset_take_a_decoder():
+    import datasets
+    from PIL import Image
+
+    dataset = datasets.Dataset.from_dict({"image": [Image.new("RGB", (8 + n, 6)) for n in range(4)]})
+    assert sb.Records(dataset)[1]["image"].shape == (6, 9, 3)
+    (batch,) = sb.BatchStream(sb.Records(dataset, decode={"image": sb.Image(size=4)}), 4)
+    assert batch.image.shape == (4, 4, 4, 3)
+
+
 def test_a_state_of_other_arrays_is_refused():
     state = sb.DataLoader(sb.BatchStream(np.arange(50), 4)).state_dict()
     sb.DataLoader(sb.BatchStream(np.arange(50), 4)).load_state_dict(state)
