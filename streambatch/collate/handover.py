@@ -1,7 +1,7 @@
 """Passes batches from a worker to the main process.
 
 Torch gives every tensor a shared-memory file of its own, which costs more than a small batch takes to make. Here
-many batches travel in one piece of anonymous shared memory, which is used again once they have been dropped.
+many batches travel in one stretch of anonymous shared memory, which is used again once they have been dropped.
 """
 
 import copyreg

@@ -185,7 +185,8 @@ class Progress:
                 self._confirm(current, number)
             _steps_in_process += 1
         current.batches = number
-        self._show(current)
+        if current is not self._pass or self._open_peeks:
+            self._show(current)
 
     def finish(self, current: Pass) -> None:
         """The last batch is out. Every rank's state then has the steps of rank 0, which takes the most."""

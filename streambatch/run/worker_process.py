@@ -52,15 +52,15 @@ def _prepare_process(process: int) -> dict[str, Callable[[int], object]]:
 
     worker = get_worker_info()
     assert worker is not None
-    torchs = worker.seed, worker.seed % 2**32
-    for_numpy = torch_worker._generate_state(worker.seed - worker.id, worker.id)  # type: ignore[no-untyped-call]
+    defaults = worker.seed, worker.seed % 2**32
+    for_numpy = torch_worker._generate_state(worker.seed - worker.id, worker.id)
     seeders: dict[str, Callable[[int], object]] = {}
-    if torch.initial_seed() in torchs:
+    if torch.initial_seed() in defaults:
         seeders["torch"] = torch.default_generator.manual_seed
-    if any(random.getstate() == random.Random(seed).getstate() for seed in torchs):
+    if any(random.getstate() == random.Random(seed).getstate() for seed in defaults):
         seeders["random"] = random.seed
     numpy_state: Any = np.random.get_state(legacy=False)["state"]
-    for seed in (for_numpy, torchs[1]):
+    for seed in (for_numpy, defaults[1]):
         if np.array_equal(numpy_state.get("key"), np.random.RandomState(seed).get_state(legacy=False)["state"]["key"]):
             seeders["numpy"] = _seed_numpy
     return seeders

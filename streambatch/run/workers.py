@@ -89,7 +89,8 @@ class Workers(Runner):
 
     def _new_loader(self) -> data.DataLoader[Parcel]:
         # Without a generator, torch would draw the workers' seeds from the global one of the training process.
-        options = self._options | {"generator": self._options.get("generator") or torch.Generator()}
+        options = dict(self._options)
+        options["generator"] = options.get("generator") or torch.Generator()
         requests = _Requests(options.get("num_workers", 0))
         return data.DataLoader(_ParcelMaker(self._pipeline), batch_size=None, sampler=requests, **options)
 
