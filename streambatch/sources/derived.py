@@ -5,7 +5,19 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from streambatch.core.columns import ABSENT, WHOLE, Arrays, Column, Ints, Objects, Scalars, Table, take, to_records
+from streambatch.core.columns import (
+    ABSENT,
+    WHOLE,
+    Array,
+    Arrays,
+    Column,
+    Ints,
+    Objects,
+    Scalars,
+    Table,
+    take,
+    to_records,
+)
 from streambatch.core.errors import DataError, is_damage
 from streambatch.core.ranges import changes
 from streambatch.core.schema import Field
@@ -32,7 +44,7 @@ class Derived(Source):
     def open(self, meter: Meter) -> Reader:
         return _DerivedReader(self, self.rows.source.open(meter))
 
-    def block_map(self, base_blocks: Ints, counts: Ints, sizes: Ints) -> BlockMap:
+    def block_map(self, base_blocks: Ints, counts: Ints, sizes: Array) -> BlockMap:
         """The blocks of consecutive sets of `counts` records and `sizes` bytes, each read from a block of the base."""
         base, starts = self.rows.source.blocks, changes(base_blocks)[:-1]
         chains = base.chains[base_blocks[starts]] if self.rows.is_in_stored_order else np.full(len(starts), -1)
@@ -62,7 +74,7 @@ class _DerivedReader(Reader):
 
 def decoded_columns(table: Table, fields: Mapping[str, Field]) -> Table:
     """A column for each field with nothing left to decode, and with numbers and arrays vectorised where they can be."""
-    columns = {name: column for name, column in table.items() if isinstance(column, Arrays | Scalars)}
+    columns: Table = {name: column for name, column in table.items() if isinstance(column, Arrays | Scalars)}
     if fields.keys() - columns.keys():
         try:
             records = to_records({name: column for name, column in table.items() if name not in columns})

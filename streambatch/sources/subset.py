@@ -69,9 +69,6 @@ class Subset:
         counts = np.diff(selected_before).astype(np.int64)
         return np.flatnonzero(counts), counts[counts > 0]
 
-    def per_block(self) -> Ints:
-        return np.bincount(*self.by_block(), len(self.source.blocks.counts)).astype(np.int64)
-
     def select(self, column: Array) -> Array:
         """The selected records' part of an array with an entry for each record of the source."""
         if isinstance(self.selection, range):

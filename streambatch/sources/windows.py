@@ -42,7 +42,7 @@ def _sliding_fields(series: Subset, wanted: Any) -> tuple[dict[str, int], Ints]:
     A list names them all. One field takes along those that are as long as it in every record, such as its labels.
     """
     fields = series.fields
-    axes = dict(
+    axes: dict[str, int] = dict(
         one if isinstance(one, tuple) else (one, 0) for one in (wanted if isinstance(wanted, list) else [wanted])
     )
     if not axes:
