@@ -41,8 +41,8 @@ class HubServer(FileServer):
 
     def __init__(self, folder, **behaviour):
         super().__init__(folder, **behaviour)
-        self.downloads = _Downloads(folder)
         self.commit, self.older = uuid.uuid4().hex + "0" * 8, {}
+        self.downloads = _Downloads(folder, self.older)
         self.limited_until = self.refused = 0
 
     def push(self):
@@ -98,11 +98,12 @@ class HubServer(FileServer):
         action, revision, name = route.groups()
         if revision not in (None, "main", self.commit, *self.older):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
-        root = self.folder / self.older.get(revision, "")
+        commit = revision if revision in self.older else self.commit
+        root = self.folder / self.older.get(commit, "")
         if action in (None, "revision"):
-            return as_json({"id": "owner/name", "sha": revision if revision in self.older else self.commit})
+            return as_json({"id": "owner/name", "sha": commit})
         if action == "resolve" and (root / name).is_file():
-            link = f"{self.downloads.url}/{quote(str((root / name).relative_to(self.folder)))}"
+            link = f"{self.downloads.url}/{commit}/{quote(name)}"
             return 302, {"Location": f"{link}?signature={self.downloads.signature}"}, b""
         if action == "tree" and (root / name).is_dir():
             return as_json([self.entry(root, child) for child in (root / name).iterdir()])
@@ -117,12 +118,17 @@ class HubServer(FileServer):
 
 
 class _Downloads(FileServer):
-    signature = "first"
+    """Serves `/COMMIT/NAME` to those who have the present signature."""
+
+    def __init__(self, folder, older):
+        super().__init__(folder)
+        self.older, self.signature = older, "first"
 
     def answer(self, method, target, headers, body):
         if not target.endswith(f"?signature={self.signature}"):
             return 403, {}, b"expired"
-        return super().answer(method, target, headers, body)
+        _, commit, name = unquote(urlsplit(target).path).split("/", 2)
+        return self.file(f"{self.older.get(commit, '')}/{name}", headers)
 
 
 class AmazonServer(FileServer):
