@@ -140,7 +140,7 @@ class Decoder:
                 if name != WHOLE:
                     with suppress(Exception):  # then go record by record, to find the one at fault
                         ready[name] = Objects.of(column.decoded())
-            elif type(column) is not Objects or Coded not in set(map(type, column.items)):
+            elif type(column) is not Objects or Coded not in set(map(type, column.items.tolist())):
                 is_shared = copy and type(column) is not Scalars
                 ready[name] = Objects.of([owned(value) for value in column.values()]) if is_shared else column
         if not ready.keys() >= self.fields.keys():

@@ -109,9 +109,10 @@ class LengthAxes:
         shapes = {name: field.shape for name, field in decoder.fields.items() if field.kind == "array" and field.shape}
         self._stored = {name: shape.index(None) for name, shape in shapes.items() if None in shape} | dict(named)
 
-        # The shapes of a dataset in memory were seen in only a few records, and those of decoded media in none.
+        # The shapes of a dataset in memory were seen in only a few records, and images leave both sides open.
         in_memory = any(source.random_access for source in decoder.sources)
-        indexed = {n: shape for n, shape in shapes.items() if not (in_memory or media_kind(decoder.fields[n].codec))}
+        unsure = {n for n, shape in shapes.items() if shape.count(None) > 1 and media_kind(decoder.fields[n].codec)}
+        indexed = {name: shape for name, shape in shapes.items() if not in_memory and name not in unsure}
         unchanged = decoder.transform is None
         self._known: Collection[str] = {*indexed, *named} if unchanged else ()
         self.fixed = {name for name, shape in indexed.items() if unchanged and None not in shape}
