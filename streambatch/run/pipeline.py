@@ -18,7 +18,7 @@ from streambatch.read.threads import ReadingThreads
 from streambatch.run.assemble import Assembler
 from streambatch.sources.subset import Subsets
 
-_BUNDLE_BYTES = 8_000_000
+_PARCEL_BYTES = 8_000_000
 
 
 @dataclass(frozen=True)
@@ -35,21 +35,18 @@ class Pipeline:
         repeats = planner.mixture is not None or shared
         return LoadPlanner(self.subsets, planner.settings.buffer_size, planner.on_demand, repeats)
 
-    def steps_left(self, position: Position, rank: int) -> int:
-        return self.planner.steps_left(position, rank)
-
-    def bundle_size(self, position: Position) -> int:
+    def parcel_size(self, position: Position) -> int:
         """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""
         if not self.assembler.is_vectorised or any(source.runs_user_code for source in self.subsets.sources):
             return 1
         record = max(source.blocks.sizes.sum() // len(source) for source in self.subsets.sources)
         batches = self.planner.steps(position, 0) * position.legs[0].ranks
-        return min(max(_BUNDLE_BYTES * batches // max(1, int(record) * self.planner.epoch_size), 1), 64)
+        return min(max(_PARCEL_BYTES * batches // max(1, int(record) * self.planner.epoch_size), 1), 64)
 
     def batches(self, position: Position, rank: int, worker: int, meter: Meter) -> Generator[Any, None, None]:
         """The batches of the worker that is asked `worker`-th after `position`, and then in turn with the others."""
         ranks, workers, _ = position.legs[-1]
-        count = len(range(worker, self.steps_left(position, rank), workers))
+        count = len(range(worker, self.planner.steps_left(position, rank), workers))
         if not count:
             return
         threads = ReadingThreads(self.loads, workers, self.skip)

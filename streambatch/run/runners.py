@@ -44,7 +44,7 @@ class InTorchWorker(Runner):
 
     def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
         # Several batches in a row are made in less time than with torch's messages between them.
-        size = min(self._pipeline.bundle_size(start), _MOST_AT_ONCE)
+        size = min(self._pipeline.parcel_size(start), _MOST_AT_ONCE)
         with closing(groups_of_batches(self._pipeline, start, rank, self.first, size, meter)) as groups:
             for group in groups:
                 while group:

@@ -101,7 +101,7 @@ class Workers(Runner):
         loader: Any = self._new_loader() if self._idle is None else self._idle
         self._idle = None
         loader.sampler.job = _Job(
-            start, rank, steps, pipeline.bundle_size(start), generator and generator.initial_seed()
+            start, rank, steps, pipeline.parcel_size(start), generator and generator.initial_seed()
         )
         if generator is None:
             loader.generator.manual_seed(draw.derive((pipeline.planner.settings.seed, start.epoch, "workers", rank)))
