@@ -60,7 +60,6 @@ class Planner:
     ) -> None:
         self.settings, self.mixture = settings, mixture
         self._records = SelectedRecords(settings, sources, lengths, mixture)
-        self.rules, self.deal = settings, self._deal  # old forms
         self._first_deal = settings.size.dealer(self._records)
         self._latest_deal: tuple[object, Deal] | None = None
         self._latest_fingerprint: tuple[object, str] | None = None

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -227,7 +228,7 @@ def test_resuming_large_records_with_other_workers_gives_each_remaining_record_o
 # Workers are processes, and too slow to start for hundreds of cases. These tests ask the planner what they would get.
 
 REPEAT = 1_000_000
-some_workers = st.lists(st.integers(1, 4), min_size=1, max_size=4)
+some_workers = st.lists(st.integers(1, 4), min_size=2, max_size=3, unique=True)
 topologies = st.tuples(st.integers(1, 5), st.integers(1, 3), st.sampled_from([0, 0.1, 0.3, 0.6]))
 
 
@@ -262,8 +263,9 @@ def test_resuming_on_the_same_topology_changes_nothing(case, ranks, workers, dro
         assert items(planner, ranks, workers, position) == [batches[step:] for batches in whole]
 
 
-@for_all(cases(), some_workers, st.integers(1, 3), st.sampled_from([0, 0.3, 0.6, 1]), examples=settings())
+@for_all(cases(), some_workers, st.integers(1, 3), st.sampled_from([0.3, 0.6]), examples=settings())
 def test_ranks_with_different_workers_resume_from_their_own_states(case, workers, more, share):
+    case = replace(case, options=case.options | {"shuffle": True, "lanes": None})  # or else workers change nothing
     ranks, planner = len(workers), case.planner()
     before = or_refused(lambda: planned(planner, ranks, workers), case, ranks)
     taken = int(share * len(before[0]))

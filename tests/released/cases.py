@@ -13,7 +13,7 @@ import streambatch as sb
 
 FILES = Path(__file__).with_name("files")
 EXPECTED = Path(__file__).with_name("expected.json")
-OWN = ("values-zstd", "values-plain", "tokens", "large")
+OWN = ("values-zstd", "values-plain", "tokens", "large", "small")
 SHARDS = {"jsonl": "*.jsonl", "jsonl-gzip": "*.jsonl.gz", "parquet": "*.parquet", "audio": "*.tar"}
 SHARDS |= {"chains-gzip": "*.jsonl.gz", "chains-parquet": "*.parquet"}  # these are read front to back
 FOREIGN = tuple(SHARDS)
@@ -91,6 +91,14 @@ def large(copies=1):
     return lambda folder: sb.mix([sb.Records(folder / "large")] * copies)
 
 
+def large_and_small(small, weights=None):
+    return lambda folder: sb.mix([sb.Records(folder / "large"), sb.Records(folder / "small")[:small]], weights)
+
+
+def tiny_source(folder):
+    return sb.mix([lines(5000)(folder), lines(1)(folder)], [1, 1], epoch_size=4000)
+
+
 def chains(folder):
     return sb.mix([sb.Records(folder / "chains-gzip", fields=["id"])] * 12)
 
@@ -121,6 +129,7 @@ def case(source, size, length=None, buffer_size=300_000, **options):
 
 
 BUDGET = sb.TokenBudget(600)
+UNSTEADY = sb.TokenBudget(30)  # without buckets, its number of batches varies much from one shuffle to the next
 
 RESUMED = {
     "fixed": case("tokens", 16, "tokens"),
@@ -173,7 +182,7 @@ RESUMED = {
 """Streams whose whole epochs are pinned, and whose states are resumed."""
 
 SAMPLED = {
-    **{f"{count} lines": case(lines(count), sb.TokenBudget(100), "text", 10**6) for count in (20_000, 20_001)},
+    **{f"{count} lines": case(lines(count), UNSTEADY, "text", buckets=None) for count in (20_000, 20_001)},
     **{f"{2_000_000 + more} lines": case(millions(more), BUDGET, "text", "20MB") for more in (0, 1)},
     **{f"mixture of {size}": case(mixed_lines(size), BUDGET, "text", 10**7) for size in (9000, 250_000, 1_100_000)},
     "lines in one buffer": case(lines(30_000), 2, "text", 10**8),
@@ -181,6 +190,10 @@ SAMPLED = {
     "a buffer of 8,192 large records": case(large(90), 4, "x", "30MB"),
     "just too few large records in a buffer": case(large(4), 4, "x", "76MB"),
     "just enough large records in a buffer": case(large(4), 4, "x", "80MB"),
+    "large records and a little under a tenth of others": case(large_and_small(80), 4, "x", "1MB"),
+    "large records and a little over a tenth of others": case(large_and_small(83), 4, "x", "1MB"),
+    "a mixture of large and small records": case(large_and_small(90, [1, 2]), 3, None, "500KB"),
+    "a mixture with a tiny source": case(tiny_source, 4, None, "1MB"),
     "neighbouring large records": case(large(4), 4, None, "1GB"),
 }
 """Streams that reach the limits which only much data reaches. The first batches of one of many ranks are pinned."""
@@ -203,6 +216,15 @@ def whole_epoch(stream, folder, ranks=3):
 def first_batches(stream, folder):
     loader = sb.DataLoader(stream(folder, 1, 3))
     return [len(loader), summary(loader, 20)]
+
+
+def later_epochs(folder):
+    """The start of many epochs, some of which need too many batches at first and are shuffled again."""
+    loader, starts = sb.DataLoader(case(lines(300), UNSTEADY, "text", buckets=None)(folder, 0, 1)), []
+    for epoch in range(8, 48):
+        loader.set_epoch(epoch)
+        starts.append(summary(loader, 2))
+    return digest(starts)
 
 
 def resumed(stream, folder, state, rank, ranks, workers=0):

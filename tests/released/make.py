@@ -48,6 +48,8 @@ def own_records(name):
         return [{"tokens": np.arange(n, n + a, dtype=np.int16), "seconds": int(b) / 8} for n, (a, b) in pairs]
     if name == "large":
         return [{"x": np.full(8200 + size, n, np.int32)} for n, size in enumerate(scattered(100, 3000))]
+    if name == "small":
+        return [{"x": np.full(1000 + n, n, np.int32)} for n in range(90)]
     return [every_kind(number) for number in range(5)]
 
 
@@ -123,6 +125,7 @@ def expected(folder):
         found["states"][name] = saved
     for name, stream in cases.SAMPLED.items():
         found["first batches"][name] = cases.first_batches(stream, folder)
+    found["first batches"]["later epochs"] = cases.later_epochs(folder)
     return found
 
 

@@ -52,6 +52,10 @@ def test_plans_for_much_data_are_pinned(folder, name):
     assert cases.first_batches(cases.SAMPLED[name], folder) == EXPECTED["first batches"][name]
 
 
+def test_epochs_that_are_shuffled_again_are_pinned(folder):
+    assert cases.later_epochs(folder) == EXPECTED["first batches"]["later epochs"]
+
+
 @pytest.mark.parametrize("name", cases.RESUMED)
 def test_states_resume_on_other_ranks(folder, name):
     saved = EXPECTED["states"][name]
