@@ -8,6 +8,7 @@ import numpy as np
 from streambatch.collate.collate import Collate
 from streambatch.collate.media import unlike_audio, unlike_images
 from streambatch.collate.options import can_pad, for_arrays, misfit, torch_dtype
+from streambatch.core.arguments import listed
 from streambatch.core.columns import Array, Ints, to_records
 from streambatch.core.errors import is_damage
 from streambatch.core.schema import Field
@@ -28,7 +29,7 @@ def refuse_unbatchable(subsets: Subsets, fields: Mapping[str, Field], settings: 
         if field.kind in ("array", "number") or media in ("audio", "image"):
             for part in subsets.parts:
                 if part.source.fields[name].optional:
-                    _check_present(part, name, f"{name}.height" if media == "image" else name)
+                    _check_present(part, name, media)
         for header in ("sample_rate", "channels") if together and media == "audio" else ():
             if (f"{name}.{header}", 0) not in apart and (found := _difference(subsets, f"{name}.{header}")):
                 raise ValueError(unlike_audio(name, f"audio whose {header.replace('_', ' ')} is {found}"))
@@ -41,8 +42,9 @@ def refuse_unbatchable(subsets: Subsets, fields: Mapping[str, Field], settings: 
                 _check_shapes(subsets, name, field, collate)
 
 
-def _check_present(part: Subset, name: str, length: str) -> None:
-    """Refuse a field that some of the selected records lack. For those, the index has NaN as this `length`."""
+def _check_present(part: Subset, name: str, media: str | None) -> None:
+    """Refuse a field that some of the selected records lack. For those, the index has NaN as its length."""
+    length = f"{name}.height" if media == "image" else name
     remedy = "fill it in with a transform, or leave the field out with Records(fields=...)"
     try:
         suspects = part.ids(np.flatnonzero(np.isnan(part.lengths(length)))[:_MOST_READ])
@@ -51,6 +53,10 @@ def _check_present(part: Subset, name: str, length: str) -> None:
     else:
         who = _who_lacks(part, name, suspects) if len(suspects) else None
         remedy = f"leave such records out with records.filter(lambda r: ~np.isnan(r.length({length!r}))), {remedy}"
+    alike = [n for n, field in part.source.fields.items() if field.optional and media_kind(field.codec) == media]
+    if media and len(alike) > 1:
+        joining = f"Records(decode={{{';'.join(alike)!r}: True}})"
+        remedy = f"if {listed(alike)} are alternatives, make one field of them with {joining}; otherwise {remedy}"
     if who:
         raise ValueError(f"{who} no value for {name!r}, so that field cannot become a tensor; {remedy}")
 

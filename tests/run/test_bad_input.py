@@ -73,7 +73,7 @@ def test_empty_sources_and_epochs(data):
     for rank in range(4):
         loader = sb.DataLoader(sb.BatchStream(sb.Records(data)[:10], 1, rank=rank, world_size=4), num_workers=1)
         with pytest.raises(ValueError, match=r"drop_last.*even_steps"):
-            iter(loader)
+            next(iter(loader))
 
 
 @pytest.mark.parametrize("workers", [0, 1])

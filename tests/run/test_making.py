@@ -157,3 +157,13 @@ def test_options_that_cannot_suit_the_shapes_are_refused_at_the_start(tmp_path, 
     write(tmp_path, ({"x": np.ones((3, n), np.uint8)} for n in (1, 1, 2)))
     with pytest.raises(ValueError, match=message):
         sb.BatchStream(tmp_path, 2, length=length, collate=collate)
+
+
+def test_files_of_several_extensions_get_advice_that_keeps_them_all(tmp_path):
+    with webdataset.TarWriter(str(tmp_path / "images.tar")) as tar:
+        for number, extension in enumerate(["jpg", "png"]):
+            tar.write({"__key__": str(number), extension: np.zeros((2, 2, 3), np.uint8)})
+    with pytest.raises(ValueError, match=r"decode=\{'jpg;png': True\}"):
+        sb.BatchStream(tmp_path, 2)
+    (batch,) = sb.BatchStream(sb.Records(tmp_path, decode={"jpg;png": True}), 2)
+    assert [tuple(images.shape) for images in batch.values()] == [(2, 2, 2, 3)]
