@@ -9,11 +9,9 @@ from streambatch import formats
 from streambatch.formats import recognize
 from streambatch.index import completeness, kinds, layouts, splits, store
 from streambatch.index.choose import Choice, own_file_error
-from streambatch.index.listing import File as File
-from streambatch.index.listing import Listing, folder_of, map_requests, name_of
+from streambatch.index.listing import File, Listing, folder_of, map_requests, name_of
 from streambatch.index.manifest import is_own_file
 from streambatch.index.names import FILES, WILDCARD, Named, common_folder, path_of
-from streambatch.index.names import names_in as names_in
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location, pinned
 

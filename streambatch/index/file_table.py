@@ -96,7 +96,7 @@ class FileTable:
             for other in record:
                 if other.field == field:
                     raise ValueError(
-                        f"{root}/{path} comes more than once"
+                        f"{root + '/' + path!r} comes more than once"
                         + (f", as {other.path!r} too; rename one" if other.path != path else "; name it once")
                     )
             record.append(Entry(field, number, path, stat))

@@ -55,7 +55,9 @@ def _refuse(root: Location, paths: Iterable[str], kinds: Iterable[tuple[str, str
         if match := re.search(f"(?m)/{marker}", lines):
             above = lines[: match.start()].rpartition("\n")[2]
             folder = path_of(root) + above
-            raise DataError(f"{Location(folder)} is {title}, {why}; open it as sb.Records({code.format(folder)})")
+            imports = "".join(f"import {module}, and " for module in re.findall(r"([a-z.]+)\.[A-Z]", code))
+            line = f"sb.Records({code.format(folder)})"
+            raise DataError(f"{Location(folder)} is {title}, {why}; {imports}open it as {line}")
 
 
 def _refuse_part_of_table(folder: Location) -> None:

@@ -71,7 +71,7 @@ def _keep(listing: Listing, splits: Splits, split: str | None) -> None:
         raise ValueError(
             f"{listing.root} has the splits {listed(names)}"
             + (f" and files in no split, such as {others[0]!r}" if others else "")
-            + f"; choose one with split={example!r} (--split {example}), or take files as they come with a glob, "
+            + f"; choose one with split={example!r} (--split {example!r}), or take files as they come with a glob, "
             f"such as {listing.glob_like(splits[example][-1])!r}"
         )
     chosen = names[0] if split is None else _find(splits, split)
@@ -157,7 +157,7 @@ def _in_card(listing: Listing) -> tuple[Splits, str | None]:
     import yaml
 
     try:
-        subsets = {str(one["config_name"]): one for one in yaml.safe_load(header[1])["configs"] or ()}
+        subsets = {_text(one["config_name"]): one for one in yaml.safe_load(header[1])["configs"] or ()}
         splits = {
             f"{subset}/{name}" if len(subsets) > 1 else name: paths
             for subset, config in subsets.items()
@@ -187,4 +187,11 @@ def _in_subset(listing: Listing, config: dict[str, Any]) -> Iterator[tuple[str, 
         globs = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
         # Cards write "**.csv" for "**/*.csv".
         tests = [patterns.matcher(prefix + re.sub(r"\*\*(?=[^/])", "**/*", one.removeprefix("./"))) for one in globs]
-        yield str(entry["split"]), [path for path in listing.kept if any(test(path) for test in tests)]
+        yield _text(entry["split"]), [path for path in listing.kept if any(test(path) for test in tests)]
+
+
+def _text(name: object) -> str:
+    """YAML reads a name such as 2024 as a number. A list could repeat itself by aliases until memory runs out."""
+    if isinstance(name, list | dict):
+        raise TypeError("a name is not text")
+    return str(name)

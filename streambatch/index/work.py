@@ -15,8 +15,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from streambatch.storage import Location
-from streambatch.storage import cache_folder as cache_folder
-from streambatch.storage import taking_turns as taking_turns
 
 FIRST_USE_LIMIT = 10 * 10**9
 """The most stored bytes that opening a source will read. More than that takes the `index` command."""

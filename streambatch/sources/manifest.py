@@ -18,6 +18,7 @@ from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats import codecs
 from streambatch.formats.decoding import Decoding
+from streambatch.index.completeness import pointer_at
 from streambatch.index.file_table import Entry, FileTable, Folder
 from streambatch.index.listing import map_requests
 from streambatch.index.work import Work
@@ -225,6 +226,8 @@ def _usual_size(name: str, rule: PathRule, sample: list[Location]) -> int:
             "folder; to add a folder or an extension, write it around the column, as in "
             f"files={{{name!r}: 'clips/{{{column}}}'}}"
         )
+    if sample and stats[0] and (error := pointer_at(sample[0], stats[0].size)):
+        raise error
     largest = sizes[len(sizes) * 3 // 4 :] or [0]
     return 1 << (sum(largest) // len(largest)).bit_length()
 

@@ -257,7 +257,7 @@ def test_a_change_that_keeps_size_and_time_is_caught_when_read_and_mended_by_for
     status = (data / "0.jsonl").stat()
     os.utime(put(data / "0.jsonl", [{"text": "b "}]), ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(DataError, match=r"0\.jsonl .*changed"):
-        open_index(output or data, lengths={"n": len})
+        Records(output or data, lengths={"n": len})
     assert command(output or data, "--force").exit_code == 0
     assert read(output or data)[0] == {"text": "b "}
 

@@ -177,7 +177,7 @@ def test_an_index_survives_a_copy_but_not_an_edit(tmp_path):
         ("a.parquet .hoodie/hoodie.properties", "Hudi"),
         ("index.json shard.00000.mds", r"sb\.Records\(streaming\.LocalDataset\('/"),
         ("index.json chunk-0-0.bin", r"sb\.Records\(litdata\.StreamingDataset\('/"),
-        ("t.lance/_versions/1.manifest", r"SafeLanceDataset\('/.*/t\.lance'\)"),
+        ("t.lance/_versions/1.manifest", r"import lance\.torch\.data, .*SafeLanceDataset\('/.*/t\.lance'\)"),
     ],
 )
 def test_doubts_are_named(tmp_path, names, message):

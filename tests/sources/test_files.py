@@ -253,3 +253,6 @@ def test_a_file_may_take_the_place_of_its_path_or_be_lacking(tmp_path):
     for files, message in (({"n": "image"}, "have already"), ({"x": "imag"}, "did you mean"), ("image", "must map")):
         with pytest.raises((ValueError, TypeError), match=message):
             sb.Records(manifest, files=files)
+    put(tmp_path / "a.png", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(sb.DataError, match="git lfs pull"):
+        sb.Records(manifest, files={"image": "image"})
