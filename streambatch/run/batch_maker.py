@@ -1,0 +1,228 @@
+"""Makes batches of the records that were read for them: decode, transform, check, collate."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streambatch.collate.batch import BatchBase, each_span, nested
+from streambatch.collate.collate import Collate, stream_axis
+from streambatch.collate.media import check_audio
+from streambatch.collate.values import Describe, Prepared, Record, by_field, flattened, prepare
+from streambatch.core.columns import Array, Ints, Objects, Table
+from streambatch.core.errors import DataError
+from streambatch.core.paths import Paths, nest
+from streambatch.core.schema import Field
+from streambatch.core.stats import Meter, Stats
+from streambatch.plan import draw
+from streambatch.read.load import Load
+from streambatch.run.decode import Decoder, takes_rng
+from streambatch.run.sample import Sample
+from streambatch.run.shaping import Shaper, successor
+from streambatch.run.skips import TOO_MANY, emptied
+
+
+@dataclass(slots=True)
+class Task:
+    """All that making a load's batches depends on. `lengths` has the planned lengths, in an array per length field."""
+
+    load: Load
+    lengths: list[Array]
+    epoch: int
+
+    def only(self, kept: Ints) -> "Task":
+        """The task of one batch, with only these of its records and without their tables."""
+        load = self.load
+        if len(kept) == len(load.places):
+            return self
+        columns = (column[kept] for column in (load.places, load.pieces, load.repeats, load.sources, load.ids))
+        places, pieces, repeats, sources, ids = columns
+        rest = Load(places, pieces, repeats, sources, ids, [slice(0, len(kept))], [])
+        return Task(rest, [lengths[kept] for lengths in self.lengths], self.epoch)
+
+
+class BatchMaker:
+    """Makes batches from tasks. It can be pickled, and the result depends on the task alone, wherever it is done."""
+
+    def __init__(
+        self, decoder: Decoder, shaper: Shaper, sample: Sample, collate: Callable[..., Any], mixed: bool
+    ) -> None:
+        self.decoder, self.shaper, self.sample, self.mixed = decoder, shaper, sample, mixed
+        # A subclass that overrides __call__ wants to see the records, like any other function.
+        is_ours = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
+        self.function = None if is_ours else collate
+        self.needs_records = not is_ours or decoder.transform is not None
+        self._takes_rng = takes_rng(self.function)
+        self._measured = [field.name for field in shaper.settings.length_fields]
+        if not self.needs_records:
+            shaper.collate.check_fields(decoder.fields)
+
+    def make(self, task: Task, meter: Meter) -> tuple[Any, int]:
+        """The batch of a task that has just one, and how many of its records were skipped."""
+        load, start = task.load, time.perf_counter()
+        if self.needs_records:
+            kept, stored = self.decoder.records(load)
+            start = meter.lap("decode", start)
+            kept, stored, made = self.decoder.transformed(load, kept, stored, task.epoch)
+            start = meter.lap("transform" if self.decoder.transform else "decode", start)
+        else:
+            kept, table = self.decoder.table(load)
+            start = meter.lap("decode", start)
+
+        seed = self._seed(task) if self._takes_rng else ()
+        task, skipped = task.only(kept), len(load.places) - len(kept)
+        meter.own.skipped += skipped
+        paths: Paths = {}
+        if not len(kept):
+            batches: Iterable[Any] = [self._empty(seed)]
+        elif self.needs_records:
+            batches, paths = self._from_records(task, stored, made, seed)
+        else:
+            batches, paths = self._from_table(task, table), self.decoder.paths
+        (batch,) = self._finished(batches, paths, task, meter, start, skipped)
+        return batch, skipped
+
+    def make_together(self, task: Task, meter: Meter) -> Iterator[Any]:
+        """The batches of a task whose one table needs no decoding. For small batches this is many times quicker."""
+        start, table = time.perf_counter(), task.load.tables[0][1]
+        batches = self._from_table(task, {name: table[name] for name in self.decoder.fields})
+        return self._finished(batches, self.decoder.paths, task, meter, start)
+
+    def _from_table(self, task: Task, table: Table) -> Iterator[Any]:
+        fields, describe = self.decoder.fields, self._describer(task)
+        columns: dict[str, Any] = {
+            name: prepare(name, column.items.tolist(), fields[name], describe) if type(column) is Objects else column
+            for name, column in table.items()
+        }
+        return self._arranged(task, columns, describe)
+
+    def _from_records(
+        self, task: Task, stored: list[Record], made: list[Any], seed: draw.Seed
+    ) -> tuple[Iterable[Any], Paths]:
+        shaper, describe = self.shaper, self._describer(task)
+        if self.function is not None and not (shaper.limits_transform or shaper.splits):
+            return [self._call_function(made, seed)], {}
+        flat, paths = flattened(made, self.decoder.paths)
+        if shaper.limits_transform:
+            shaper.check_budget(stored, flat, task.lengths, describe)
+        if self.function is None:
+            _check_audio_is_alike(stored, flat, describe)
+            return self._arranged(task, self._columns(stored, flat, describe), describe), paths
+        if shaper.splits:
+            shaper.cut_records(flat, task.load.pieces, task.lengths, describe)
+            made = [nest(record, paths) for record in flat]
+        return [self._call_function(made, seed)], {}
+
+    def _columns(self, stored: list[Record], made: list[Record], describe: Describe) -> dict[str, Prepared]:
+        values, fields = by_field(made), self.decoder.fields
+        # A batch may lack a field that only some records have.
+        self.shaper.collate.check_fields(values.keys() | {name for name, field in fields.items() if field.optional})
+        return {n: prepare(n, column, _stored_as(n, column, stored, fields), describe) for n, column in values.items()}
+
+    def _arranged(self, task: Task, columns: dict[str, Prepared], describe: Describe) -> Iterator[Any]:
+        columns, guide = self.shaper.shaped(columns, task.load.pieces, task.lengths, describe)
+        return self.shaper.collate.arrange(columns, task.load.spans, guide)
+
+    def _seed(self, task: Task) -> draw.Seed:
+        """No other batch of the epoch starts with this piece of this repeat of this record, on any topology."""
+        load = task.load
+        first = (column.item(0) for column in (load.places, load.pieces, load.repeats))
+        return self.decoder.seed, task.epoch, "batch", *first
+
+    def _call_function(self, records: list[Any], seed: draw.Seed) -> Any:
+        assert self.function is not None
+        options = {"rng": np.random.default_rng(draw.derive(seed))} if self._takes_rng else {}
+        token = stream_axis.set(self.shaper.axes.if_unchanged)
+        try:
+            return self.function(records, **options)
+        finally:
+            stream_axis.reset(token)
+
+    def _empty(self, seed: draw.Seed) -> Any:
+        """The batch for a step whose records were all skipped: the fields that the others have, with no rows."""
+        sample = self.sample.record
+        if sample is None:
+            raise DataError(f"all records of a batch were skipped, as are those tried all over the data; {TOO_MANY}")
+
+        def batch_of(copies: int) -> Any:
+            stored, made = zip(*(deepcopy(sample) for _ in range(copies)), strict=True)
+            if self.function is not None:
+                return self._call_function(list(made), seed)
+            flat, paths = flattened(made, self.decoder.paths)
+            columns = self._columns(list(stored), flat, str)
+            batches = self.shaper.collate.arrange(columns, [slice(0, copies)], self.shaper.guide(columns, str))
+            return nested(next(batches), paths)
+
+        one, two = batch_of(1), batch_of(2)
+        try:
+            return emptied(one, two)
+        except TypeError:  # only the function knows how to make an object of its own class
+            return self._call_function([], seed)
+
+    def _describer(self, task: Task) -> Describe:
+        return lambda row: self.decoder.describe(task.load, row)
+
+    def _finished(
+        self, batches: Iterable[Any], paths: Paths, task: Task, meter: Meter, start: float, skipped: int = 0
+    ) -> Iterator[Any]:
+        """Tell each batch which records it has, count it, and give it the form of those records."""
+        load = task.load
+        for span, batch, record_ids in zip(load.spans, batches, each_span(load.ids, load.spans), strict=True):
+            stats = meter.own
+            if isinstance(batch, BatchBase):
+                beside = batch.__dict__
+                beside["_record_ids"], beside["skipped"] = record_ids, skipped
+                if self.mixed:
+                    beside["_sources"] = load.sources[span].tobytes()
+                self._measure(batch, task.lengths, span, stats)
+            if paths:
+                batch = nested(batch, paths)
+            stats.records += span.stop - span.start
+            stats.collate += time.perf_counter() - start
+            yield batch
+            start = time.perf_counter()
+
+    def _measure(self, batch: Any, planned: list[Array], span: slice, stats: Stats) -> None:
+        """Count the padding, and give the batch the lengths of a `length` field that is not an array."""
+        placements, measured = batch._placements, self._measured
+        for name in measured[:1] if measured and measured[0] in placements else placements:
+            mode, rows, width, total, _, _ = placements[name]
+            stats.real += total
+            stats.padded += total if mode == "concat" else rows * width
+        for name in measured:
+            if name not in placements and self.decoder.transform is None and isinstance(batch, dict) and name in batch:
+                lengths = planned[measured.index(name)][span].tolist()
+                vars(batch)["_other_lengths"] = {**vars(batch).get("_other_lengths", {}), name: lengths}
+                vars(batch).pop("lengths", None)
+
+
+def _stored_as(name: str, values: list[Any], stored: list[Record], fields: Mapping[str, Field]) -> Field | None:
+    """The stored field whose values these are, if the transform has left them alone.
+
+    Python's values do not show that a float was a float32, or that a list of numbers is JSON in other records.
+    """
+    if field := fields.get(name):
+        changed = (new for new, record in zip(values, stored, strict=True) if new is not record.get(name))
+        # JSON that has only been emptied is still JSON.
+        if all(field.kind == "json" and (new is None or (type(new) is list and not new)) for new in changed):
+            return field
+    for other, field in fields.items() if type(values[0]) in (int, float, list) else ():
+        # Python has one object for each small int, so for those it is no sign that a field was renamed.
+        telling = field.kind == "json" or field.dtype in ("float16", "float32", "uint64")
+        if telling and all(new is record.get(other) for new, record in zip(values, stored, strict=True)):
+            return field
+    return None
+
+
+def _check_audio_is_alike(stored: list[Record], made: list[Record], describe: Describe) -> None:
+    """Arithmetic and tensors drop the sample rate, but audio that has kept its frames has kept its rate."""
+    for name in [name for name, value in stored[0].items() if getattr(value, "sample_rate", 0)]:
+        pairs: list[tuple[Any, Any]] = [
+            (old.get(name), successor(name, old, new)) for old, new in zip(stored, made, strict=True)
+        ]
+        if all(hasattr(old, "sample_rate") and new is not None and len(old) in new.shape for old, new in pairs):
+            rates = [getattr(new, "sample_rate", old.sample_rate) for old, new in pairs]
+            check_audio(name, rates, [tuple(new.shape) for _, new in pairs], describe)
