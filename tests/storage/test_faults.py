@@ -128,11 +128,13 @@ def test_a_server_that_ignores_ranges_is_not_followed_far_into_a_file(web, tmp_p
     assert len(web.requests) == 1
 
 
-def test_a_reply_of_unknown_length(web, tmp_path):
+def test_a_reply_of_unknown_length(web, tmp_path, short_pauses):
     (tmp_path / "file").write_bytes(DATA)
     web.ranges, web.headers = False, {"Content-Length": None}
     file = Location(f"{web.url}/file")
     assert (file.read(), file.read(5, 9)) == (DATA, DATA[5:9])
+    web.script.append("short")
+    assert file.read(5, 90_000) == DATA[5:90_000]
     with pytest.raises(StorageError, match="does not tell its size"):
         file.stat()
 

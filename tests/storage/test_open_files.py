@@ -40,7 +40,11 @@ def limit_to_256():
 def epoch_of_a_mixture(folders):
     limit_to_256()
     stream = sb.BatchStream(sb.mix([sb.Records(folder) for folder in folders]), 20)
-    return sorted(number for batch in stream for number in batch["id"].tolist())
+    numbers, before = [], open_now()
+    for batch in stream:
+        numbers += batch["id"].tolist()
+        assert open_now() - before <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8 + 8  # The rest is the user's.
+    return sorted(numbers)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -56,6 +60,9 @@ def read_on_threads(paths):
     files = [Location(path).local_file() for path in paths]
     streams = [Location(path).open() for path in paths]
 
+    assert [int(file.read(0, 3)) for file in files[:200]] == list(range(200))
+    held = open_now() - before
+
     def read(seed):
         for number in random.Random(seed).choices(range(len(files)), k=1000):
             assert files[number].read(0, 3) == b"%03d" % number
@@ -64,10 +71,9 @@ def read_on_threads(paths):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(read, range(4)))
     assert [int(stream.read()) for stream in streams] == list(range(len(paths)))
-    most = open_now()
     files.clear()
     streams.clear()
-    return most - before, open_now() - before
+    return held, open_now() - before
 
 
 def test_any_number_of_files_can_be_held_and_read_by_threads_and_dropping_them_closes_them(tmp_path):

@@ -105,6 +105,16 @@ def test_the_later_of_two_writers_gives_way(tmp_path):
     assert ids_in(tmp_path) == [1] and not stray_files(tmp_path)
 
 
+def test_a_shard_that_has_gone_is_not_committed(tmp_path):
+    write(tmp_path, [1])
+    before = set(tmp_path.iterdir())
+    with pytest.raises(sb.DataError, match="have gone"), sb.ShardWriter(tmp_path, append=True) as writer:
+        writer.write({"id": 2})
+        writer.end_shard()
+        (set(tmp_path.iterdir()) - before).pop().unlink()
+    assert ids_in(tmp_path) == [1]
+
+
 def test_the_fingerprint_follows_the_records_alone(tmp_path):
     for name, ids in {"a": [1, 2, 3], "b": [1, 2, 3], "c": [2, 1, 3]}.items():
         write(tmp_path / name, ids)
