@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from streambatch.core.columns import Ints
+from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import changes, edges_of, ramps
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
@@ -44,11 +44,13 @@ class SourceBlocks(NamedTuple):
             return np.zeros_like(self.selected)
         stored = self.sizes * self.selected // self.counts
         # A record counts as at least 3/4 of its size plus its bookkeeping, so that tiny ones cannot overrun the buffer.
-        return np.maximum(stored, stored * 3 // 4 + _BOOKKEEPING * self.selected)
+        room: Ints = np.maximum(stored, stored * 3 // 4 + _BOOKKEEPING * self.selected)
+        return room
 
-    def large(self) -> np.typing.NDArray[np.bool_]:
+    def large(self) -> Array:
         """Which blocks are one large record that can be fetched alone."""
-        return (self.counts == 1) & (self.sizes >= _LARGE_RECORD) & (self.chains < 0) & (not self.random_access)
+        large: Array = (self.counts == 1) & (self.sizes >= _LARGE_RECORD) & (self.chains < 0)
+        return np.zeros_like(large) if self.random_access else large
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +112,7 @@ class Blocks:
         return draw.stable_order(times)
 
 
-def _needs_on_demand(room: Ints, large: np.typing.NDArray[np.bool_], settings: Settings) -> bool:
+def _needs_on_demand(room: Ints, large: Array, settings: Settings) -> bool:
     """Whether nearly all the data is in large records, of which a buffer would hold too few to bucket them well."""
     # A record that is split lies in many batches, and fetching it for each would read it many times.
     if not settings.length_fields or settings.buckets is None or settings.splits:

@@ -91,8 +91,8 @@ def large(copies=1):
     return lambda folder: sb.mix([sb.Records(folder / "large")] * copies)
 
 
-def large_and_small(small, weights=None):
-    return lambda folder: sb.mix([sb.Records(folder / "large"), sb.Records(folder / "small")[:small]], weights)
+def large_and_small(small, **options):
+    return lambda folder: sb.mix([sb.Records(folder / "large"), sb.Records(folder / "small")[:small]], **options)
 
 
 def tiny_source(folder):
@@ -182,7 +182,7 @@ RESUMED = {
 """Streams whose whole epochs are pinned, and whose states are resumed."""
 
 SAMPLED = {
-    **{f"{count} lines": case(lines(count), UNSTEADY, "text", buckets=None) for count in (20_000, 20_001)},
+    **{f"{count} lines": case(lines(count), UNSTEADY, "text", buckets=None, seed=0) for count in (20_000, 20_001)},
     **{f"{2_000_000 + more} lines": case(millions(more), BUDGET, "text", "20MB") for more in (0, 1)},
     **{f"mixture of {size}": case(mixed_lines(size), BUDGET, "text", 10**7) for size in (9000, 250_000, 1_100_000)},
     "lines in one buffer": case(lines(30_000), 2, "text", 10**8),
@@ -192,7 +192,8 @@ SAMPLED = {
     "just enough large records in a buffer": case(large(4), 4, "x", "80MB"),
     "large records and a little under a tenth of others": case(large_and_small(80), 4, "x", "1MB"),
     "large records and a little over a tenth of others": case(large_and_small(83), 4, "x", "1MB"),
-    "a mixture of large and small records": case(large_and_small(90, [1, 2]), 3, None, "500KB"),
+    "a mixture of large and small records": case(large_and_small(90, weights=[1, 2]), 3, None, "500KB"),
+    "a mixture in many buffers": case(mixed_lines(6999), 1, None, "150KB"),
     "a mixture with a tiny source": case(tiny_source, 4, None, "1MB"),
     "neighbouring large records": case(large(4), 4, None, "1GB"),
 }
