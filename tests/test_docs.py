@@ -18,6 +18,8 @@ def code_of(page):
 
 
 def run(code, folder):
+    # This is the data that the README takes its reader to have.
+    (folder / "train.jsonl").write_text("".join(f'{{"tokens": {list(range(n))}}}\n' for n in range(1, 300)))
     (folder / "page.py").write_text(code)
     result = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
