@@ -1,7 +1,7 @@
 """The planner: for any position, how many steps are left, and which records each consumer gets at them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -60,7 +60,8 @@ class Planner:
     ) -> None:
         self.settings, self.mixture = settings, mixture
         self._records = SelectedRecords(settings, sources, lengths, mixture)
-        self._first_deal = settings.size.dealer(self._records)
+        self._sources = sources
+        self._dealers = {settings.version: settings.size.dealer(self._records)}
         self._latest_deal: tuple[object, Deal] | None = None
         self._latest_fingerprint: tuple[object, str] | None = None
 
@@ -137,7 +138,7 @@ class Planner:
         if not legs:
             return ""
         ranks, workers, _ = legs.pop()
-        start = Position(position.epoch, (*legs, Leg(ranks, workers, 0)))
+        start = replace(position, legs=(*legs, Leg(ranks, workers, 0)))
         if self._latest_fingerprint is None or self._latest_fingerprint[0] != start:
             deal = self._deal(start)
             arrays = [deal.groups.counts]
@@ -152,10 +153,10 @@ class Planner:
     def _deal(self, position: Position) -> Deal:
         """The deal for the position's last leg."""
         legs = position.legs
-        key = position.epoch, legs[:-1], legs[-1].ranks
+        key = position.version, position.epoch, legs[:-1], legs[-1].ranks
         if self._latest_deal is None or self._latest_deal[0] != key:
             try:
-                deal = self._first_deal(position.epoch, legs[0].ranks)
+                deal = self._dealer(position.version)(position.epoch, legs[0].ranks)
                 if self.settings.drop_last and not deal.steps(0):
                     raise ValueError(
                         f"the epoch is empty: with drop_last=True, {self.epoch_size:,} records do not fill a "
@@ -167,6 +168,13 @@ class Planner:
                 raise ValueError(self._why_uneven(position)) from None
             self._latest_deal = key, deal
         return self._latest_deal[1]
+
+    def _dealer(self, version: int) -> Callable[[int, int], Deal]:
+        if version not in self._dealers:
+            settings = replace(self.settings, version=version)
+            records = SelectedRecords(settings, self._sources, self.lengths, self.mixture)
+            self._dealers[version] = settings.size.dealer(records)
+        return self._dealers[version]
 
     def _why_uneven(self, position: Position) -> str:
         ranks = position.legs[-1].ranks

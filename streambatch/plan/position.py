@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+VERSION = 2
+"""Of states and of the plans that they stand for. Version 1 is planned only to finish an epoch that it began."""
+
 
 class Leg(NamedTuple):
     """Steps taken on one topology. A rank without workers counts as having one."""
@@ -18,6 +21,7 @@ class Position:
 
     epoch: int = 0
     legs: tuple[Leg, ...] = ()
+    version: int = VERSION
 
     @property
     def steps(self) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 
 from streambatch.core.arguments import one_of
 from streambatch.core.columns import Array
+from streambatch.plan.position import VERSION
 
 if TYPE_CHECKING:
     from streambatch.plan.sizes import BatchSize
@@ -41,6 +42,7 @@ class Settings:
     drop_last: bool = False
     even_steps: bool = True
     lanes: int | None = None
+    version: int = VERSION
 
     def __post_init__(self) -> None:
         self.size.check(self)

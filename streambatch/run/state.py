@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streambatch.core.arguments import whole_number
-from streambatch.plan.position import Leg, Position
-
-VERSION = 1
+from streambatch.plan.position import VERSION, Leg, Position
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ def to_json(state: State, identity: Mapping[str, Any], plan: str | None) -> dict
         "legs": [list(leg) for leg in position.legs if leg.steps],
         "identity": dict(identity),
         "plan": plan,
+        "plan_version": position.version,
         "rank": state.rank,
     }
 
@@ -50,7 +49,8 @@ def from_json(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> tuple[St
             Leg(whole_number("ranks", ranks), whole_number("workers", workers), whole_number("steps", steps))
             for ranks, workers, steps in saved["legs"]
         )
-        position = Position(whole_number("epoch", saved["epoch"], least=0), legs)
+        planned_by = 1 if version == 1 else whole_number("plan_version", saved["plan_version"])
+        position = Position(whole_number("epoch", saved["epoch"], least=0), legs, planned_by)
         rank = None if saved.get("rank") is None else whole_number("rank", saved["rank"], least=0)
         state, saved_identity = State(position, bool(saved["finished"]), rank), dict(saved["identity"])
         whole_number("version", version)

@@ -207,15 +207,21 @@ ON_SEVERAL_LEGS = ("fixed", "listed", "budget", "budget, lanes", "pack, split", 
 EPOCH = 2
 
 
+def start_epoch(loader, epoch):
+    """Only a state of version 1 brings back its plan."""
+    loader.load_state_dict(loader.state_dict() | {"version": 1, "epoch": epoch, "legs": [], "plan": None})
+
+
 def whole_epoch(stream, folder, ranks=3):
     loaders = [sb.DataLoader(stream(folder, rank, ranks)) for rank in range(ranks)]
     for loader in loaders:
-        loader.set_epoch(EPOCH)
+        start_epoch(loader, EPOCH)
     return [summary(loader) for loader in loaders]
 
 
 def first_batches(stream, folder):
     loader = sb.DataLoader(stream(folder, 1, 3))
+    start_epoch(loader, 0)
     return [len(loader), summary(loader, 20)]
 
 
@@ -223,7 +229,7 @@ def later_epochs(folder):
     """The start of many epochs, some of which need too many batches at first and are shuffled again."""
     loader, starts = sb.DataLoader(case(lines(300), UNSTEADY, "text", buckets=None)(folder, 0, 1)), []
     for epoch in range(8, 48):
-        loader.set_epoch(epoch)
+        start_epoch(loader, epoch)
         starts.append(summary(loader, 2))
     return digest(starts)
 

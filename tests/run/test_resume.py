@@ -145,8 +145,8 @@ def test_other_settings_and_data_are_refused_but_a_move_is_not(data, lengths, tm
 
 def test_foreign_and_newer_states_are_refused(data):
     state = saved(loader(data))
-    with pytest.raises(ValueError, match="version 2, newer than 1; upgrade"):
-        resumed(state | {"version": 2}, data)
+    with pytest.raises(ValueError, match="version 3, newer than 2; upgrade"):
+        resumed(state | {"version": 3}, data)
     for broken in ({}, None, state | {"legs": [[1, 1, -4]]}, state | {"epoch": "3"}):
         with pytest.raises(ValueError, match="not a state from streambatch"):
             resumed(broken, data)
