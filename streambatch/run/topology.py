@@ -1,6 +1,11 @@
-"""Which rank this is, of how many."""
+"""Which rank this is, of how many.
+
+Under tensor or context parallelism, several processes hold one replica of the model and need the same batches. To a
+stream they are one rank.
+"""
 
 import os
+import sys
 from typing import Any
 
 import torch.distributed as dist
@@ -28,7 +33,7 @@ class Ranks:
         if self._given:
             return self._given
         if dist.is_available() and dist.is_initialized():
-            return dist.get_rank(), dist.get_world_size()
+            return in_process_group()
         if self._parents and get_worker_info():  # a spawned worker has no process group
             return self._parents
         rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
@@ -38,6 +43,27 @@ class Ranks:
                 "or pass rank and world_size"
             )
         return (0, 1) if rank is None or world_size is None else _checked(int(rank), int(world_size))
+
+
+def in_process_group() -> tuple[int, int]:
+    """This process's replica and the number of replicas, as Lightning or Accelerate has arranged them."""
+    if "lightning.fabric" in sys.modules or "lightning_fabric" in sys.modules:
+        # Lightning tells a loader nothing of its ModelParallelStrategy, but torch names groups after their mesh's axes.
+        for group in dist.distributed_c10d._world.pg_map:
+            if group.group_desc == "mesh_data_parallel":
+                return group.rank(), group.size()
+    size = _processes_per_replica_in_accelerate()
+    return dist.get_rank() // size, dist.get_world_size() // size
+
+
+def _processes_per_replica_in_accelerate() -> int:
+    """They have consecutive ranks. The trainers of transformers and TRL keep their settings in Accelerate too."""
+    module = sys.modules.get("accelerate.state")
+    state = module.AcceleratorState._shared_state if module else {}
+    mesh, config = state.get("ds_device_mesh"), state.get("parallelism_config")
+    if mesh is not None and "tp" in mesh.mesh_dim_names:  # DeepSpeed's own tensor parallelism
+        return int(mesh["tp"].size())
+    return int(config.tp_size * config.cp_size) if config else 1
 
 
 def _checked(rank: Any, world_size: Any) -> tuple[int, int]:

@@ -1,0 +1,51 @@
+"""What Lightning and its Fabric expect of a loader. Nothing here imports them."""
+
+import os
+import sys
+import traceback
+from typing import Any
+
+from torch.utils import data
+
+from streambatch.stream import BatchStream
+
+
+class AcceptedByFabric:
+    """`Fabric.setup_dataloaders` takes only torch's loader, although it merely wraps what it gets.
+
+    A real subclass would be rebuilt and sharded again by Accelerate, so this passes `isinstance` for Fabric alone.
+    """
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        asker = sys._getframe(1).f_code.co_qualname
+        return data.DataLoader if asker.startswith("Fabric._validate_setup_dataloaders") else type(self)
+
+
+class LightningSampler:
+    """It samples nothing, but Lightning announces an epoch only through `loader.sampler.set_epoch`."""
+
+    def __init__(self, stream: BatchStream) -> None:
+        self._stream = stream
+        # The numbers of ranks on which Lightning counted a loaded epoch's steps. `ExactResume` corrects the count.
+        self.counted_on: set[int] = set()
+
+    def set_epoch(self, epoch: int) -> None:
+        if any(frame.f_code.co_qualname == "_FabricDataLoader.__iter__" for frame, _ in traceback.walk_stack(None)):
+            return  # Fabric counts epochs from 0 even after a resume, and the stream moves on by itself
+        _, ranks = self._stream.progress.ranks.get()
+        if others := self.counted_on - {ranks}:
+            raise RuntimeError(
+                f"this checkpoint has steps taken on {min(others)} rank(s), so on {ranks} Lightning would cut epochs "
+                "short; add streambatch.trainers.lightning.ExactResume() to the trainer's callbacks"
+            )
+        self._stream.set_epoch(epoch)
+
+
+def seed_for_workers() -> int | None:
+    """The seed of `seed_everything(workers=True)`.
+
+    Lightning's own `worker_init_fn` would give other draws after a resume, and to the processes of one replica.
+    """
+    seed = os.environ.get("PL_GLOBAL_SEED")
+    return int(seed) if seed and os.environ.get("PL_SEED_WORKERS") == "1" else None
