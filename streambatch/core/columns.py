@@ -37,6 +37,10 @@ class Column(ABC):
         """Select rows without copying payloads."""
 
     @abstractmethod
+    def detached(self) -> Self:
+        """The same rows, which no longer keep the rest of the column that they were taken from in memory."""
+
+    @abstractmethod
     def values(self) -> list[Any]:
         """One value per row. Arrays may be views of the column's memory, and `Encoded` values stay `Coded`."""
 
@@ -55,6 +59,9 @@ class Scalars(Column):
 
     def take(self, rows: Ints | slice) -> Self:
         return type(self)(self.data[rows])
+
+    def detached(self) -> Self:
+        return type(self)(self.data.copy())
 
     def values(self) -> list[Any]:
         values: list[Any] = self.data.tolist()
@@ -89,6 +96,10 @@ class Arrays(Column):
     def take(self, rows: Ints | slice) -> Self:
         shapes = self.shapes[rows] if isinstance(rows, slice) else self.shapes.take(rows, 0)  # many times quicker
         return type(self)(self.data, self.starts[rows], shapes, self.tensor)
+
+    def detached(self) -> Self:
+        sizes = self.sizes()
+        return type(self)(self.flatten(), sizes.cumsum() - sizes, self.shapes.copy(), self.tensor)
 
     def flatten(self) -> Array:
         """All elements, one array after another, in new memory."""
@@ -130,6 +141,9 @@ class Loose(Column):
         arrays = self.arrays[rows] if isinstance(rows, slice) else [self.arrays[row] for row in rows.tolist()]
         return type(self)(arrays, self.shapes[rows], self.dtype, self.tensor)
 
+    def detached(self) -> Self:
+        return replace(self, shapes=self.shapes.copy())
+
     def views(self) -> list[Array]:
         return self.arrays
 
@@ -161,6 +175,9 @@ class Encoded(Column):
     def take(self, rows: Ints | slice) -> Self:
         return replace(self, raw=self.raw.take(rows))
 
+    def detached(self) -> Self:
+        return replace(self, raw=self.raw.detached())
+
     def values(self) -> list[Any]:
         return [Coded(raw, self.decode) for raw in self._strings()]
 
@@ -187,6 +204,9 @@ class Objects(Column):
 
     def take(self, rows: Ints | slice) -> Self:
         return type(self)(self.items[rows])
+
+    def detached(self) -> Self:
+        return type(self)(self.items.copy())
 
     def values(self) -> list[Any]:
         return list(self.items)

@@ -1,22 +1,31 @@
 """Divides loads into tasks, each of which becomes one batch or several."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, cycle, islice, repeat
+from typing import Any, TypeVar
 
 from streambatch.collate.collate import Collate
 from streambatch.core.columns import Ragged, Scalars
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats.codecs import media_kind
-from streambatch.plan.planner import Planner
+from streambatch.plan.planner import Feed, Planner
+from streambatch.read.ahead import ReadAhead
 from streambatch.read.load import Load
 from streambatch.run.batch_maker import BatchMaker, Task
 from streambatch.run.decode import Decoder
+from streambatch.run.pools import Parallel, Pending
 from streambatch.run.sample import Sample
 from streambatch.run.shaping import Shaper
 from streambatch.run.skips import SkipLimit
 from streambatch.run.unbatchable import refuse_unbatchable
 from streambatch.sources.subset import Subsets
+
+T = TypeVar("T")
+
+_TASK_BYTES = 2_000_000
+_TASK_BATCHES = 32
 
 
 class Assembler:
@@ -43,7 +52,7 @@ class Assembler:
             weights = planner.mixture.weights if planner.mixture else [1] * len(sources)
             drawn = [part for part, weight in zip(subsets.parts, weights, strict=True) if weight and len(part)]
             refuse_unbatchable(Subsets(drawn), fields, settings, options)
-        self._may_go_together = not (self.maker.needs_records or settings.pad_to_bucket or settings.splits)
+        self._may_go_together = not (self.maker.needs_records or settings.pad_to_bucket)
 
     @property
     def is_vectorised(self) -> bool:
@@ -55,6 +64,36 @@ class Assembler:
     def skip_limit(self, consumers: int) -> SkipLimit:
         """A new count, for one pass of one of so many consumers."""
         return SkipLimit.of(self.decoder.sources, self.planner.epoch_size, consumers)
+
+    def in_turn(
+        self,
+        feeds: Sequence[tuple[ReadAhead, Feed]],
+        count: int,
+        epoch: int,
+        meter: Meter,
+        skips: SkipLimit,
+        parallel: Parallel | None = None,
+    ) -> Iterator[Any]:
+        """`count` batches, from each feed in turn."""
+        if parallel is None:
+            assemble = partial(self.batches, epoch=epoch, meter=meter, skips=skips)
+            yield from _take_turns([map(assemble, reader.read(feed)) for reader, feed in feeds], count)
+            return
+        pool = parallel(self.maker)
+        pool_reads = pool.reads_datasets and any(source.runs_user_code for source in self.decoder.sources)
+
+        def steps(reader: ReadAhead, feed: Feed) -> Iterator[Iterator[Pending]]:
+            pending = partial(self._pending, epoch=epoch, complete=reader.completed if pool_reads else None)
+            return map(pending, reader.read(feed, complete=not pool_reads))
+
+        yield from pool.in_order(_take_turns([steps(*feed) for feed in feeds], count), meter, skips)
+
+    def _pending(self, load: Load, epoch: int, complete: Callable[[Load], Load] | None) -> Iterator[Pending]:
+        """The task of each of the load's batches. Small batches that need no decoding share one."""
+        together = self._can_go_together(load)
+        size = _batches_per_task(load) if together else 1
+        for later, part in zip(reversed(range(-(-len(load.spans) // size))), load.divided(size), strict=True):
+            yield from repeat(Pending(self._task(part, epoch), together, complete, later), len(part.spans))
 
     def batches(self, load: Load, epoch: int, meter: Meter, skips: SkipLimit) -> Iterator[Any]:
         if self._can_go_together(load):
@@ -76,3 +115,14 @@ class Assembler:
         where, table = load.tables[0]
         plain = all(isinstance(table.get(name), Ragged | Scalars) for name in self.decoder.fields)
         return plain and len(where) == len(load.places) and not self.decoder.widenings[load.sources.item(0)]
+
+
+def _take_turns(feeds: Sequence[Iterator[Iterator[T]]], count: int) -> Iterator[T]:
+    """Each feed gives an iterator for each of its loads."""
+    return map(next, islice(cycle(map(chain.from_iterable, feeds)), count))
+
+
+def _batches_per_task(load: Load) -> int:
+    arrays = [column for column in load.tables[0][1].values() if isinstance(column, Ragged)]
+    size = sum(int(column.shapes.prod(axis=1).sum()) * column.dtype.itemsize for column in arrays)
+    return min(max(_TASK_BYTES * len(load.spans) // max(1, size), 1), _TASK_BATCHES)

@@ -1,0 +1,180 @@
+"""Has a consumer's tasks done several at a time, and gives their batches back in order."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from streambatch.core.stats import Meter, Stats
+from streambatch.read.load import Load
+from streambatch.run.batch_maker import BatchMaker, Task
+from streambatch.run.consumer_only import NeedsConsumer, away_from_consumer
+from streambatch.run.skips import SkipLimit
+
+
+class Made(NamedTuple):
+    batches: deque[Any]
+    skipped: int
+    stats: Stats
+
+
+def make(maker: BatchMaker, task: Task, together: bool) -> Made:
+    meter = Meter()
+    if together:
+        return Made(deque(maker.make_together(task, meter)), 0, meter.take())
+    batch, skipped = maker.make(task, meter)
+    return Made(deque([batch]), skipped, meter.take())
+
+
+class Needs(Enum):
+    """The result of a task that could not be done where it ran, though nothing is wrong with it."""
+
+    CONSUMER = auto()
+    MAKER = auto()
+
+
+@dataclass(eq=False)
+class Pending:
+    """A task on its way to becoming batches.
+
+    Attributes:
+        together: Whether it is for `BatchMaker.make_together`.
+        complete: Adds the records of a user's dataset, if they have yet to be read.
+        later: How many more tasks come from the same load.
+    """
+
+    task: Task
+    together: bool
+    complete: Callable[[Load], Load] | None
+    later: int
+    future: Future[Any] | None = None
+    made: Made | None = None
+
+    def read(self) -> Task:
+        if self.complete is not None:
+            self.task, self.complete = replace(self.task, load=self.complete(self.task.load)), None
+        return self.task
+
+
+class Pool(ABC):
+    """Keeps `width` threads or cores busy during one pass, with at most twice as many tasks in memory."""
+
+    reads_datasets: bool
+    """Whether it calls `Pending.read`. If not, it takes only tasks whose records have all been read."""
+
+    def __init__(self, maker: BatchMaker, width: int) -> None:
+        self._maker, self._most = maker, 2 * width
+        self._started: list[Pending] = []
+
+    @abstractmethod
+    def _submit(self, pending: Pending) -> Future[Any]:
+        """Start a task."""
+
+    @abstractmethod
+    def _received(self, pending: Pending, result: Any) -> Made:
+        """The batches of a future's result. All other tasks have stopped if that is a `Needs`."""
+
+    def in_order(self, steps: Iterator[Pending], meter: Meter, skips: SkipLimit) -> Generator[Any, None, None]:
+        """A batch for each step. A task of several batches comes once for each of them."""
+        queue: deque[Pending | Exception] = deque()
+        consumer = threading.current_thread()
+        try:
+            while True:
+                self._look_ahead(steps, queue)
+                if not queue:
+                    return
+                yield self._next_batch(queue.popleft(), meter, skips)
+        finally:
+            # The garbage collector may close a forgotten pass on one of the very threads that would be waited for.
+            self._close(block=threading.current_thread() is consumer)
+
+    def _close(self, block: bool) -> None:
+        running = [pending.future for pending in self._started if pending.future and not pending.future.cancel()]
+        self._started.clear()
+        wait(running if block else [])
+
+    def _look_ahead(self, steps: Iterator[Pending], queue: deque[Pending | Exception]) -> None:
+        while not queue or (len(self._started) < self._most and not isinstance(queue[-1], Exception)):
+            try:
+                if (pending := next(steps, None)) is None:
+                    return
+                if pending.future is None:
+                    # The last tasks of a load are still under way when a later load needs its memory.
+                    if pending.later < self._most:
+                        pending.task = replace(pending.task, load=detached(pending.task.load))
+                    pending.future = self._submit(pending)
+                    self._started.append(pending)
+                queue.append(pending)
+            except Exception as error:  # it is raised when its step is due, after the batches before it
+                queue.append(error)
+
+    def _next_batch(self, pending: Pending | Exception, meter: Meter, skips: SkipLimit) -> Any:
+        if isinstance(pending, Exception):
+            raise pending
+        if pending.made is None:
+            pending.made = self._result(pending)
+            meter.own.add(pending.made.stats)
+            skips.count(pending.made.skipped)
+        if len(pending.made.batches) == 1:
+            self._started.remove(pending)
+        return pending.made.batches.popleft()
+
+    def _result(self, pending: Pending) -> Made:
+        assert pending.future is not None
+        if not isinstance(result := pending.future.result(), Needs):
+            return self._received(pending, result)
+        others = {other.future: other for other in self._started if other.future and other is not pending}
+        wait(others)
+        made = self._received(pending, result)
+        for future, other in others.items():  # what held up this task has probably held them up too
+            if not future.exception() and isinstance(future.result(), Needs):
+                other.future = self._submit(other)
+        return made
+
+
+class ThreadPool(Pool):
+    """Threads of this process: those of `executor`, or without one, its own."""
+
+    reads_datasets = True
+
+    def __init__(self, maker: BatchMaker, width: int, executor: Executor | None = None) -> None:
+        super().__init__(maker, width)
+        self._is_own = executor is None
+        self._executor = executor or ThreadPoolExecutor(width, "streambatch_maker")
+
+    def _submit(self, pending: Pending) -> Future[Any]:
+        return self._executor.submit(self._attempt, pending)
+
+    def _attempt(self, pending: Pending) -> Made | Needs:
+        try:
+            with away_from_consumer():
+                return make(self._maker, pending.read(), pending.together)
+        except NeedsConsumer:
+            return Needs.CONSUMER
+
+    def _received(self, pending: Pending, result: Made | Needs) -> Made:
+        return result if isinstance(result, Made) else make(self._maker, pending.read(), pending.together)
+
+    def _close(self, block: bool) -> None:
+        super()._close(block)
+        if self._is_own:
+            self._executor.shutdown(block)
+
+
+Parallel: TypeAlias = Callable[[BatchMaker], Pool]
+"""How a loader wants its batches made: it gives the pool for one pass."""
+
+
+def on_threads(threads: int, executor: Executor | None = None) -> Parallel:
+    return partial(ThreadPool, width=threads, executor=executor)
+
+
+def detached(load: Load) -> Load:
+    """A copy that holds just its own records, and so keeps no larger load in memory."""
+    tables = [(where, {name: column.detached() for name, column in table.items()}) for where, table in load.tables]
+    return replace(load, tables=tables)
