@@ -11,16 +11,17 @@ import torch
 from streambatch.collate import gather
 from streambatch.collate.batch import Placement, each_span
 from streambatch.collate.gather import Extents
-from streambatch.collate.handover import as_array
 from streambatch.collate.options import Options, can_pad, holds, misfit, torch_dtype
 from streambatch.core.columns import Array, Arrays, Ints, Loose, Ragged, as_tensor
 from streambatch.core.ranges import edges_of
+from streambatch.core.values import classify, to_numpy
 
 
 @lru_cache(maxsize=256)
 def _working_dtype(held: str | None, wanted: torch.dtype | None) -> tuple[Any, str | None]:
     """The numpy dtype to gather in, and the torch dtype whose bits it holds if numpy has no such dtype."""
-    array, exotic = as_array(torch.empty(0, dtype=wanted or getattr(torch, held or "")))
+    field, empty = classify(torch.empty(0, dtype=wanted or getattr(torch, held or ""), device="cpu"))
+    array, exotic = to_numpy(empty), None if field.tensor == field.dtype else field.tensor
     return (np.dtype(np.float32), None) if exotic and exotic != held else (array.dtype, exotic)
 
 
@@ -28,7 +29,7 @@ def _working_dtype(held: str | None, wanted: torch.dtype | None) -> tuple[Any, s
 def _fill(value: float, dtype: np.dtype[Any], exotic: str | None) -> Any:
     """The pad value as a numpy scalar, or `None` if the dtype cannot hold it."""
     if exotic:
-        return as_array(torch.tensor([value]).to(getattr(torch, exotic)))[0][0]
+        return to_numpy(torch.tensor([value], device="cpu").to(getattr(torch, exotic)))[0]
     return dtype.type(value) if can_pad(torch_dtype(dtype), value) else None
 
 

@@ -1,6 +1,7 @@
 """`Batch` and `TupleBatch`: the fields of some records, which also know where each record's data lies."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from copy import copy
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from types import MappingProxyType
@@ -17,6 +18,8 @@ from streambatch.core.paths import Paths, nest
 
 Numbers: TypeAlias = bytes
 """The bytes of an int64 array. A tensor, and even a list, is slow to make, send and free for every small batch."""
+
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def each_span(numbers: Ints, spans: Iterable[slice]) -> Iterator[Numbers]:
@@ -63,7 +66,7 @@ class BatchBase:
 
     @cached_property
     def lengths(self) -> dict[str, torch.Tensor]:
-        """The records' lengths before padding, for each array field and for the `length` field."""
+        """The records' lengths before padding, for each array field and the `length` field. They stay on the CPU."""
         others = {name: torch.from_numpy(np.array(lengths)) for name, lengths in self._other_lengths.items()}
         return _Lengths(others | {name: _tensor(placement.lengths) for name, placement in self._placements.items()})
 
@@ -124,15 +127,15 @@ class BatchBase:
         return self.map_tensors(torch.Tensor.pin_memory)
 
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """A new batch with `function` applied to every tensor, those beside the fields included."""
-        beside = _mapped(function, {"record_ids": self.record_ids, "sources": self.sources, **vars(self)})
-        beside["lengths"] = _Lengths({name: function(lengths) for name, lengths in self.lengths.items()})
+        """A new batch with `function` applied to every tensor, those beside the fields included, except `lengths`."""
+        beside = {**vars(self), **_mapped(function, {"record_ids": self.record_ids, "sources": self.sources})}
         return assembled(_mapped(function, self._plain()), beside, type(self))
 
     def _placed(self, field: str | int) -> tuple[torch.Tensor, Placement]:
         if (name := str(field)) not in self._placements:
             raise KeyError(f"{field!r} is not an array field of this batch; those are {listed(self._placements)}")
-        return self.lengths[name], self._placements[name]
+        device = next((tensor.device for tensor in _tensors_in(self._plain())), "cpu")
+        return self.lengths[name].to(device, non_blocking=True), self._placements[name]
 
 
 class Batch(BatchBase, dict[str, Any]):
@@ -190,11 +193,32 @@ def nested(batch: Batch, paths: Paths) -> Any:
 
 
 def _mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if type(value) is dict:
-        return {name: _mapped(function, inner) for name, inner in value.items()}
-    if type(value) is tuple:
-        return tuple(_mapped(function, inner) for inner in value)
-    return function(value) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, BatchBase):
+        return value.map_tensors(function)
+    if next(_tensors_in(value), None) is None:
+        return value
+    kind: Any = type(value)
+    if isinstance(value, Mapping):
+        mapped = {name: _mapped(function, inner) for name, inner in value.items()}
+        if not isinstance(value, MutableMapping):
+            return mapped
+        value = copy(value)  # which keeps its class and attributes
+        value.update(mapped)
+        return value
+    parts = [_mapped(function, inner) for inner in value]
+    return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        parts = value.values() if isinstance(value, Mapping) else value
+        if not _PLAIN.issuperset(map(type, parts)):  # long lists of text or numbers are passed over quickly
+            for part in parts:
+                yield from _tensors_in(part)
 
 
 def _tensor(numbers: Numbers) -> torch.Tensor:

@@ -83,11 +83,31 @@ class Collate:
         if any(o.mode == "concat" and o.pad_to_multiple > 1 for o in own + [self._options] * all_joined):
             raise ValueError('mode="concat" does not pad, so pad_to_multiple would do nothing; drop one of the two')
 
+    @staticmethod
+    def causal_lm(
+        pad_id: int,
+        *,
+        mode: Literal["stack", "concat"] = "stack",
+        pad_side: Literal["right", "left"] = "right",
+        pad_to_multiple: int = 1,
+    ) -> "Collate":
+        """Makes batches for `model(**batch)` with a causal language model of transformers. Other fields are left out.
+
+        The tokens are the field "input_ids" or "tokens". The labels are the record's own "labels", or else the tokens
+        (only where "assistant_masks" or "completion_mask" is 1, if the record has one). They are ignored on padding
+        and at each record's start. Padded batches have `attention_mask`. Packed, cut and concatenated ones have
+        `position_ids` and `use_cache=False`, with which the model keeps the records of a row apart.
+        """
+        from streambatch.collate.causal_lm import CausalLM
+
+        return CausalLM(pad_id, mode=mode, pad_side=pad_side, pad_to_multiple=pad_to_multiple)
+
     def __call__(self, records: Sequence[Any]) -> Any:
         flat, paths = flattened(records)
         axes: dict[str, int] = {}
         guide = Guide(axes=axes)
-        columns = {name: prepare(name, values, None, guide.describe) for name, values in by_field(flat).items()}
+        values = by_field(flat)
+        columns = {name: prepare(name, values[name], None, guide.describe) for name in self.used(values)}
         for name, column in columns.items():
             if not isinstance(column, list | Scalars) and column.shapes.shape[1] > 1:
                 known = stream_axis.get(lambda name, shapes: None)(name, column.shapes)
@@ -96,6 +116,10 @@ class Collate:
 
     def options(self, name: str) -> Options:
         return self._fields.get(name, self._options)
+
+    def used(self, names: Collection[str]) -> list[str]:
+        """Which of the records' fields go into a batch."""
+        return list(names)
 
     def check_fields(self, names: Collection[str]) -> None:
         """Refuse options for fields that the records do not have."""

@@ -1,7 +1,7 @@
 """Makes batches of the records that were read for them: decode, transform, check, collate."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -93,6 +93,7 @@ class BatchMaker:
 
     def _from_table(self, task: Task, table: Table) -> Iterator[Any]:
         fields, describe = self.decoder.fields, self._describer(task)
+        table = {name: table[name] for name in self._used(table)}
         columns: dict[str, Any] = {
             name: prepare(name, column.items.tolist(), fields[name], describe) if type(column) is Objects else column
             for name, column in table.items()
@@ -120,7 +121,13 @@ class BatchMaker:
         values, fields = by_field(made), self.decoder.fields
         # A batch may lack a field that only some records have.
         self.shaper.collate.check_fields(values.keys() | {name for name, field in fields.items() if field.optional})
-        return {n: prepare(n, column, _stored_as(n, column, stored, fields), describe) for n, column in values.items()}
+        used = self._used(values)
+        return {n: prepare(n, values[n], _stored_as(n, values[n], stored, fields), describe) for n in used}
+
+    def _used(self, names: Collection[str]) -> list[str]:
+        """The fields that are collated, and those that shape the batch."""
+        used = self.shaper.collate.used(names)
+        return used + [name for name in self._measured if name in names and name not in used]
 
     def _arranged(self, task: Task, columns: dict[str, Prepared], describe: Describe) -> Iterator[Any]:
         columns, guide = self.shaper.shaped(columns, task.load.pieces, task.lengths, describe)

@@ -24,7 +24,8 @@ def refuse_unbatchable(subsets: Subsets, fields: Mapping[str, Field], settings: 
     # Records that differ never meet in batches of one, or if they are put into exact buckets by that difference.
     together = str(settings.size) != "1"
     apart = {(measured.name, measured.axis) for measured in settings.length_fields if settings.buckets == "exact"}
-    for name, field in fields.items():
+    for name in collate.used(fields):
+        field = fields[name]
         media = media_kind(field.codec) if field.kind != "bytes" else None
         if field.kind in ("array", "number") or media in ("audio", "image"):
             for part in subsets.parts:

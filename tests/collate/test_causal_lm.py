@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+from support.samples import write
+
+import streambatch as sb
+
+RANDOM = np.random.default_rng(0)
+TOKENS = [RANDOM.integers(2, 50, length).astype(np.uint16) for length in RANDOM.integers(1, 20, 14)]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    records = ({"tokens": tokens, "text": "words", "score": n or None} for n, tokens in enumerate(TOKENS))
+    return write(tmp_path_factory.mktemp("causal") / "data", records)
+
+
+@pytest.fixture(scope="module")
+def model():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, initializer_range=0.5, **sizes))
+
+
+def gradient(model, batches):
+    model.zero_grad()
+    for batch in batches:
+        model(**batch, num_items_in_batch=100).loss.backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def alone(ids, labels):
+    return {"input_ids": torch.tensor([list(map(int, ids))]), "labels": torch.tensor([list(map(int, labels))])}
+
+
+def with_labels(record):
+    ids = record["tokens"].tolist()
+    return {"input_ids": ids, "tokens": ids, "attention_mask": [1] * len(ids), "labels": odd_only(ids), "n": 3}
+
+
+def with_mask(record):
+    return {"tokens": record["tokens"], "assistant_masks": record["tokens"] % 2}
+
+
+def odd_only(ids):
+    return [token if token % 2 else -100 for token in map(int, ids)]
+
+
+@pytest.mark.parametrize("transform", [None, with_labels, with_mask])
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (4, {"pad_to_multiple": 8}),
+        (4, {"pad_side": "left"}),
+        (sb.TokenBudget(64), {"mode": "concat"}),
+        (sb.Pack(32, rows=2), {}),
+        (sb.Pack(32, rows=2), {"pad_side": "left"}),
+    ],
+)
+def test_the_gradient_is_that_of_the_records_one_by_one(stored, model, size, options, transform):
+    collate = sb.Collate.causal_lm(1, **options)
+    settings = {"length": "tokens", "collate": collate, "transform": transform, "world_size": 2}
+    batches = [batch for rank in range(2) for batch in sb.BatchStream(stored, size, rank=rank, **settings)]
+    assert all((batch.input_ids[~batch.mask("input_ids")] == 1).all() for batch in batches)
+    assert set(batches[0]) <= {"input_ids", "labels", "attention_mask", "position_ids", "use_cache"}
+    wanted = gradient(model, [alone(ids, odd_only(ids) if transform else ids) for ids in TOKENS])
+    assert torch.allclose(gradient(model, batches), wanted, atol=1e-5)
+
+
+def test_padding_by_the_tokenizer_is_not_learnt():
+    records = [{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1]}, {"input_ids": [7, 0], "attention_mask": [1, 0]}]
+    batch = sb.Collate.causal_lm(0)(records)
+    assert batch.attention_mask.tolist() == [[0, 1, 1], [1, 0, 0]]
+    assert batch.labels.tolist() == [[-100, -100, 6], [-100] * 3]
+    with pytest.raises(ValueError, match="without padding="):
+        sb.Collate.causal_lm(0, mode="concat")(records)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"text": "a"}, "have only 'text'"),
+        ({"input_ids": [[1, 2]]}, "without return_tensors"),
+        ({"input_ids": [0.5]}, "whole numbers"),
+        ({"input_ids": [1, 2], "labels": 1}, "needs 'labels' to be a flat list"),
+        ({"input_ids": [1, 2], "labels": [1]}, "differ in length"),
+    ],
+)
+def test_records_that_a_model_cannot_take_are_refused(record, message):
+    with pytest.raises(ValueError, match=message):
+        sb.Collate.causal_lm(0)([record])
