@@ -10,17 +10,19 @@ import mmap
 import multiprocessing
 import os
 import pickle
-import tempfile
 import weakref
+from collections import ChainMap
 from dataclasses import dataclass
-from multiprocessing import reduction
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
+import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from streambatch.core.columns import Array, as_tensor
+from streambatch.core.columns import as_tensor
+from streambatch.core.values import to_numpy
+from streambatch.storage import system
 
 _SMALL = 512 * 1024
 """Up to this size, copying a parcel's bytes is quicker than sharing them."""
@@ -30,18 +32,6 @@ _TINY = 8192
 
 _HEADER = 64
 _MOST_LENT = 4
-
-_UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
-
-
-def as_array(tensor: torch.Tensor) -> tuple[Array, str | None]:
-    """A tensor's data as numpy, and its dtype's name if numpy lacks it and holds the bits as unsigned integers."""
-    plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
-    try:
-        return tensor.numpy(force=not plain), None  # forcing is slow
-    except TypeError:
-        bits = tensor.detach().view(_UNSIGNED[tensor.element_size()])
-        return bits.numpy(force=True), str(tensor.dtype).removeprefix("torch.")
 
 
 def _tensor(data: Any, dtype: str, shape: tuple[int, ...], exotic: str | None) -> torch.Tensor:
@@ -58,16 +48,38 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     except (TypeError, RuntimeError):
         if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             return tensor.__reduce_ex__(5)
-        array, exotic = as_array(tensor)
+        array, exotic = to_numpy(tensor), str(tensor.dtype).removeprefix("torch.")
     data = pickle.PickleBuffer(cast(Any, np.ascontiguousarray(array))) if array.size else None
     return _tensor, (data, array.dtype.char, array.shape, exotic)
 
 
-def _dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file, 5, buffer_callback=None if buffers is None else buffers.append)
+def _by_name(file: io.BytesIO, protocol: int, **options: Any) -> pickle.Pickler:
+    pickler = pickle.Pickler(file, protocol, **options)
     pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
-    pickler.dump(value)
+    return pickler
+
+
+class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table: ClassVar = ChainMap({torch.Tensor: _reduce_tensor}, cloudpickle.Pickler.dispatch_table)
+
+
+def _dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    try:
+        return _dump_with(_by_name, value, buffers)
+    except (pickle.PicklingError, AttributeError):  # a class or function that has no name to import it by
+        if buffers:
+            buffers.clear()
+        return dumps_by_value(value, buffers)
+
+
+def dumps_by_value(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    """A pickle for a process that lacks the main script. A tensor takes only its own part of the memory it views."""
+    return _dump_with(_ByValue, value, buffers)
+
+
+def _dump_with(kind: Any, value: Any, buffers: list[pickle.PickleBuffer] | None) -> bytes:
+    file = io.BytesIO()
+    kind(file, 5, buffer_callback=None if buffers is None else buffers.append).dump(value)
     return file.getvalue()
 
 
@@ -79,18 +91,8 @@ class _Slot:
         weakref.finalize(self, os.close, descriptor)
         self.memory = mmap.mmap(descriptor, 0)
 
-    @classmethod
-    def of_size(cls, size: int) -> "_Slot":
-        if hasattr(os, "memfd_create"):  # unlike /dev/shm, this is not limited to 64 MB in a default container
-            descriptor = os.memfd_create("streambatch")
-        else:
-            with tempfile.TemporaryFile() as file:
-                descriptor = os.dup(file.fileno())
-        os.ftruncate(descriptor, size)
-        return cls(descriptor)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (reduction.DupFd(self.descriptor),)
+        return _attach, (system.for_other_process(self.descriptor),)
 
 
 def _attach(handle: Any) -> _Slot:
@@ -117,10 +119,10 @@ class Outbox:
         self._slots: list[_Slot] = []
 
     def pack(self, value: Any) -> Parcel:
+        if not system.can_pass_descriptors():
+            return Parcel(_dumps(value), [], 0, None)
         buffers: list[pickle.PickleBuffer] = []
         pickled = _dumps(value, buffers)
-        if not hasattr(reduction, "DupFd"):  # Windows
-            return Parcel(_dumps(value), [], 0, None)
         views, spans, size = [buffer.raw() for buffer in buffers], [], _HEADER
         for view in views:
             spans.append((size, size + len(view)))
@@ -129,7 +131,7 @@ class Outbox:
         number = next((n for n, slot in enumerate(self._slots) if not slot.memory[0]), len(self._slots))
         fresh = number == len(self._slots) or len(self._slots[number].memory) < size
         if fresh:
-            self._slots[number : number + 1] = [_Slot.of_size(2 * size)]
+            self._slots[number : number + 1] = [_Slot(system.memory_file(2 * size))]
         slot = self._slots[number]
         slot.memory[0] = 1
         for view, (start, stop) in zip(views, spans, strict=True):

@@ -20,6 +20,7 @@ from streambatch.core.stats import Meter
 from streambatch.core.values import classify
 from streambatch.formats.codecs import media_kind
 from streambatch.read.load import Load
+from streambatch.run.consumer_only import require_consumer
 from streambatch.run.decode import Decoder
 from streambatch.sources.subset import Subsets
 
@@ -70,6 +71,7 @@ class Sample:
 
     def _read(self, member: int, ids: Ints) -> list[tuple[Record, Any]]:
         """Records that fail are passed over here, and reported when their batch is due."""
+        require_consumer()  # other threads may be drawing from the generators that are set aside here
         with (
             _generators_set_aside(),
             suppress(DataError),

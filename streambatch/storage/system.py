@@ -5,9 +5,10 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from multiprocessing import reduction
+from typing import Any, BinaryIO
 
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 """Without O_NONBLOCK, opening a pipe would wait for its writer. It makes no difference to a file."""
@@ -72,3 +73,32 @@ def scratch_file(in_folder: bool) -> Iterator[tuple[BinaryIO, str]]:
     else:
         with tempfile.TemporaryDirectory(prefix="streambatch-") as folder, open(f"{folder}/upload", "wb") as file:
             yield file, file.name
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def before_fork(function: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):  # Systems without it have no fork.
+        os.register_at_fork(before=function)
+
+
+def memory_file(size: int) -> int:
+    """The descriptor of a file without a name, for processes to map."""
+    if hasattr(os, "memfd_create"):  # Unlike /dev/shm, this is not limited to 64 MB in a default container.
+        descriptor = os.memfd_create("streambatch")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def can_pass_descriptors() -> bool:
+    return hasattr(reduction, "DupFd")
+
+
+def for_other_process(descriptor: int) -> Any:
+    """An object to pickle. In the process that unpickles it, `detach()` gives a descriptor of the same file."""
+    return reduction.DupFd(descriptor)
