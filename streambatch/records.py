@@ -11,6 +11,7 @@ import numpy as np
 from streambatch.core.arguments import listed, whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.schema import Field
+from streambatch.core.spawning import holds_user_code
 from streambatch.index.model import Index
 from streambatch.index.names import names_in
 from streambatch.sources import splitting
@@ -247,3 +248,6 @@ def _refuse_unused(what: str, **options: Any) -> None:
     for name, value in options.items():
         if value:
             raise ValueError(f"{name}= has no effect on {what}; leave it out")
+
+
+holds_user_code(Records)

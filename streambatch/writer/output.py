@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 from streambatch import formats
 from streambatch.core.arguments import listed, one_of
 from streambatch.core.errors import DataError, StorageError
+from streambatch.core.main_script import before_writing
 from streambatch.core.schema import Field
 from streambatch.index import appended, store
 from streambatch.index.manifest import MANIFEST, is_own_file
@@ -28,6 +29,7 @@ class Output:
     """A folder as it was when writing began. `previous` is the dataset that is being appended to."""
 
     def __init__(self, folder: Location, overwrite: bool, append: Append) -> None:
+        before_writing()
         check_mode(overwrite, append)
         if folder.is_web:
             raise StorageError(f"cannot write {folder}, because HTTP is read-only; write to a folder or a bucket")

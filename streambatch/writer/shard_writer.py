@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from streambatch import formats
 from streambatch.core.arguments import byte_size, listed, one_of
 from streambatch.core.columns import KEY
+from streambatch.core.main_script import before_writing
 from streambatch.formats.base import MAX_BLOCK
 from streambatch.index.manifest import MANIFEST
 from streambatch.index.store import IndexBuilder
@@ -41,6 +42,7 @@ class ShardWriter:
         part: str | int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        before_writing()
         self._shard_size, self._block_size, self._compress = checked_layout(shard_size, block_size, compression)
         self._folder = Location(url, storage_options)
         self._part = None if part is None else part_name(part)
