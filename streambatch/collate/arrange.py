@@ -33,11 +33,14 @@ def _fill(value: float, dtype: np.dtype[Any], exotic: str | None) -> Any:
     return dtype.type(value) if can_pad(torch_dtype(dtype), value) else None
 
 
+INDEX_MADE_LENGTHS = (
+    "to plan by the lengths that the transform gives, have it make a field whose name is not stored (records.rename "
+    "frees a name) and pass that as length=, or index them with Records(lengths=...)"
+)
+
+
 def outgrown(cause: str) -> str:
-    return (
-        f"records have outgrown their packed rows: {cause}; if a transform makes them longer, index the lengths that "
-        "it gives with Records(lengths=...)"
-    )
+    return f"records have outgrown their packed rows: {cause}; {INDEX_MADE_LENGTHS}"
 
 
 def checked_axis(name: str, option: str, axis: int, dimensions: int) -> int:

@@ -15,7 +15,7 @@ import pickle
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from operator import itemgetter
@@ -33,7 +33,7 @@ _INSTALLED = (
 )
 
 
-def function_digest(function: Callable[..., Any]) -> str:
+def function_digest(function: Any) -> str:
     """For results that are also tried out. Files do not count, and what cannot be pickled counts by its type."""
     return _digest(function, [], strict=False)
 

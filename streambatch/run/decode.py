@@ -119,8 +119,8 @@ class Decoder:
             if result is None and self.on_error != "raise":
                 self._warn(load, position, "for which the transform returned None")
                 continue
-            if type(result) is not dict and (result is None or _is_several(result)):
-                raise _not_a_record(result, self.describe(load, position))
+            if type(result) is not dict and (result is None or is_several(result)):
+                raise not_a_record(result, self.describe(load, position))
             rows.append(row)
             # A transform may fill the same dict again for the next record.
             results.append(dict(result) if isinstance(result, Mapping) else result)
@@ -187,14 +187,15 @@ def takes_rng(function: Any) -> bool:
         return False
 
 
-def _is_several(result: Any) -> bool:
+def is_several(result: Any) -> bool:
     return inspect.isgenerator(result) or (isinstance(result, list) and any(isinstance(r, Mapping) for r in result[:1]))
 
 
-def _not_a_record(result: Any, record: str) -> TypeError:
+def not_a_record(result: Any, record: str) -> TypeError:
     return TypeError(
         f"the transform returned {type(result).__name__} for {record}, but must return one record, "
-        'such as a dict of fields; to leave records out, use Records.filter, or return None with on_error="skip"'
+        "such as a dict of fields; to leave records out, use Records.filter, or return None with length= naming a "
+        'field that only the transform makes, or with on_error="skip"'
     )
 
 

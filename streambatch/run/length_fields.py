@@ -1,15 +1,24 @@
 """Which fields a stream buckets and budgets by, and their lengths."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from streambatch.core.arguments import listed, whole_number
 from streambatch.core.columns import Array
+from streambatch.core.default_device import on_cpu
+from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.index.columns import narrowest
+from streambatch.mixture import Mixture
 from streambatch.plan.sizes import BatchSize
+from streambatch.records import Records
+from streambatch.run.made_length import MadeLength
+from streambatch.run.sample import generators_set_aside
+from streambatch.sources.base import Source
+from streambatch.sources.lengths import with_measured
 from streambatch.sources.subset import Subsets
 
 
@@ -29,16 +38,70 @@ def usable_lengths(subsets: Subsets, field: str, axis: int) -> Array:
     return lengths.astype(whole) if whole and (lengths == np.floor(lengths)).all() else lengths
 
 
+def with_made_lengths(
+    mixture: Mixture, length: Any, size: BatchSize, transform: Callable[..., Any] | None, skip: bool
+) -> Mixture:
+    """Add the lengths of fields that only the transform makes, and leave out the records for which it gives `None`.
+
+    A length that a source has goes first, even if the transform rewrites that field.
+    """
+    if transform is None or (length is None and not size.named_fields):
+        return mixture
+    parts = [records.subset for records in mixture.sources]
+    for name, axis in _names(length, size):
+        for source in Subsets(parts).sources:
+            if _has_length(source, name, axis):
+                continue
+            numbers = [number for number, part in enumerate(parts) if part.source is source]
+            # The user's later random draws must not depend on whether the lengths were kept already.
+            with generators_set_aside(), on_cpu():
+                measured = with_measured([parts[n] for n in numbers], MadeLength(name, axis, transform, skip))
+            for number, part in zip(numbers, measured, strict=True):
+                if len(parts[number]) and not len(part):
+                    which = f" of source {number}" if len(parts) > 1 else ""
+                    raise ValueError(f"the transform returned None for every record{which}; have it return the record")
+                parts[number] = part
+    return _with_sources(mixture, [records._of(part) for records, part in zip(mixture.sources, parts, strict=True)])
+
+
+def _with_sources(mixture: Mixture, sources: Sequence[Records]) -> Mixture:
+    """An epoch that had as many records as all sources together goes on having that."""
+    weights = mixture.weights
+    if weights and weights.epoch_size == sum(map(len, mixture.sources)):
+        weights = replace(weights, epoch_size=sum(map(len, sources)))
+    return replace(mixture, sources=tuple(sources), weights=weights)
+
+
+def _has_length(source: Source, name: str, axis: int) -> bool:
+    if name in source.fields and source.fields[name].kind in ("array", "text", "bytes", "number"):
+        return True
+    try:
+        source.lengths(name, axis)
+    except DataError:
+        raise
+    except ValueError:
+        return False
+    return True
+
+
 def named_lengths(length: Any, size: BatchSize, fields: Mapping[str, Field], subsets: Subsets) -> list[tuple[str, int]]:
     """The fields to bucket by, each with its axis."""
-    limits = list(size.named_fields)
-    if length is None and not limits:
+    if length is None and not size.named_fields:
         return [_only_length(size, fields, subsets)] if size.needs_length else []
+    return _names(length, size)
+
+
+def _names(length: Any, size: BatchSize) -> list[tuple[str, int]]:
+    limits = list(size.named_fields)
     length = limits if length is None else length
-    several = isinstance(length, list | tuple) and not (len(length) == 2 and hasattr(length[1], "__index__"))
+    is_pair = isinstance(length, list | tuple) and len(length) == 2 and hasattr(length[1], "__index__")
+    # A list of two positions is two fields of a tuple, and any other pair that ends in a number has an axis.
+    is_pair &= not (is_pair and isinstance(length, list) and type(length[0]) is int)
+    several = isinstance(length, list | tuple) and not is_pair
     names = []
     for one in length if several else [length]:
         field, axis = one if isinstance(one, list | tuple) and len(one) == 2 else (one, 0)
+        field = str(field) if type(field) is int else field  # The fields of a tuple are named by position.
         if not isinstance(field, str):
             raise TypeError(f'length={length!r} must be a field such as "tokens" or ("mel", -1), or a list of two')
         names.append((field, whole_number("a length's axis", axis, least=None)))
@@ -61,4 +124,7 @@ def _only_length(size: BatchSize, fields: Mapping[str, Field], subsets: Subsets)
             return choices[0]
     measurable = [name for name, field in fields.items() if field.kind in ("text", "bytes", "number")]
     names = [name if not axis else (name, axis) for name, axis in choices] or measurable or list(fields)
-    raise ValueError(f"{size} needs to know what to count; pass length= with one of {listed(names)}")
+    raise ValueError(
+        f"{size} needs to know what to count; pass length= with one of {listed(names)}, or with a field that the "
+        "transform makes"
+    )

@@ -73,7 +73,7 @@ class Sample:
         """Records that fail are passed over here, and reported when their batch is due."""
         require_consumer()  # other threads may be drawing from the generators that are set aside here
         with (
-            _generators_set_aside(),
+            generators_set_aside(),
             suppress(DataError),
             closing(self.decoder.sources[member].open(Meter())) as reader,
         ):
@@ -85,7 +85,7 @@ class Sample:
 
 
 @contextmanager
-def _generators_set_aside() -> Iterator[None]:
+def generators_set_aside() -> Iterator[None]:
     """A transform may draw from the global generators, which must neither sway the sample nor be moved by it."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(0)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.collate.arrange import outgrown
+from streambatch.collate.arrange import INDEX_MADE_LENGTHS, outgrown
 from streambatch.collate.collate import Collate, Guide
 from streambatch.collate.values import Describe, Prepared, Record
 from streambatch.core.columns import Array, Ints, Loose, Ragged
@@ -82,7 +82,7 @@ class Shaper:
             def this(_: int, row: int = row) -> str:
                 return describe(row)
 
-            shapes = {name: np.array([shape]) for name, value in record.items() if (shape := _shape(value))}
+            shapes = {name: np.array([shape]) for name, value in record.items() if (shape := shape_of(value))}
             axes = {name: self.axis(name, shape, this) for name, shape in shapes.items()}
             lengths = {name: shape[:, axes[name]] for name, shape in shapes.items()}
             alike, mine = self._alike(measured, lengths), slice(row, row + 1)
@@ -119,7 +119,7 @@ class Shaper:
                 raise ValueError(
                     f"the transform made {measured.name!r} of {describe(row)} {actual[row]:,.10g} long instead of "
                     f"{lengths[row]:,}, which takes its batch to {total:,.10g}, above {self.settings.size}; "
-                    "index the lengths that the transform gives with Records(lengths=...), or pass strict=False"
+                    f"{INDEX_MADE_LENGTHS}; or pass strict=False"
                     + ("; to resample audio, decode it with sb.Audio(rate=...)" if self._top_rates else "")
                 )
 
@@ -127,10 +127,10 @@ class Shaper:
         value = made.get(measured.name)
         if type(value) is np.ndarray and value.ndim == 1:
             return len(value)
-        if shape := _shape(value):
+        if shape := shape_of(value):
             return shape[self.axis(measured.name, np.array([shape]), str) if len(shape) > 1 else 0]
         # Text or a number is the length only if the index measured it that way, not with a user's function.
-        new = _size(value) if _size(stored.get(measured.name)) == planned else None
+        new = size_of(value) if size_of(stored.get(measured.name)) == planned else None
         if new is not None and new != planned:
             return new
         for name, audio in stored.items():
@@ -167,14 +167,14 @@ def _top_rates(subsets: Subsets, fields: Mapping[str, Field]) -> dict[str, float
     return rates
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def shape_of(value: Any) -> tuple[int, ...]:
     """The shape of an array or a list. A list of anything but numbers has one axis."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
         value = classify(value)[1]
     return (len(value),) if isinstance(value, list | tuple) else tuple(value.shape) if is_array(value) else ()
 
 
-def _size(value: Any) -> float | None:
+def size_of(value: Any) -> float | None:
     """The length that the index gives text, bytes or a number."""
     if isinstance(value, str):
         value = value.encode(errors="surrogatepass")

@@ -57,7 +57,9 @@ class InMemory(Source):
     def _measured(self, name: str) -> ColumnLookup:
         """A user's code makes whole records, so one pass measures all fields. Otherwise one column is enough."""
         holding = {own: field for own, field in self.fields.items() if name == own or name.startswith(f"{own}.")}
-        fields = self.fields if self.runs_user_code or not holding else holding
+        if not holding:  # A few records are enough to say that there is no such field, and which there are.
+            return ColumnLookup.of([self.read(sample_ids(len(self)), self.fields)])
+        fields = self.fields if self.runs_user_code else holding
         if tuple(fields) not in self._measures:
             self._measures[tuple(fields)] = ColumnLookup.of(self._tables(fields))
         return self._measures[tuple(fields)]

@@ -21,7 +21,7 @@ from streambatch.core.values import is_array
 from streambatch.index.digest import function_digest
 from streambatch.index.length_store import Results, Sections, narrowed
 from streambatch.index.work import Advance, Work
-from streambatch.sources.base import Source
+from streambatch.sources.base import Reader, Source
 
 _SAMPLE = 8
 """Kept lengths are used only if the function still gives them for the first so many records."""
@@ -39,6 +39,10 @@ class LengthFunction:
     def digest(self) -> str:
         return function_digest(self._function)
 
+    def try_first(self, source: Source) -> None:
+        """Show the function's own faults before any long work."""
+        self._lengths_of(source, [np.arange(min(_SAMPLE, len(source)))])
+
     def reusable(self, source: Source, sections: Sections, earlier: Iterable[Results]) -> dict[str, Array]:
         """Those `earlier` results of a function with this digest that are for these sections and still hold."""
         known: dict[str, Array] = {}
@@ -53,20 +57,25 @@ class LengthFunction:
     def measure(self, source: Source, sections: Sections, known: Results, how: Work) -> Results:
         """The results for all sections. Only those that are not `known` are read."""
         missing = {name: ids for name, ids in sections if name not in known}
-        ranges = list(missing.values())
+        fresh = dict(zip(missing, self._measure_all(source, list(missing.values()), how), strict=True))
+        if not self._still_gives(source, sections, fresh):
+            raise self._not_repeatable()
+        return {**known, **fresh}
+
+    def _not_repeatable(self) -> ValueError:
+        return ValueError(
+            f"the length function {self.name!r} gives different results for the same record; make it repeatable, "
+            "and leave random changes of the records to the stream's transform"
+        )
+
+    def _measure_all(self, source: Source, ranges: Sequence[range], how: Work) -> list[Array]:
         step = max(1, math.ceil(len(ranges) / _MOST_TASKS))
         tasks = [ranges[first : first + step] for first in range(0, len(ranges), step)]
-        stored_bytes = _stored_bytes(source)
-        sizes = [sum(stored_bytes(ids.start, ids.stop) for ids in task) for task in tasks]
+        size = stored_bytes(source)
+        sizes = [sum(size(ids.start, ids.stop) for ids in task) for task in tasks]
         self._check_limit(source, sum(sizes), how)
         parts = how.map(partial(self._measure_ranges, source), tasks, sizes, f"measuring {self.name!r}")
-        fresh = dict(zip(missing, chain.from_iterable(parts), strict=True))
-        if not self._still_gives(source, sections, fresh):
-            raise ValueError(
-                f"the length function {self.name!r} gives different results for the same record; make it repeatable, "
-                "and leave random changes of the records to the stream's transform"
-            )
-        return {**known, **fresh}
+        return list(chain.from_iterable(parts))
 
     def _check_limit(self, source: Source, size: int, how: Work) -> None:
         module, name = getattr(self._function, "__module__", None), getattr(self._function, "__qualname__", "<")
@@ -74,7 +83,7 @@ class LengthFunction:
         try:
             how.check_limit(size, f" --length {shlex.quote(f'{self.name}={importable}')}")
         except ValueError as error:
-            self._lengths_of(source, [np.arange(min(_SAMPLE, len(source)))])  # Its own faults come first.
+            self.try_first(source)
             raise ValueError(f"{error}; then leave {self.name!r} out of lengths=") from None
 
     def _still_gives(self, source: Source, sections: Sections, results: Results) -> bool:
@@ -86,18 +95,23 @@ class LengthFunction:
         if not parts:
             return True
         expected = dict(zip(parts[0][0][:_SAMPLE], parts[0][1][:_SAMPLE].tolist(), strict=True))
-        ids, lengths = max(reversed(parts), key=lambda part: part[1].max())
-        longest = ids[::-1][lengths[::-1].argmax()]
+        ids, lengths = max(reversed(parts), key=lambda part: np.nan_to_num(part[1]).max())
+        longest = ids[::-1][np.nan_to_num(lengths[::-1]).argmax()]
         if source.blocks.chains[source.blocks.holding(np.array([longest]))].item() < 0:
-            expected[longest] = lengths.max().item()
-        return np.array_equal(self._lengths_of(source, [np.array(list(expected))]), list(expected.values()))
+            expected[longest] = lengths[longest - ids.start].item()
+        return np.array_equal(
+            self._lengths_of(source, [np.array(list(expected))]), list(expected.values()), equal_nan=True
+        )
 
     def _measure_ranges(self, source: Source, ranges: Sequence[range], advance: Advance) -> list[Array]:
-        return [self._lengths_of(source, _reads(source, ids, advance)) for ids in ranges]
+        return [self._lengths_of(source, reads(source, ids, advance)) for ids in ranges]
 
-    def _lengths_of(self, source: Source, reads: Iterable[Ints]) -> Array:
+    def _lengths_of(self, source: Source, amounts: Iterable[Ints]) -> Array:
         with closing(source.open(Meter())) as reader:
-            parts = [narrowed(np.fromiter(self._apply(source, reader.read(ids), ids), float)) for ids in reads]
+            return self._lengths_with(reader, source, amounts)
+
+    def _lengths_with(self, reader: Reader, source: Source, amounts: Iterable[Ints]) -> Array:
+        parts = [narrowed(np.fromiter(self._apply(source, reader.read(ids), ids), float)) for ids in amounts]
         return np.concatenate(parts) if parts else np.empty(0, np.uint8)
 
     def _apply(self, source: Source, table: Table, ids: Ints) -> Iterator[float]:
@@ -122,9 +136,9 @@ class LengthFunction:
             yield float(length)
 
 
-def _reads(source: Source, ids: range, advance: Advance) -> Iterator[Ints]:
+def reads(source: Source, ids: range, advance: Advance = lambda size: None) -> Iterator[Ints]:
     """The ids in amounts to read at once: whole blocks, unless any record can be reached alone."""
-    edges, stored_bytes = source.blocks.edges, _stored_bytes(source)
+    edges, size = source.blocks.edges, stored_bytes(source)
     if source.random_access:
         starts = list(ids[::_RECORDS_PER_READ])
     else:
@@ -133,10 +147,10 @@ def _reads(source: Source, ids: range, advance: Advance) -> Iterator[Ints]:
         starts = [*ids[:1], *edges[inside][crossings > 0].tolist()]
     for start, stop in pairwise([*starts, ids.stop]):
         yield np.arange(start, stop)
-        advance(stored_bytes(start, stop))
+        advance(size(start, stop))
 
 
-def _stored_bytes(source: Source) -> Callable[[int, int], int]:
+def stored_bytes(source: Source) -> Callable[[int, int], int]:
     """A function that says about how many stored bytes lie between two ids."""
     blocks = source.blocks
     ids = blocks.edges.astype(float)

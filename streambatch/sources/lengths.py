@@ -25,17 +25,22 @@ from streambatch.sources.base import Source
 from streambatch.sources.decoded import decoded
 from streambatch.sources.decoders import Decoders
 from streambatch.sources.length_function import LengthFunction
+from streambatch.sources.selection import Selection
 from streambatch.sources.shards import ShardSource
+from streambatch.sources.subset import Subset
 from streambatch.sources.view import View
 from streambatch.storage import Location, taking_turns
 
 
 class _WithLengths(View):
-    """Each length is an array for each axis, or a file of the cache. It goes before a field of the same name."""
+    """Each length is an array for each axis, or a file of the cache. It goes before a field of the same name.
 
-    def __init__(self, base: Source, lengths: Mapping[str, list[SharedArray] | Path]) -> None:
+    With `any_axis`, the one array was measured along the axis that will be asked for.
+    """
+
+    def __init__(self, base: Source, lengths: Mapping[str, list[SharedArray] | Path], any_axis: bool = False) -> None:
         super().__init__(base)
-        self._lengths = lengths
+        self._lengths, self._any_axis = lengths, any_axis
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         if name not in self._lengths:
@@ -45,6 +50,7 @@ class _WithLengths(View):
                 raise type(error)(f"{error}; lengths were also given for {listed(self._lengths)}") from None
         given = self._lengths[name]
         axes = [self._load(name, given)] if isinstance(given, Path) else [shared.array for shared in given]
+        axis = 0 if self._any_axis else axis
         if not -len(axes) <= axis < len(axes):
             raise ValueError(
                 f"{name!r} has no axis {axis}, because {len(axes)} length(s) per record were given for it; "
@@ -91,6 +97,32 @@ def with_lengths(
             array.flags.writeable = False
         found[name] = [SharedArray(array) for array in axes]
     return _WithLengths(source, found) if found else source
+
+
+def with_measured(parts: Sequence[Subset], function: LengthFunction) -> list[Subset]:
+    """Add a function's lengths to subsets of one source, and leave out the records for which it gives NaN.
+
+    Only the selected records are measured, and the results are kept.
+    """
+    source, ids = parts[0].source, [part.ids(np.arange(len(part))) for part in parts]
+    selected = Subset(source, SharedArray(np.unique(np.concatenate(ids))))
+    lengths: Array = np.zeros(len(source), np.uint8)
+    kept = np.ones(len(source), bool)
+    if len(selected):
+        digest, selection = function.digest, Selection(selected)  # A call may change the function's attributes.
+        function.try_first(selection)
+        sections = selection.sections()
+        results = _through_cache(selection, sections, function, length_store.cache_file(digest, sections), Work())
+        found, where = length_store.joined(results, sections), selected.ids(np.arange(len(selected)))
+        kept[where], found = ~np.isnan(found), length_store.narrowed(np.nan_to_num(found))
+        lengths = lengths.astype(found.dtype)
+        lengths[where] = found
+    measured = _WithLengths(source, {function.name: [SharedArray(lengths)]}, any_axis=True)
+    subsets = [replace(part, source=measured) for part in parts]
+    return [
+        subset if kept[own].all() else subset.narrowed(np.flatnonzero(kept[own]))
+        for subset, own in zip(subsets, ids, strict=True)
+    ]
 
 
 def check_functions(lengths: Any) -> dict[str, Callable[[Any], Any]]:
