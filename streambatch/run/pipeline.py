@@ -4,8 +4,7 @@ import atexit
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import chain, cycle, islice
+from functools import cached_property
 from typing import Any
 
 from streambatch.core import memory
@@ -16,6 +15,7 @@ from streambatch.read.ahead import ReadAhead
 from streambatch.read.needs import LoadPlanner
 from streambatch.read.threads import ReadingThreads
 from streambatch.run.assemble import Assembler
+from streambatch.run.pools import Parallel
 from streambatch.sources.subset import Subsets
 
 _PARCEL_BYTES = 8_000_000
@@ -43,7 +43,9 @@ class Pipeline:
         batches = self.planner.steps(position, 0) * position.legs[0].ranks
         return min(max(_PARCEL_BYTES * batches // max(1, int(record) * self.planner.epoch_size), 1), 64)
 
-    def batches(self, position: Position, rank: int, worker: int, meter: Meter) -> Generator[Any, None, None]:
+    def batches(
+        self, position: Position, rank: int, worker: int, meter: Meter, parallel: Parallel | None = None
+    ) -> Generator[Any, None, None]:
         """The batches of the worker that is asked `worker`-th after `position`, and then in turn with the others."""
         ranks, workers, _ = position.legs[-1]
         count = len(range(worker, self.planner.steps_left(position, rank), workers))
@@ -51,7 +53,6 @@ class Pipeline:
             return
         threads = ReadingThreads(self.loads, workers, self.skip)
         skips = self.assembler.skip_limit(ranks * workers)
-        assemble = partial(self.assembler.batches, epoch=position.epoch, meter=meter, skips=skips)
         with ExitStack() as stack:
             atexit.register(stack.close)  # a pass still open at the end would be closed when its modules are gone
             stack.callback(atexit.unregister, stack.close)
@@ -60,7 +61,6 @@ class Pipeline:
             for feed in self.planner.feeds(position, rank, worker):
                 reader = ReadAhead(self.loads, threads, meter)
                 stack.callback(reader.close)
-                feeds.append(chain.from_iterable(map(assemble, reader.read(feed))))
+                feeds.append((reader, feed))
             stack.callback(threads.close)
-            for batches in islice(cycle(feeds), count):
-                yield next(batches)
+            yield from self.assembler.in_turn(feeds, count, position.epoch, meter, skips, parallel)

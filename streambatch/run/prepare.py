@@ -5,6 +5,7 @@ from typing import Any
 from streambatch.collate.collate import Collate
 from streambatch.core.arguments import byte_size, one_of, whole_number
 from streambatch.core.checksum import checksum
+from streambatch.core.default_device import on_cpu
 from streambatch.mixture import Mixture
 from streambatch.plan.blocks import SourceBlocks
 from streambatch.plan.planner import Planner
@@ -17,6 +18,7 @@ from streambatch.run.pipeline import Pipeline
 from streambatch.sources.subset import Subset, Subsets
 
 
+@on_cpu()
 def prepare(
     source: Any,
     batch_size: Any,

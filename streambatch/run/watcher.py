@@ -6,7 +6,6 @@ call stack, and from then on hears of each batch that it returns.
 """
 
 import ctypes
-import os
 import traceback
 import weakref
 from multiprocessing.context import get_spawning_popen
@@ -19,6 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from streambatch.plan.position import Position
 from streambatch.run.progress import NO_CHECKPOINTS, Pass, Progress
 from streambatch.run.state import State
+from streambatch.storage import system
 
 
 class _Shared(ctypes.Structure):
@@ -184,5 +184,4 @@ def _before_fork() -> None:
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 _watches: weakref.WeakKeyDictionary[Any, list[_Watch]] = weakref.WeakKeyDictionary()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+system.before_fork(_before_fork)
