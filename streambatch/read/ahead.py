@@ -63,11 +63,13 @@ class ReadAhead:
         for reader in self._readers:
             reader.close()
 
-    def read(self, feed: Feed) -> Iterator[Load]:
+    def read(self, feed: Feed, complete: bool = True) -> Iterator[Load]:
+        """Without `complete`, the caller passes each load to `completed`, which it may do on any thread."""
         loads = self._read_ahead(feed)
         if not any(source.random_access for source in self._sources):
             return loads
-        return (self._completed(part) for load in loads for part in load.divided(self._batches_at_once(load)))
+        parts = (part for load in loads for part in load.divided(self._batches_at_once(load)))
+        return map(self.completed, parts) if complete else parts
 
     def _read_ahead(self, feed: Feed) -> Iterator[Load]:
         planned = self._planner.loads(feed)
@@ -115,7 +117,7 @@ class ReadAhead:
         record_size = max(source.blocks.sizes.sum() // len(source) for source in sources if len(source))
         return max(1, int(_BYTES_AT_ONCE * len(load.spans) // max(1, record_size * len(load.places))))
 
-    def _completed(self, load: Load) -> Load:
+    def completed(self, load: Load) -> Load:
         """Add the records of sources with random access."""
         tables = list(load.tables)
         for source, where, ids in self._planner.subsets.by_source(load.sources, load.ids):
