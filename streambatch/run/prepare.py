@@ -13,7 +13,7 @@ from streambatch.plan.settings import LengthField, Settings, buckets_of
 from streambatch.plan.sizes import batch_size_of
 from streambatch.records import Records
 from streambatch.run.assemble import Assembler
-from streambatch.run.length_fields import named_lengths, usable_lengths
+from streambatch.run.length_fields import named_lengths, usable_lengths, with_made_lengths
 from streambatch.run.pipeline import Pipeline
 from streambatch.sources.subset import Subset, Subsets
 
@@ -46,6 +46,7 @@ def prepare(
     bounds = buckets_of(buckets, size)
 
     mixture = source if isinstance(source, Mixture) else _alone(source)
+    mixture = with_made_lengths(mixture, length, size, transform, skip)
     # A shuffle reads a block's records together, whatever the order in which they were selected.
     subsets = Subsets([records.subset.in_stored_order() if shuffle else records.subset for records in mixture.sources])
     if not subsets.edges[-1]:
@@ -68,7 +69,7 @@ def prepare(
     )
     settings.check_lengths(lengths, subsets.describe)
     planner = Planner(settings, [_blocks_of(part) for part in subsets.parts], lengths, mixture.weights)
-    assembler = Assembler(subsets, mixture.fields, planner, transform, collate, skip, mixture is source)
+    assembler = Assembler(subsets, mixture.fields, planner, transform, collate, skip, isinstance(source, Mixture))
     return Pipeline(subsets, planner, assembler, skip, {"data": _data_identity(subsets, planner), **planner.identity()})
 
 
