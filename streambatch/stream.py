@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from torch.utils.data import IterableDataset
 
+from streambatch.mixture import Mixture
 from streambatch.plan.sizes import BatchSizeLike
+from streambatch.records import Records
 from streambatch.run.other_loaders import OtherLoaders, refuse_second_sharding
 from streambatch.run.prepare import prepare
 from streambatch.run.progress import Progress
@@ -54,6 +56,9 @@ class BatchStream(IterableDataset[Any]):
         on_error: Literal["raise", "skip"] = "raise",
     ) -> None:
         ranks = Ranks(rank, world_size)
+        source = source if isinstance(source, Mixture | Records) else Records(source)
+        # As they were given: the pipeline may hold them in another order, or only some of them.
+        self.records = source if isinstance(source, Records) else None
         self.pipeline = prepare(
             source,
             batch_size,

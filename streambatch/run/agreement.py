@@ -17,6 +17,7 @@ from torch.utils.data import get_worker_info
 
 from streambatch.core.checksum import checksum
 from streambatch.plan.position import Position
+from streambatch.run.topology import in_process_group
 
 _made_at: Counter[int] = Counter()
 
@@ -136,7 +137,7 @@ def _is_whole_group(rank: int, ranks: int) -> bool:
     """A forked worker inherits the group, but must not use its connections."""
     if ranks == 1 or get_worker_info() or not (dist.is_available() and dist.is_initialized()):
         return False
-    return (rank, ranks) == (dist.get_rank(), dist.get_world_size())
+    return (rank, ranks) == in_process_group()
 
 
 def _store() -> Any:
