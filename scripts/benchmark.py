@@ -1,4 +1,4 @@
-"""Run streambatch beside webdataset, LitData and Hugging Face datasets. docs/performance.md gives the method."""
+"""Run streambatch beside other loaders. docs/performance.md gives the method."""
 
 import os
 from importlib import import_module
@@ -8,7 +8,7 @@ import benchmarks  # noqa: F401  (switches off telemetry before anything else is
 import click
 
 FOLDER = click.Path(file_okay=False, path_type=Path, resolve_path=True)
-REFERENCES = ("mmap", "token budget", "no delay")
+REFERENCES = ("mmap", "token budget", "no delay", "obstore")
 
 
 @click.group(help=__doc__)
@@ -56,7 +56,7 @@ def draw(ratios: dict[str, float], file: str) -> None:
     axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#3b6ea5"), fmt="%.1fx", padding=3)
     axes.set_xscale("log")
     axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100], [f"{tick}x" for tick in ticks])
-    axes.set_xlim(0.8, 1.6 * max(ratios.values()))
+    axes.set_xlim(min(0.8, 0.8 * min(ratios.values())), 1.6 * max(ratios.values()))
     axes.axvline(1, color="#444", linewidth=0.8)
     axes.invert_yaxis()
     axes.set_xlabel("records per second, relative to the fastest peer (log scale)")

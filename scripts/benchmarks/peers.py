@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from benchmarks.workloads import Workload, decode_jpeg
+from benchmarks.workloads import GRAIN_GROUP, Workload, decode_jpeg
 
 Pair = tuple[int, np.ndarray]
 Epoch = Callable[[], Iterable[dict[str, Any]]]
@@ -33,6 +33,12 @@ class Bucketer:
             x[row, : len(values)] = values
         # From a worker, small batches travel fastest as numpy and large ones as tensors.
         return {"id": np.array([number for number, _ in pairs]), "x": torch.from_numpy(x) if x.ndim > 2 else x}
+
+    def pairs(self, ids: Any, lists: Any) -> Iterator[Pair]:
+        """The records in two Arrow arrays."""
+        flat, spans = lists.values.to_numpy(), pairwise(lists.offsets.to_numpy().tolist())
+        arrays = (flat[start:stop].reshape(-1, *self.workload.row) for start, stop in spans)
+        return zip(ids.to_numpy().tolist(), arrays, strict=True)
 
     def pools(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
         remaining = iter(pairs)
@@ -118,13 +124,72 @@ def datasets(workload: Workload, workers: int, kind: str = "arrow") -> Epoch:
     stream = datasets.load_dataset(kind, data_files=files, split="train", streaming=True, **reading)
     tables = stream.shuffle(seed=1, buffer_size=1000, **mixing).with_format("arrow").batch(workload.pool)
 
-    def pool(table: Any) -> Iterator[Pair]:
-        lists = table["x"][0].values
-        flat, spans = lists.values.to_numpy(), pairwise(lists.offsets.to_numpy().tolist())
-        arrays = (flat[start:stop].reshape(-1, *workload.row) for start, stop in spans)
-        return zip(table["id"][0].values.to_numpy().tolist(), arrays, strict=True)
+    bucketer = Bucketer(workload)
+    return lambda: bucketer.loader(
+        lambda: (bucketer.pairs(t["id"][0].values, t["x"][0].values) for t in tables), workers
+    )
 
-    return lambda: Bucketer(workload).loader(lambda: map(pool, tables), workers)
+
+def lance(workload: Workload) -> Epoch:
+    """Its quick way shuffles only the order of the files."""
+    import lance
+
+    bucketer, folder = Bucketer(workload), workload.files("lance")
+
+    def epoch() -> Iterator[dict[str, Any]]:
+        dataset = lance.dataset(folder)
+        files = list(np.random.default_rng(1).permutation(np.array(dataset.get_fragments(), object)))
+        scanner = dataset.scanner(fragments=files, batch_size=workload.pool, batch_readahead=4, fragment_readahead=2)
+        for table in scanner.to_batches():
+            yield from bucketer.batches(bucketer.pairs(table["id"], table["x"]))
+
+    return epoch
+
+
+def grain(workload: Workload) -> Epoch:
+    """Its quick way shuffles groups of records, and reads each group in one call."""
+    import grain
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    bucketer, file = Bucketer(workload), workload.files("grain") / "records"
+
+    def epoch() -> Iterator[dict[str, Any]]:
+        reader = ArrayRecordReader(str(file), "readahead_buffer_size:0")
+
+        def batches_of(groups: list[int]) -> list[dict[str, Any]]:
+            records = [raw for group in groups for raw in reader.read(group * GRAIN_GROUP, (group + 1) * GRAIN_GROUP)]
+            ids = [int.from_bytes(raw[:8], "little") for raw in records]
+            arrays = [np.frombuffer(raw, workload.dtype, offset=8) for raw in records]
+            return list(bucketer.batches(zip(ids, arrays, strict=True)))
+
+        groups = grain.MapDataset.range(workload.records // GRAIN_GROUP).shuffle(1)
+        pools = groups.batch(workload.pool // GRAIN_GROUP, batch_fn=list).map(batches_of)
+        for batches in pools.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)):
+            yield from batches
+
+    return epoch
+
+
+def spdl_jpegs(folder: Path, threads: int) -> Epoch:
+    """SPDL's own tar reader and pipeline of threads. It shuffles only the order of the files."""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    def samples() -> Iterator[tuple[int, bytes]]:
+        for file in np.random.default_rng(1).permutation(sorted(folder.glob("*.tar"))):
+            members = spdl.io.iter_tarfile(file.read_bytes())
+            yield from ((int(name[:-4]), bytes(data)) for name, data in members if name.endswith(".jpg"))
+
+    def batch(pairs: list[Pair]) -> dict[str, Any]:
+        return {"id": np.array([number for number, _ in pairs]), "x": np.stack([image for _, image in pairs])}
+
+    def epoch() -> Iterator[dict[str, Any]]:
+        decoded = PipelineBuilder().add_source(samples()).pipe(lambda s: (s[0], decode_jpeg(s[1])), concurrency=threads)
+        pipeline = decoded.aggregate(64).pipe(batch).add_sink(3).build(num_threads=threads)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    return epoch
 
 
 def mmap(workload: Workload, workers: int) -> Epoch:

@@ -1,6 +1,7 @@
 """Records per second, for streambatch and its peers in turn."""
 
 import multiprocessing
+import os
 import shutil
 import statistics
 import sys
@@ -55,28 +56,50 @@ def rate(epoch: Epoch, records: int, workload: Workload | None = None) -> float:
     return records / seconds
 
 
-def race(workload: Workload, runs: int, files: Path | None = None, **epochs: Epoch) -> Rates:
-    """All loaders read `files`, or else each reads its own kind."""
+def set_page_cache(folder: Path, cold: bool) -> None:
+    """Read a folder's files into the page cache, which they may have left, or drop them, as for data beyond memory."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb") as stream:
+            if cold:
+                os.fsync(stream.fileno())
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and stream.read(1 << 22):
+                pass
 
-    def warm_rate(name: str) -> float:
-        """A loader's files may have left the page cache since its last turn."""
-        folder = files or workload.root / {"datasets": "arrow", "mmap": "flat"}.get(name, name)
-        for file in filter(Path.is_file, folder.rglob("*")):
-            with file.open("rb") as stream:
-                while stream.read(1 << 22):
-                    pass
+
+def race(workload: Workload, runs: int, files: Path | None = None, cold: bool = False, **epochs: Epoch) -> Rates:
+    """Each loader reads its own kind of files, except that streambatch and a lone peer read `files` if given."""
+
+    def rate_of(name: str) -> float:
+        own = workload.root / {"datasets": "arrow", "mmap": "flat"}.get(name, name)
+        set_page_cache(files if files and (name == "streambatch" or len(epochs) == 2) else own, cold)
         return rate(epochs[name], workload.records, workload)
 
-    return interleaved(runs, {name: partial(warm_rate, name) for name in epochs})
+    return interleaved(runs, {name: partial(rate_of, name) for name in epochs})
 
 
 def all_peers(workload: Workload, workers: int) -> dict[str, Epoch]:
-    return {name: getattr(peers, name)(workload, workers) for name in ("litdata", "datasets", "webdataset", "mmap")}
+    """Lance and Grain read on threads of their own, without workers. Grain's groups suit only small records."""
+    epochs = {name: getattr(peers, name)(workload, workers) for name in ("litdata", "datasets", "webdataset", "mmap")}
+    if not workers:
+        epochs |= {"lance": peers.lance(workload)} | ({} if workload.row else {"grain": peers.grain(workload)})
+    return epochs
 
 
-def local(name: str, workers: int, root: Path, runs: int) -> Rates:
+def local(name: str, workers: int, root: Path, runs: int, cold: bool = False) -> Rates:
     workload = Workload.named(name, root)
-    return race(workload, runs, streambatch=ours(workload, workers), **all_peers(workload, workers))
+    epochs = all_peers(workload, workers)
+    if cold:
+        del epochs["mmap"]  # The workload keeps that file mapped, so it cannot leave the cache.
+    return race(workload, runs, cold=cold, streambatch=ours(workload, workers), **epochs)
+
+
+def arrow(root: Path, runs: int) -> Rates:
+    workload = Workload.named("tokens", root)
+    folder = workload.files("arrow")
+    sb.Records(files := f"{folder}/*/*.arrow")  # the first use builds the index
+    others = {"lance": peers.lance(workload), "datasets": peers.datasets(workload, 0)}
+    return race(workload, runs, folder, streambatch=ours(workload, 0, files), **others)
 
 
 def torch_loader(root: Path, runs: int) -> Rates:
@@ -127,17 +150,62 @@ def npy_tars(root: Path, runs: int) -> Rates:
     return race(workload, runs, folder, streambatch=epoch, webdataset=peers.webdataset(workload, 0, "webdataset_npy"))
 
 
-def jpegs(root: Path, runs: int) -> Rates:
+def jpegs(root: Path, runs: int, threads: int = 0, own_decoder: bool = False) -> Rates:
+    """With `own_decoder` streambatch uses `sb.Image`, and otherwise the peer's function."""
     sb.Records(folder := made(root / "jpegs", write_jpegs))
 
-    def decoded(record: dict[str, bytes]) -> dict[str, Any]:
-        return {"id": int(record["cls"]), "x": decode_jpeg(record["jpg"])}
-
     def epoch() -> Any:
-        return sb.DataLoader(sb.BatchStream(sb.Records(folder, decode=False), 64, transform=decoded), num_workers=2)
+        records = sb.Records(folder, decode={"jpg": sb.Image(size=224) if own_decoder else decode_jpeg})
+        loader = sb.DataLoader(sb.BatchStream(records, 64), **({"threads": threads} if threads else {"num_workers": 2}))
+        return ({"id": batch.cls, "x": batch.jpg} for batch in loader)
 
-    epochs = {"streambatch": epoch, "webdataset": peers.webdataset_jpegs(folder, 2)}
-    return interleaved(runs, {name: partial(rate, epoch, IMAGES) for name, epoch in epochs.items()})
+    def rate_of(epoch: Epoch) -> float:
+        set_page_cache(folder, cold=False)
+        return rate(epoch, IMAGES)
+
+    peer = {"spdl": peers.spdl_jpegs(folder, threads)} if threads else {"webdataset": peers.webdataset_jpegs(folder, 2)}
+    return interleaved(runs, {name: partial(rate_of, one) for name, one in {"streambatch": epoch, **peer}.items()})
+
+
+def s3_cpu(root: Path, runs: int) -> Rates:
+    """Megabytes per second of this process's CPU time, when both fetch the blocks of `tokens`, 32 at a time."""
+    import asyncio
+
+    import obstore
+    import s3fs
+    from support import servers
+
+    folder = Workload.named("tokens", root).files("streambatch")
+    with tempfile.TemporaryDirectory(dir=root) as scratch, servers.seaweed_s3(scratch) as options:
+        s3fs.S3FileSystem(**options).put(f"{folder}/", f"{servers.BUCKET}/data", recursive=True)
+        index = sb.Records(f"s3://{servers.BUCKET}/data", storage_options=options).index
+        files = [shard.location for shard in index.shards]
+        ranges = [
+            (files[n], b.offset, b.offset + b.size) for n, b in zip(index.blocks.shard, index.blocks, strict=True)
+        ]
+        groups = [ranges[start : start + 32] for start in range(0, len(ranges), 32)]
+        keys = {"access_key_id": options["key"], "secret_access_key": options["secret"]}
+        store = obstore.store.S3Store(
+            servers.BUCKET, endpoint=options["endpoint_url"], client_options={"allow_http": True}, **keys
+        )
+
+        def fetch_ours() -> int:
+            return sum(len(one.result()) for group in groups for one in [file.fetch(a, b) for file, a, b in group])
+
+        async def fetch_theirs() -> int:
+            total = 0
+            for group in groups:
+                requests = [obstore.get_range_async(store, f"data/{file.name}", start=a, end=b) for file, a, b in group]
+                total += sum(map(len, await asyncio.gather(*requests)))
+            return total
+
+        def rate_of(fetch: Callable[[], int]) -> float:
+            start = time.process_time()
+            assert fetch() == index.blocks.size.sum()
+            return index.blocks.size.sum() / 1e6 / (time.process_time() - start)
+
+        jobs = {"streambatch": fetch_ours, "obstore": lambda: asyncio.run(fetch_theirs())}
+        return interleaved(runs, {name: partial(rate_of, fetch) for name, fetch in jobs.items()})
 
 
 def s3(workers: int, root: Path, runs: int) -> Rates:
@@ -252,15 +320,20 @@ ROWS: dict[str, tuple[str, Callable[[Path, int], Rates]]] = {
     "tokens": ("tokens, no workers", partial(local, "tokens", 0)),
     "tokens-workers": ("tokens, 2 workers", partial(local, "tokens", 2)),
     "features": ("features, no workers", partial(local, "features", 0)),
+    "features-cold": ("features, no workers, cold cache", partial(local, "features", 0, cold=True)),
     "features-workers": ("features, 2 workers", partial(local, "features", 2)),
     "torch-loader": ("tokens, 2 workers, torch's DataLoader", torch_loader),
     "parquet": ("tokens as Parquet, in place", parquet),
+    "arrow": ("tokens as Arrow, in place", arrow),
     "raw-tars": ("tokens as tars of raw bytes, in place", raw_tars),
     "npy-tars": ("tokens as tars of .npy, in place", npy_tars),
     "jpegs": ("JPEG tars, decoded and resized, 2 workers", jpegs),
+    "jpegs-threads": ("JPEG tars, decoded and resized, 2 threads", partial(jpegs, threads=2)),
+    "jpegs-image": ("JPEG tars through `sb.Image(size=224)`, 2 workers", partial(jpegs, own_decoder=True)),
     # In this order: once the main process has used LitData's fast downloader, forked workers cannot.
     "s3-workers": ("tokens from S3, 2 workers", partial(s3, 2)),
     "s3": ("tokens from S3, no workers", partial(s3, 0)),
+    "s3-cpu": ("blocks from S3, MB per second of CPU", s3_cpu),
     "tensors": ("a TensorDataset, batches of 256", partial(in_memory, torch.utils.data.TensorDataset)),
     "dataset": ("a Dataset written in Python, batches of 256", partial(in_memory, _Rows)),
     "writing": ("writing tokens, one process", writing),

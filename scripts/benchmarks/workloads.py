@@ -14,6 +14,7 @@ import streambatch as sb
 
 SHARDS = 16
 IMAGES = 3000
+GRAIN_GROUP = 1000
 
 
 def made(path: Path, make: Callable[[Path], Any]) -> Path:
@@ -120,6 +121,23 @@ class Workload:
 
         for shard in range(SHARDS):
             datasets.Dataset(self.table(shard), fingerprint=str(shard)).save_to_disk(folder / str(shard), num_shards=1)
+
+    def write_lance(self, folder: Path) -> None:
+        """Lance scans its file version 2.0 fastest."""
+        import lance
+        import pyarrow as pa
+
+        tables = pa.concat_tables(map(self.table, range(SHARDS)))
+        lance.write_dataset(tables, folder, max_rows_per_file=len(self.shard(0)), data_storage_version="2.0")
+
+    def write_grain(self, folder: Path) -> None:
+        """An ArrayRecord file whose records are eight bytes of id and then the values."""
+        from array_record.python.array_record_module import ArrayRecordWriter
+
+        writer = ArrayRecordWriter(str(folder / "records"), f"group_size:{GRAIN_GROUP},uncompressed")
+        for number in range(self.records):
+            writer.write(number.to_bytes(8, "little") + self.x(number).tobytes())
+        writer.close()
 
     def write_parquet(self, folder: Path) -> None:
         import pyarrow.parquet
