@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from streambatch.collate.batch import Placement, each_span
 from streambatch.collate.gather import Extents
 from streambatch.collate.options import Options, can_pad, holds, misfit, torch_dtype
 from streambatch.core.columns import Array, Arrays, Ints, Loose, Ragged, as_tensor
-from streambatch.core.ranges import edges_of
+from streambatch.core.ranges import NOTHING, edges_of
 from streambatch.core.values import classify, to_numpy
 
 
@@ -54,6 +54,13 @@ def checked_axis(name: str, option: str, axis: int, dimensions: int) -> int:
 
 
 Made = Iterator[tuple[Any, Placement | None]]
+
+
+class Endings(NamedTuple):
+    """One more value for each packed record for which `where` is true. Appending them first would take a copy."""
+
+    where: Array
+    values: Array
 
 
 def as_stacked(column: Arrays, axis: int) -> tuple[torch.Tensor, Placement]:
@@ -103,7 +110,7 @@ class Arranger:
             arrays = (next(gather.stacks(part, [slice(None)], mine, fill, left)) for part, mine in parts)
         else:
             arrays = gather.stacks(self.column, self.spans, extents, fill, left)
-        placements = self._placements(side, axis, self._counts(), padded[:, axis].tolist())
+        placements = self._placements(side, shapes[:, axis], self._counts(), padded[:, axis].tolist())
         placed = map(self._batch_axis_placed, arrays) if self.options.axis else arrays
         return zip(self._tensors(placed), placements, strict=True)
 
@@ -111,18 +118,27 @@ class Arranger:
         self._check_joinable(axis)
         arrays = (gather.concat(self._part(span), axis, self.dtype) for span in self.spans)
         widths = np.maximum.reduceat(self.column.shapes[:, axis], self._firsts).tolist()
-        return zip(self._tensors(arrays), self._placements("concat", axis, self._counts(), widths), strict=True)
+        placements = self._placements("concat", self.column.shapes[:, axis], self._counts(), widths)
+        return zip(self._tensors(arrays), placements, strict=True)
 
-    def packed(self, axis: int, rows: int, width: int) -> Made:
+    def packed(self, axis: int, rows: int, width: int, endings: Endings | None = None) -> Made:
         self._check_joinable(axis)
-        fill, starts = self._padding(), self._starts_in_rows(self.column.shapes[:, axis], rows, width)
+        lengths = self.column.shapes[:, axis] + (endings.where if endings else 0)
+        fill, starts = self._padding(), self._starts_in_rows(lengths, rows, width)
+        ended = np.flatnonzero(endings.where) if endings else NOTHING
+        if endings and self.options.dtype and not holds(self.options.dtype, endings.values):
+            raise ValueError(f"eos does not fit {self.name!r} as {self.options.dtype}; give it a wider dtype")
+        last_positions, last_values = (starts + lengths - 1)[ended], endings.values[ended] if endings else NOTHING
 
         def pack(span: slice) -> Array:
             out = gather.scatter(self._part(span), axis, starts[span], rows * width, fill)
+            if endings:
+                mine = slice(*ended.searchsorted((span.start, span.stop)).tolist())
+                out[last_positions[mine]] = last_values[mine]
             out = out.reshape(rows, width, *out.shape[1:]).swapaxes(1, axis + 1)
             return np.ascontiguousarray(self._batch_axis_placed(out))
 
-        placements = self._placements("pack", axis, repeat(rows), repeat(width), each_span(starts, self.spans))
+        placements = self._placements("pack", lengths, repeat(rows), repeat(width), each_span(starts, self.spans))
         return zip(self._tensors(map(pack, self.spans)), placements, strict=True)
 
     def _starts_in_rows(self, lengths: Ints, rows: int, width: int) -> Ints:
@@ -143,9 +159,13 @@ class Arranger:
         return [span.stop - span.start for span in self.spans]
 
     def _placements(
-        self, mode: str, axis: int, rows: Iterable[int], widths: Iterable[int], starts: Iterable[bytes] = repeat(b"")
+        self,
+        mode: str,
+        lengths: Ints,
+        rows: Iterable[int],
+        widths: Iterable[int],
+        starts: Iterable[bytes] = repeat(b""),
     ) -> Iterator[Placement]:
-        lengths = self.column.shapes[:, axis]
         totals = np.add.reduceat(lengths, self._firsts).tolist()
         return map(Placement._make, zip(repeat(mode), rows, widths, totals, each_span(lengths, self.spans), starts))
 

@@ -11,7 +11,7 @@ from streambatch.collate.collate import Collate, Guide
 from streambatch.collate.options import IGNORED_LABEL
 from streambatch.collate.values import Prepared
 from streambatch.core.arguments import listed, whole_number
-from streambatch.core.columns import Ragged
+from streambatch.core.columns import Ints, Ragged
 from streambatch.core.ranges import edges_of
 
 _TOKENS = ("input_ids", "tokens")
@@ -41,10 +41,9 @@ class CausalLM(Collate):
     def arrange(self, columns: Mapping[str, Prepared], spans: list[slice], guide: Guide) -> Iterator[Batch]:
         columns = {name: columns[name] for name in self.used(columns)}
         tokens = next(iter(columns))
-        lengths = _checked(tokens, columns[tokens], guide).shapes[:, 0]
+        lengths = _lengths(tokens, columns[tokens], guide)
         for name, column in columns.items():
-            own = _checked(name, column, guide).shapes[:, 0]
-            for row in np.flatnonzero(own != lengths)[:1].tolist():
+            for row in np.flatnonzero(_lengths(name, column, guide) != lengths)[:1].tolist():
                 raise ValueError(
                     f"Collate.causal_lm needs an entry of {name!r} for each token, but it and {tokens!r} differ "
                     f"in length in {guide.describe(row)}; mend or drop it with a transform"
@@ -86,11 +85,11 @@ def _plain(name: str) -> str:
     return name.removesuffix(".npy")
 
 
-def _checked(name: str, column: Prepared, guide: Guide) -> Ragged:
+def _lengths(name: str, column: Prepared, guide: Guide) -> Ints:
     flat = column if isinstance(column, Ragged) and column.shapes.shape[1] == 1 else None
     # Empty lists have no dtype, and a mask may be of any.
     if flat is not None and (flat.dtype.kind in "iu" or not flat.shapes.any() or "mask" in name):
-        return flat
+        return flat.shapes[:, 0] + (guide.endings[name].where if name in guide.endings else 0)
     raise ValueError(
         f"Collate.causal_lm needs {name!r} to be a flat list or array of whole numbers, which it is not in "
         f"{guide.describe(0)}; mend it with a transform, and call a tokenizer without return_tensors="

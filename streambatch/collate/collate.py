@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from streambatch.collate.arrange import Arranger, Made, as_stacked, checked_axis
+from streambatch.collate.arrange import Arranger, Endings, Made, as_stacked, checked_axis
 from streambatch.collate.batch import Batch, nested
 from streambatch.collate.options import Options, for_arrays
 from streambatch.collate.values import Describe, Prepared, Stacked, by_field, flattened, prepare
@@ -29,6 +29,7 @@ class Guide:
         fixed: The fields whose arrays all have one shape.
         widths: The least padded length of some fields.
         packed: The fields whose records share rows, each with the number of rows and their length.
+        endings: What to append to the records of some packed fields.
     """
 
     describe: Describe = "record {} of the batch".format
@@ -36,6 +37,7 @@ class Guide:
     fixed: Collection[str] = ()
     widths: Mapping[str, int] = field(default_factory=dict)
     packed: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    endings: Mapping[str, Endings] = field(default_factory=dict)
 
 
 class Collate:
@@ -181,7 +183,7 @@ class Collate:
         if options.mode == "concat":
             return arranger.concatenated(axis)
         if name in guide.packed:
-            return arranger.packed(axis, *guide.packed[name])
+            return arranger.packed(axis, *guide.packed[name], guide.endings.get(name))
         return arranger.stacked(axis, guide.widths.get(name, 0))
 
     def stated_axis(self, name: str, dimensions: int) -> int | None:

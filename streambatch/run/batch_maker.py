@@ -12,14 +12,16 @@ from streambatch.collate.batch import BatchBase, each_span, nested
 from streambatch.collate.collate import Collate, stream_axis
 from streambatch.collate.media import check_audio
 from streambatch.collate.values import Describe, Prepared, Record, by_field, flattened, prepare
-from streambatch.core.columns import Array, Ints, Objects, Table
+from streambatch.core.columns import Array, Ints, Objects, Ragged, Table
 from streambatch.core.errors import DataError
 from streambatch.core.paths import Paths, nest
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter, Stats
+from streambatch.core.values import classify
 from streambatch.plan import draw
 from streambatch.read.load import Load
 from streambatch.run.decode import Decoder, takes_rng
+from streambatch.run.long_records import LongRecords, Transformed
 from streambatch.run.sample import Sample
 from streambatch.run.shaping import Shaper, successor
 from streambatch.run.skips import TOO_MANY, emptied
@@ -57,17 +59,21 @@ class BatchMaker:
         self.needs_records = not is_ours or decoder.transform is not None
         self._takes_rng = takes_rng(self.function)
         self._measured = [field.name for field in shaper.settings.length_fields]
+        self._long_records = LongRecords()
         if not self.needs_records:
             shaper.collate.check_fields(decoder.fields)
 
     def make(self, task: Task, meter: Meter) -> tuple[Any, int]:
         """The batch of a task that has just one, and how many of its records were skipped."""
         load, start = task.load, time.perf_counter()
-        if self.needs_records:
-            kept, stored = self.decoder.records(load)
-            start = meter.lap("decode", start)
-            kept, stored, made = self.decoder.transformed(load, kept, stored, task.epoch)
-            start = meter.lap("transform" if self.decoder.transform else "decode", start)
+        cuts = self.shaper.cuts(load.pieces)
+        # Tokens that must be decoded, as from JSON, are kept for a record's other pieces like a transform's result.
+        by_record = self.needs_records or (
+            cuts and not all(isinstance(table.get(self._measured[0]), Ragged) for _, table in load.tables)
+        )
+        if by_record:
+            kept, stored, made = self._once(task, meter) if cuts else self._transformed(load, task.epoch, meter)
+            start = time.perf_counter()
         else:
             kept, table = self.decoder.table(load)
             start = meter.lap("decode", start)
@@ -78,7 +84,7 @@ class BatchMaker:
         paths: Paths = {}
         if not len(kept):
             batches: Iterable[Any] = [self._empty(seed)]
-        elif self.needs_records:
+        elif by_record:
             batches, paths = self._from_records(task, stored, made, seed)
         else:
             batches, paths = self._from_table(task, table), self.decoder.paths
@@ -90,6 +96,27 @@ class BatchMaker:
         start, table = time.perf_counter(), task.load.tables[0][1]
         batches = self._from_table(task, {name: table[name] for name in self.decoder.fields})
         return self._finished(batches, self.decoder.paths, task, meter, start)
+
+    def _transformed(self, load: Load, epoch: int, meter: Meter) -> Transformed:
+        start = time.perf_counter()
+        kept, stored = self.decoder.records(load)
+        start = meter.lap("decode", start)
+        made = self.decoder.transformed(load, kept, stored, epoch)
+        meter.lap("transform" if self.decoder.transform else "decode", start)
+        return made
+
+    def _once(self, task: Task, meter: Meter) -> Transformed:
+        """Like `_transformed`, but the pieces of a record share one result."""
+        size, planned = self.shaper.settings.size, task.lengths[0].astype(np.int64)
+        sizes, wholes = size.piece_spans(planned, task.load.pieces)[1], planned + size.added_length
+
+        def make(load: Load) -> Transformed:
+            kept, stored, made = self._transformed(load, task.epoch, meter)
+            for row in np.flatnonzero((sizes < wholes)[kept]).tolist() if self.function is None else ():
+                _lists_to_arrays(stored[row], made[row], self.decoder.fields)
+            return kept, stored, made
+
+        return self._long_records.transformed(task.load, task.epoch, sizes, wholes, make)
 
     def _from_table(self, task: Task, table: Table) -> Iterator[Any]:
         fields, describe = self.decoder.fields, self._describer(task)
@@ -104,7 +131,7 @@ class BatchMaker:
         self, task: Task, stored: list[Record], made: list[Any], seed: draw.Seed
     ) -> tuple[Iterable[Any], Paths]:
         shaper, describe = self.shaper, self._describer(task)
-        if self.function is not None and not (shaper.limits_transform or shaper.splits):
+        if self.function is not None and not (shaper.limits_transform or shaper.cuts(task.load.pieces)):
             return [self._call_function(made, seed)], {}
         flat, paths = flattened(made, self.decoder.paths)
         if shaper.limits_transform:
@@ -112,9 +139,8 @@ class BatchMaker:
         if self.function is None:
             _check_audio_is_alike(stored, flat, describe)
             return self._arranged(task, self._columns(stored, flat, describe), describe), paths
-        if shaper.splits:
-            shaper.cut_records(flat, task.load.pieces, task.lengths, describe)
-            made = [nest(record, paths) for record in flat]
+        if shaper.cuts(task.load.pieces):
+            made = [nest(piece, paths) for piece in shaper.cut_records(flat, task.load.pieces, task.lengths, describe)]
         return [self._call_function(made, seed)], {}
 
     def _columns(self, stored: list[Record], made: list[Record], describe: Describe) -> dict[str, Prepared]:
@@ -204,6 +230,17 @@ class BatchMaker:
                 lengths = planned[measured.index(name)][span].tolist()
                 vars(batch)["_other_lengths"] = {**vars(batch).get("_other_lengths", {}), name: lengths}
                 vars(batch).pop("lengths", None)
+
+
+def _lists_to_arrays(stored: Record, made: Any, fields: Mapping[str, Field]) -> None:
+    """Convert a record's lists of numbers in place, which collating would do again for each of its pieces."""
+    for name, value in made.items() if type(made) is dict else ():
+        if type(value) is list and (name not in fields or fields[name].kind != "json"):
+            field, array = classify(value)
+            if field.kind == "array" and value:
+                made[name] = array
+                if stored.get(name) is value:
+                    stored[name] = array
 
 
 def _stored_as(name: str, values: list[Any], stored: list[Record], fields: Mapping[str, Field]) -> Field | None:

@@ -13,7 +13,7 @@ from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.index.columns import narrowest
 from streambatch.mixture import Mixture
-from streambatch.plan.sizes import BatchSize
+from streambatch.plan.sizes import BatchSize, Pack
 from streambatch.records import Records
 from streambatch.run.made_length import MadeLength
 from streambatch.run.sample import generators_set_aside
@@ -50,7 +50,7 @@ def with_made_lengths(
     parts = [records.subset for records in mixture.sources]
     for name, axis in _names(length, size):
         for source in Subsets(parts).sources:
-            if _has_length(source, name, axis):
+            if _has_length(source, name, axis, size):
                 continue
             numbers = [number for number, part in enumerate(parts) if part.source is source]
             # The user's later random draws must not depend on whether the lengths were kept already.
@@ -72,9 +72,10 @@ def _with_sources(mixture: Mixture, sources: Sequence[Records]) -> Mixture:
     return replace(mixture, sources=tuple(sources), weights=weights)
 
 
-def _has_length(source: Source, name: str, axis: int) -> bool:
-    if name in source.fields and source.fields[name].kind in ("array", "text", "bytes", "number"):
-        return True
+def _has_length(source: Source, name: str, axis: int, size: BatchSize) -> bool:
+    if name in source.fields and (kind := source.fields[name].kind) in ("array", "text", "bytes", "number"):
+        # Full rows need exact lengths, and text that a transform turns into tokens has none.
+        return kind == "array" or not (isinstance(size, Pack) and size.cut)
     try:
         source.lengths(name, axis)
     except DataError:

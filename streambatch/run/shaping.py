@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.collate.arrange import INDEX_MADE_LENGTHS, outgrown
+from streambatch.collate.arrange import INDEX_MADE_LENGTHS
 from streambatch.collate.collate import Collate, Guide
 from streambatch.collate.values import Describe, Prepared, Record
-from streambatch.core.columns import Array, Ints, Loose, Ragged
+from streambatch.core.columns import Array, Ints, Ragged
 from streambatch.core.schema import Field
 from streambatch.core.values import classify, is_array
 from streambatch.formats.codecs import media_kind
 from streambatch.plan.settings import LengthField, Settings
+from streambatch.plan.sizes import Pack
+from streambatch.run.pieces import Cutter
 from streambatch.run.sample import LengthAxes, Sample
 from streambatch.sources.subset import Subsets
 
@@ -27,7 +29,9 @@ class Shaper:
     ) -> None:
         self.settings, self.collate = settings, collate
         self.axes = LengthAxes(sample, {field.name: field.axis for field in settings.length_fields})
-        self.packed_shape, self.splits = settings.size.packed_shape, settings.splits
+        size, self._splits = settings.size, settings.splits
+        self.packed_shape = size.packed_shape
+        self._cutter = Cutter(size, settings.length_fields[0].name) if isinstance(size, Pack) else None
         fields, transformed = sample.decoder.fields, sample.decoder.transform is not None
         self.limits_transform = transformed and settings.size.limits_transforms
         self._top_rates = _top_rates(subsets, fields) if self.limits_transform else {}
@@ -42,6 +46,10 @@ class Shaper:
                 for measured, column in zip(settings.length_fields, lengths, strict=True):
                     if not np.array_equal(own, column):
                         self._unlike[measured.name].add(name)
+
+    def cuts(self, pieces: Ints) -> bool:
+        """Whether some of the records with these piece numbers may not be whole."""
+        return self._cutter is not None and (self._splits or bool(pieces.any()))
 
     def axis(self, name: str, shapes: Ints, describe: Describe) -> int:
         stated = self.collate.stated_axis(name, shapes.shape[1])
@@ -64,19 +72,21 @@ class Shaper:
         lengths = {name: column.shapes[:, guide.axes.get(name, 0)] for name, column in arrays.items()}
         for measured in self.settings.length_fields:
             alike, own = self._alike(measured, lengths), lengths[measured.name]
-            if self.packed_shape is None:
+            if self._cutter is None:
                 width = int(self.settings.bucket_width(measured, own.max(keepdims=True)).item())
                 guide.widths = {**guide.widths, **dict.fromkeys(alike, width)}
                 continue
-            starts, sizes = self._spans(own, pieces, planned[0], describe)
-            if (sizes != own).any():
-                columns = columns | {name: _cut(arrays[name], guide.axes.get(name, 0), starts, sizes) for name in alike}
-            guide.packed = dict.fromkeys(alike, self.packed_shape)
+            whole = {name: arrays[name] for name in alike}
+            cut, guide.endings = self._cutter.columns(whole, guide.axes, pieces, planned[0], describe)
+            columns, guide.packed = {**columns, **cut}, dict.fromkeys(alike, self._cutter.pack.packed_shape)
         return columns, guide
 
-    def cut_records(self, records: list[Record], pieces: Ints, planned: list[Array], describe: Describe) -> None:
-        """Cut split records to their pieces, for a user's collate function."""
-        measured = self.settings.length_fields[0]
+    def cut_records(
+        self, records: list[Record], pieces: Ints, planned: list[Array], describe: Describe
+    ) -> list[Record]:
+        """The pieces of these records, for a user's collate function."""
+        measured, cutter, cut = self.settings.length_fields[0], self._cutter, []
+        assert cutter is not None
         for row, record in enumerate(records):
 
             def this(_: int, row: int = row) -> str:
@@ -86,17 +96,11 @@ class Shaper:
             axes = {name: self.axis(name, shape, this) for name, shape in shapes.items()}
             lengths = {name: shape[:, axes[name]] for name, shape in shapes.items()}
             alike, mine = self._alike(measured, lengths), slice(row, row + 1)
-            (start,), (size,) = self._spans(lengths[measured.name], pieces[mine], planned[0][mine], this)
-            for name in alike:
-                record[name] = _piece(record[name], axes[name], slice(start, start + size))
-
-    def _spans(self, lengths: Ints, pieces: Ints, planned: Array, describe: Describe) -> tuple[Ints, Ints]:
-        """Where each record's piece starts, and its length."""
-        assert self.packed_shape is not None
-        outgrew = lengths > self.settings.size.piece_counts(planned) * self.packed_shape[1]
-        for row in np.flatnonzero(outgrew)[:1].tolist():
-            raise ValueError(outgrown(f"{describe(row)} is {lengths[row]:,} long, not {planned[row]:,}"))
-        return self.settings.size.piece_spans(lengths, pieces)
+            last = cutter.last_token(record[measured.name])
+            spans = cutter.spans(lengths[measured.name], last, pieces[mine], planned[0][mine], this)
+            span = [numbers.item() for numbers in spans]
+            cut.append(record | {name: cutter.value(name, record[name], axes[name], *span) for name in alike})
+        return cut
 
     def _alike(self, measured: LengthField, lengths: Mapping[str, Ints]) -> list[str]:
         """The fields that are as long as the measured one in every record."""
@@ -181,15 +185,3 @@ def size_of(value: Any) -> float | None:
     if isinstance(value, bytes):
         return len(value)
     return float(value) if isinstance(value, int | float | np.number) or (is_array(value) and not value.ndim) else None
-
-
-def _piece(value: Any, axis: int, span: slice) -> Any:
-    if not axis:
-        return value[span]
-    return (np.asarray(value) if isinstance(value, list | tuple) else value)[(slice(None),) * axis + (span,)]
-
-
-def _cut(column: Ragged, axis: int, starts: Ints, sizes: Ints) -> Loose:
-    spans = zip(column.views(), starts.tolist(), sizes.tolist(), strict=True)
-    arrays = [_piece(array, axis, slice(start, start + size)) for array, start, size in spans]
-    return Loose.of(arrays, column.dtype, column.tensor)

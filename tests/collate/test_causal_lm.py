@@ -90,3 +90,12 @@ def test_padding_by_the_tokenizer_is_not_learnt():
 def test_records_that_a_model_cannot_take_are_refused(record, message):
     with pytest.raises(ValueError, match=message):
         sb.Collate.causal_lm(0)([record])
+
+
+def test_the_gradient_of_cut_rows_is_that_of_their_pieces_one_by_one(stored, model):
+    options = {"batch_size": sb.Pack(16, rows=2, cut=True, eos=1), "transform": with_mask, "length": "tokens"}
+    pieces = [piece for batch in sb.BatchStream(stored, collate=list, **options) for piece in batch]
+    labels = [np.where(piece["assistant_masks"], piece["tokens"].astype(int), -100) for piece in pieces]
+    wanted = gradient(model, map(alone, (piece["tokens"] for piece in pieces), labels))
+    batches = sb.BatchStream(stored, collate=sb.Collate.causal_lm(0), **options)
+    assert torch.allclose(gradient(model, batches), wanted, atol=1e-5)

@@ -54,8 +54,13 @@ class BatchSize(ABC):
         """A function from an epoch and a number of ranks to the epoch's first deal. It must be fit to pickle."""
 
     def piece_counts(self, lengths: Array) -> Ints:
-        """Into how many pieces records of these lengths are split."""
+        """How many piece numbers records of these lengths may have, which is at least their number of pieces."""
         return np.ones(len(lengths), np.int64)
+
+    @property
+    def added_length(self) -> int:
+        """How many positions a record takes beyond its length."""
+        return 0
 
     # Making and measuring batches
 
@@ -65,7 +70,7 @@ class BatchSize(ABC):
         return None
 
     def piece_spans(self, lengths: Array, pieces: Ints) -> tuple[Ints, Array]:
-        """Where these pieces start in records of these lengths, and how long they are."""
+        """Where these pieces start in records of these lengths, and their sizes, `added_length` included."""
         return np.zeros(len(lengths), np.int64), lengths
 
     @property

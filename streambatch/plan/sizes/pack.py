@@ -15,20 +15,27 @@ from streambatch.plan.layout import Layout
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import LengthField, Settings
 from streambatch.plan.sizes.base import SameAtEveryStep
+from streambatch.plan.sizes.cut import CutLayout
 from streambatch.plan.sorting import histogram, sort
 
 
 @dataclass(frozen=True)
 class Pack(SameAtEveryStep):
-    """Batches of shape `[rows, length]` in which whole records share rows.
+    """Batches of shape `[rows, length]` in which records share rows.
 
-    `oversize="split"` cuts a record that is longer than a row into pieces, each of which is seen once.
+    Args:
+        oversize: `"split"` cuts a record that is longer than a row into pieces, each of which is seen once.
+        cut: Join the records end to end and cut full rows, so that any record may be split. Otherwise a record that
+            fits in a row stays whole.
+        eos: With `cut`, the token to put after each record that does not end with it.
     """
 
     length: int
     _: KW_ONLY
     rows: int = 1
     oversize: Literal["error", "split"] = "error"
+    cut: bool = False
+    eos: int | None = None
 
     needs_length = True
 
@@ -36,6 +43,15 @@ class Pack(SameAtEveryStep):
         object.__setattr__(self, "length", whole_number("a Pack's length", self.length))
         object.__setattr__(self, "rows", whole_number("rows", self.rows))
         one_of("oversize", self.oversize, ("error", "split"))
+        one_of("cut", self.cut, (True, False))
+        if self.eos is not None:
+            object.__setattr__(self, "eos", whole_number("eos", self.eos, least=0))
+            if not self.cut:
+                raise ValueError(f"eos={self.eos} goes between records that are joined and cut; add cut=True")
+
+    def __repr__(self) -> str:
+        how = f"cut=True, eos={self.eos}" if self.cut else f"oversize={self.oversize!r}"
+        return f"Pack(length={self.length}, rows={self.rows}, {how})"
 
     def check(self, settings: Settings) -> None:
         if settings.has_set_buckets or len(settings.length_fields) > 1:
@@ -47,14 +63,20 @@ class Pack(SameAtEveryStep):
                 raise ValueError(f"Pack needs an array field to fill its rows, and {field.name!r} is a number")
 
     def too_long(self, settings: Settings, field: LengthField) -> str | None:
-        if self.oversize == "split" or field.longest <= self.length:
+        if self.cut or self.oversize == "split" or field.longest <= self.length:
             return None
         return f', above a row of {self.length:,}; use longer rows, filter it out, or pass oversize="split"'
 
     def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
-        return _PackLayout(records, epoch, seed, self)
+        return (CutLayout if self.cut else _PackLayout)(records, epoch, seed, self)
+
+    @property
+    def added_length(self) -> int:
+        return int(self.eos is not None)
 
     def piece_counts(self, lengths: Array) -> Ints:
+        if self.cut:
+            return lengths.astype(np.int64) + self.added_length + self.length
         return np.maximum(-(-lengths.astype(np.int64) // self.length), 1)
 
     @property
@@ -62,15 +84,20 @@ class Pack(SameAtEveryStep):
         return self.rows, self.length
 
     def piece_spans(self, lengths: Array, pieces: Ints) -> tuple[Ints, Array]:
-        starts = pieces * self.length
-        return starts, np.minimum(np.maximum(lengths.astype(np.int64) - starts, 0), self.length)
+        """Split pieces count from 0. A cut piece's number is where its row ends, counted from the record's start."""
+        stops = pieces + 1 if self.cut else (pieces + 1) * self.length
+        starts = np.maximum(stops - self.length, 0)
+        return starts, np.maximum(np.minimum(lengths.astype(np.int64) + self.added_length, stops) - starts, 0)
 
     def positions(self, settings: Settings, field: LengthField, records: Ints, longest: Array, real: Array) -> Array:
         return np.full(len(records), self.rows * self.length)
 
 
 class _PackLayout(Layout):
-    """A batch lists its records row by row, so collating finds the rows again, also in a batch that was divided."""
+    """A batch lists its records row by row, so collating finds the rows again, also in a batch that was divided.
+
+    The pieces of a record lie in neighbouring rows, so that it need be transformed only once.
+    """
 
     def __init__(self, records: SelectedRecords, epoch: int, seed: Seed, pack: Pack) -> None:
         super().__init__(records, epoch, seed)
@@ -79,34 +106,52 @@ class _PackLayout(Layout):
     def count(self, buffer: int) -> int:
         if self.settings.buckets is None:
             return super().count(buffer)
-        rows, _ = _fill_rows(self._pieces(buffer)[1], self.pack.length, self.seed(buffer))
-        return -(-rows // self.pack.rows)
+        _, lengths, full = self._last_pieces(buffer)
+        rows, _ = _fill_rows(lengths, self.pack.length, self.seed(buffer))
+        return -(-(rows + int(full.sum())) // self.pack.rows)
 
     def batches(self, buffer: int) -> Batches:
-        items, lengths = self._pieces(buffer)
-        pack = _pack_in_order if self.settings.buckets is None else _pack_tightly
-        order, rows = pack(lengths, self.pack.length, self.seed(buffer))
-        return split_by(items[order], np.bincount(rows // self.pack.rows))
+        width, seed = self.pack.length, self.seed(buffer)
+        items, lengths, full = self._last_pieces(buffer)
+        if self.settings.buckets is None:
+            order = np.arange(len(items)) if seed is None else draw.permutation(len(items), seed)
+            items, is_last = self._all_pieces(items[order], full[order])
+            rows = _pack_in_order(np.where(is_last, lengths[order].repeat(full[order] + 1), np.int64(width)), width)
+            return split_by(items, np.bincount(rows // self.pack.rows))
+        order, rows = _pack_tightly(lengths, width, seed)
+        items = items[order]
+        if full.any():  # A record's full rows go just before the row that has its last piece.
+            items, is_last = self._all_pieces(items, full[order])
+            keys = 2 * np.sort(rows).repeat(full[order] + 1) + is_last
+            order = draw.stable_order(keys)
+            items, rows = items[order], np.cumsum(~is_last[order] | (np.diff(keys[order], prepend=-1) > 0)) - 1
+        return split_by(items, np.bincount(rows // self.pack.rows))
 
-    def _pieces(self, buffer: int) -> tuple[Ints, Array]:
-        """The buffer's items, with one for each piece of a long record, and their lengths."""
+    def _last_pieces(self, buffer: int) -> tuple[Ints, Array, Ints]:
+        """The buffer's items, the length of each one's last piece, and the number of full rows that come before it."""
         items = self.buffers.items(buffer)
         lengths = self.records.lengths(items)[0]
         if lengths.max() <= self.pack.length:
-            return items, lengths
-        counts = self.pack.piece_counts(lengths)
-        pieces = ramps(counts)
-        _, lengths = self.pack.piece_spans(np.repeat(lengths, counts), pieces)
-        return np.repeat(items, counts) + pieces * self.records.piece_unit, lengths
+            return items, lengths, np.zeros_like(items)
+        full = self.pack.piece_counts(lengths) - 1
+        lengths = self.pack.piece_spans(lengths, full)[1]
+        if self.settings.version > 1:
+            return items, lengths, full
+        items, is_last = self._all_pieces(items, full)  # Version 1 packs each piece as if it were a record.
+        return items, np.where(is_last, lengths.repeat(full + 1), self.pack.length), np.zeros_like(items)
+
+    def _all_pieces(self, items: Ints, full: Ints) -> tuple[Ints, Array]:
+        """An item for each piece, and whether it is its record's last."""
+        pieces = ramps(full + 1)
+        return items.repeat(full + 1) + pieces * self.records.piece_unit, pieces == full.repeat(full + 1)
 
 
-def _pack_in_order(lengths: Array, width: int, seed: Seed | None) -> tuple[Ints, Ints]:
-    """Start a new row whenever the next record does not fit. Returns the order of the records, and their rows."""
-    order = np.arange(len(lengths)) if seed is None else draw.permutation(len(lengths), seed)
-    reach, edges = reach_of_sums(lengths[order], width), [0]
+def _pack_in_order(lengths: Array, width: int) -> Ints:
+    """Start a new row whenever the next record does not fit. Returns each record's row."""
+    reach, edges = reach_of_sums(lengths, width), [0]
     while edges[-1] < len(reach):
         edges.append(max(reach.item(edges[-1]), edges[-1] + 1))
-    return order, np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+    return np.repeat(np.arange(len(edges) - 1), np.diff(edges))
 
 
 def _pack_tightly(lengths: Array, width: int, seed: Seed | None) -> tuple[Ints, Ints]:

@@ -1,0 +1,76 @@
+"""The layout of `Pack(cut=True)`: an epoch's records end to end, cut into rows."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, edges_of, expand, split_by
+from streambatch.plan import draw
+from streambatch.plan.draw import Seed
+from streambatch.plan.layout import Layout
+from streambatch.plan.selected import Batches, SelectedRecords
+
+if TYPE_CHECKING:
+    from streambatch.plan.sizes.pack import Pack
+
+
+class CutLayout(Layout):
+    """Positions count tokens from the start of the epoch. A batch belongs to the buffer in which it ends.
+
+    So what does not fill a batch waits for the next buffer, and only the epoch's last batch has padding.
+    """
+
+    def __init__(self, records: SelectedRecords, epoch: int, seed: Seed, pack: "Pack") -> None:
+        super().__init__(records, epoch, seed)
+        self.pack, self.count_is_constant = pack, records.mixture is None
+        tokens = [self._lengths(self.buffers.items(buffer)).sum() for buffer in range(len(self.buffers))]
+        self._buffer_starts = edges_of(np.array(tokens))
+        self._batch_size = pack.rows * pack.length
+        self._batches_before = self._buffer_starts // self._batch_size
+        self._batches_before[-1] = max(-(-self._buffer_starts[-1] // self._batch_size), 1)
+        self.counts = np.diff(self._batches_before)
+        self._latest_rest = -1, NOTHING, NOTHING
+
+    def batches(self, buffer: int) -> Batches:
+        width, first, count = self.pack.length, self._batches_before.item(buffer), self.counts.item(buffer)
+        items, starts = self._undelivered(buffer)
+        last_positions = starts + np.maximum(self._lengths(items) - 1, 0)
+        first_rows = np.maximum(starts // width, first * self.pack.rows)
+        end_rows = np.minimum(last_positions // width + 1, (first + count) * self.pack.rows)
+        pieces = np.maximum(end_rows - first_rows, 0)
+        rows = expand(first_rows, pieces)
+        numbers = (rows + 1) * width - 1 - np.repeat(starts, pieces)
+        items = np.repeat(items, pieces) + numbers * self.records.piece_unit
+        return split_by(items, np.bincount(rows // self.pack.rows - first, minlength=count))
+
+    def waiting(self, buffer: int) -> Ints:
+        if buffer + 1 == len(self.buffers):
+            return NOTHING
+        if self._latest_rest[0] != buffer:
+            self._undelivered(buffer)
+        return self._latest_rest[1]
+
+    def _undelivered(self, buffer: int) -> tuple[Ints, Ints]:
+        """A buffer's items after those that earlier buffers have left unfinished, and where each starts."""
+        before, *rest = self._latest_rest
+        if before == buffer - 1:
+            parts = [(rest[0], rest[1]), self._laid_out(buffer)]
+        else:
+            first = self._buffer_starts[1:].searchsorted(self._batches_before[buffer] * self._batch_size)
+            parts = list(map(self._laid_out, range(first, buffer + 1)))
+        items, starts = map(np.concatenate, zip(*parts, strict=True))
+        stops = starts + np.maximum(self._lengths(items), 1)
+        unfinished = slice(np.count_nonzero(stops <= self._batches_before[buffer + 1] * self._batch_size), None)
+        self._latest_rest = buffer, items[unfinished].copy(), starts[unfinished].copy()
+        return items, starts
+
+    def _laid_out(self, buffer: int) -> tuple[Ints, Ints]:
+        items, seed = self.buffers.items(buffer), self.seed(buffer)
+        items = items if seed is None else items[draw.permutation(len(items), seed)]
+        starts = self._buffer_starts[buffer] + edges_of(self._lengths(items))[:-1]
+        # An empty record at the very end must not start a batch of its own.
+        return items, np.minimum(starts, self._batches_before[-1] * self._batch_size - 1)
+
+    def _lengths(self, items: Ints) -> Ints:
+        return self.records.lengths(items)[0].astype(np.int64) + self.pack.added_length
