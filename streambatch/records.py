@@ -76,7 +76,7 @@ class Records:
         decoders, block_cache, in_files = Decoders(decode, unpickle), BlockCache.of(cache), is_path(source)
         if in_files:
             _refuse_unused("files and folders", names=names)
-            source = list(source) if isinstance(source, Iterator) else source
+            source = names_in(source) if isinstance(source, Iterator) else source
         else:
             unused = {} if files else {"storage_options": storage_options, "cache": cache}
             _refuse_unused(f"a {type(source).__name__}", format=format, **unused)
@@ -156,7 +156,7 @@ class Records:
 
     def column(self, name: str) -> Array:
         """Every record's value of a number, a bool or a short text, from the index."""
-        return _widened(self.subset.values(name))
+        return _widened(self.subset.values(str(name)))
 
     def filter(self, keep: Callable[["Indexed"], Any] | Array) -> Self:
         """Keep the records for which `keep` is true: an array of bools, or a function that computes one.
@@ -179,6 +179,7 @@ class Records:
         the parts' sizes are only as near to the fractions as whole groups allow.
         """
         seed = whole_number("seed", seed, least=None)
+        by = str(by) if type(by) is int else by  # The fields of a tuple are named by position.
         if by is None:
             parts = splitting.split_records(len(self), fractions, seed)
         else:
@@ -233,10 +234,10 @@ class Indexed:
 
     def __getitem__(self, name: str) -> Array:
         """The values of a number, bool or short text."""
-        return _widened(self._subset.values(name))
+        return _widened(self._subset.values(str(name)))
 
     def length(self, name: str, axis: int = 0) -> Array:
-        return _widened(self._subset.lengths(name, axis))
+        return _widened(self._subset.lengths(str(name), axis))
 
 
 def _widened(column: Array) -> Array:

@@ -31,11 +31,11 @@ def notes_after_append(index: StoredIndex) -> dict[str, Any]:
 def column_after_append(index: StoredIndex, name: ColumnName) -> Array | None:
     """A column that cannot be read from the index's own file. None if no other index has taken its place."""
     folder = index.file.parent
-    present = _present(folder) if formats.is_own(index.format) else None
+    present = present_index(folder) if formats.is_own(index.format) else None
     if present is None or present.file == index.file:
         return None
     if present.shards.names[: len(index.shards)] != index.shards.names:
-        raise _overwritten(folder)
+        raise overwritten(folder)
     stored = index.manifest.columns[name]
     if stored is None or present.manifest.columns.get(name) is None:
         raise StorageError(
@@ -47,20 +47,20 @@ def column_after_append(index: StoredIndex, name: ColumnName) -> Array | None:
 
 def missing_shard(shard: Location) -> DataError | StorageError:
     """The error for a shard that has gone. After an overwrite all have, which is no damage to be skipped."""
-    present = _present(shard.parent) if is_own_file(shard.name) else None
+    present = present_index(shard.parent) if is_own_file(shard.name) else None
     if present is not None and shard.name not in present.shards.names:
-        return _overwritten(shard.parent)
+        return overwritten(shard.parent)
     return DataError(f"shard {shard} is missing; restore it, or write or index the dataset again")
 
 
-def _present(folder: Location) -> StoredIndex | None:
+def present_index(folder: Location) -> StoredIndex | None:
     try:
         return store.load(folder)
     except (FileNotFoundError, DataError):
         return None
 
 
-def _overwritten(folder: Location) -> StorageError:
+def overwritten(folder: Location) -> StorageError:
     return StorageError(
         f"{folder} was overwritten after it was opened, so the records that were being read have gone; open it again "
         "to read the new ones, and write to another folder while a dataset is in use"

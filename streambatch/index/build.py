@@ -81,7 +81,7 @@ def index_of(found: Found, named: Named, how: Work) -> Index:
 
 
 def _require_records(index: Index, name: Location) -> None:
-    if not len(index.blocks):
+    if not index.records:
         raise DataError(f"the source {name} has no records; check that it is the right one and was written in full")
 
 

@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,10 @@ from streambatch.index.manifest import VERSION, reporting_damage, typed
 from streambatch.index.model import ShardIndex
 from streambatch.index.names import Named, store_of
 from streambatch.index.scan import misleads, scan_file
+from streambatch.index.sections import read_sections
 from streambatch.index.split import reusable_shards
-from streambatch.index.stored import ShardTable, StoredIndex, is_absolute, read_sections
+from streambatch.index.stored import StoredIndex
+from streambatch.index.tables import is_absolute
 from streambatch.storage import Location, cache_folder, taking_turns
 
 DRAFT = "streambatch-part-index.json"
@@ -36,16 +38,6 @@ _CHECKED_IN_A_COPY = 16_000_000
 _Key = tuple[str, int, str]
 Scan = Callable[..., ShardIndex]
 """A function like `scan_file`."""
-
-
-@dataclass(frozen=True)
-class _FoundShards(ShardTable):
-    """The shards at the locations that the user gave, which may carry credentials."""
-
-    locations: list[Location]
-
-    def _location(self, number: int) -> Location:
-        return self.locations[number]
 
 
 def cached(files: list[File], how: work.Work, scan: Scan | None = None) -> StoredIndex:
@@ -226,8 +218,7 @@ def _difference(then: list[_Key], now: list[_Key]) -> str:
 
 
 def _located(index: StoredIndex, files: list[File]) -> StoredIndex:
-    shards = _FoundShards(**vars(index.shards), locations=[file.location for file in files])
-    index = replace(index, shards=shards)
+    index = replace(index, locations=[file.location for file in files])
     return replace(index, fields=formats.class_of(index.format).upgraded(index))
 
 

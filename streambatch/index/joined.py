@@ -2,50 +2,89 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import xxhash
 
 from streambatch import formats
 from streambatch.core import schema
-from streambatch.core.columns import Array
+from streambatch.core.columns import Array, Ints
 from streambatch.core.errors import DataError
+from streambatch.core.paged_lengths import PagedLengths
+from streambatch.core.ranges import edges_of, run_of
 from streambatch.core.schema import Field
-from streambatch.formats.base import Block, Blocks
-from streambatch.index.model import Index
+from streambatch.formats.base import Block, Blocks, Shard
+from streambatch.index.model import Index, Page
 from streambatch.index.stored import StoredIndex
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
 class JoinedIndex(Index):
     parts: Sequence[StoredIndex]
 
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return [one for part in self.parts for one in part.shards]
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        parts = self.parts
+        firsts = np.cumsum([0, *(len(part.shards) for part in parts)])
+        arrays = {name: np.concatenate([getattr(part.blocks, name) for part in parts]) for name in Block._fields}
+        shard = np.concatenate([part.blocks.shard + first for part, first in zip(parts, firsts, strict=False)])
+        return Blocks(shard=shard, **arrays)
+
+    @property
+    def has_all_blocks(self) -> bool:
+        return all(part.has_all_blocks for part in self.parts)
+
+    @cached_property
+    def pages(self) -> Ints:
+        return edges_of(np.concatenate([np.diff(part.pages) for part in self.parts]))
+
+    def page(self, number: int) -> Page:
+        first_pages = edges_of(np.array([len(part.pages) - 1 for part in self.parts]))
+        part = run_of(first_pages, number)
+        return self.parts[part].page(number - first_pages.item(part))
+
+    def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
+        def of_part(part: StoredIndex) -> PagedLengths | None:
+            if part.manifest.paging:
+                return part.paged_lengths(name, axis)
+            lengths = part.lengths(name, axis)
+            return PagedLengths.of(lengths, part.pages) if lengths.dtype.kind == "u" else None
+
+        if not any(part.manifest.paging for part in self.parts):
+            return None
+        found = [lengths for lengths in self._of_each(of_part) if lengths is not None]
+        return PagedLengths.joined(found) if len(found) == len(self.parts) else None
+
     def lengths(self, name: str, axis: int = 0) -> Array:
-        return self._column(lambda part: part.lengths(name, axis))
+        return np.concatenate(self._of_each(lambda part: part.lengths(name, axis)))
 
     def values(self, name: str) -> Array:
-        return self._column(lambda part: part.values(name))
+        return np.concatenate(self._of_each(lambda part: part.values(name)))
 
-    def _column(self, fetch: Callable[[StoredIndex], Array]) -> Array:
-        pieces = []
+    def _of_each(self, fetch: Callable[[StoredIndex], T]) -> list[T]:
+        found = []
         for part in self.parts:
             try:
-                pieces.append(fetch(part))
+                found.append(fetch(part))
             except ValueError as error:
                 raise type(error)(f"in {part.file.parent}, {error}") from None
-        return np.concatenate(pieces)
+        return found
 
 
 def join(indexes: Sequence[StoredIndex]) -> Index:
-    parts = [index for index in indexes if len(index.blocks)] or indexes[:1]
+    parts = [index for index in indexes if index.records] or indexes[:1]
     if len(parts) == 1:
         return parts[0]
-    firsts = np.cumsum([0, *(len(part.shards) for part in parts)])
-    arrays = {name: np.concatenate([getattr(part.blocks, name) for part in parts]) for name in Block._fields}
-    shard = np.concatenate([part.blocks.shard + first for part, first in zip(parts, firsts, strict=False)])
     fingerprint = xxhash.xxh3_128_hexdigest(" ".join(part.fingerprint for part in parts).encode())
-    shards = [one for part in parts for one in part.shards]
-    return JoinedIndex(parts[0].format, _fields(parts), shards, Blocks(shard=shard, **arrays), fingerprint, parts)
+    return JoinedIndex(parts[0].format, _fields(parts), fingerprint, sum(part.records for part in parts), parts)
 
 
 def _fields(parts: Sequence[StoredIndex]) -> dict[str, Field]:

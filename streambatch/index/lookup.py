@@ -8,7 +8,7 @@ import numpy as np
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import Array, Table
 from streambatch.core.schema import Field, settle
-from streambatch.index.columns import NO_TEXT, SHORT_TEXT, ColumnName, as_array, narrowest
+from streambatch.index.columns import NO_TEXT, SHORT_TEXT, ColumnName, as_array, is_later_axis, narrowest
 from streambatch.index.measure import Measurer
 
 
@@ -43,8 +43,7 @@ class ColumnLookup:
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         column = self._length_column(name, axis)
-        field = self.fields.get(name) if isinstance(column.of, int) else None
-        if field and field.shape and not field.optional and (size := field.shape[int(column.of)]) is not None:
+        if (size := self._set_size(name, column)) is not None:
             data = np.full(self._records, size, narrowest(0, size))
         else:
             data = self._column(column)
@@ -54,9 +53,26 @@ class ColumnLookup:
                 f"{np.isnan(data).argmin()}, so it has no one length; write all as numbers or null, or give a "
                 "function in Records(lengths=...)"
             )
-        if field and field.optional and column.of != 0:
-            return np.where(np.isnan(self.lengths(name)), np.nan, data)
-        return data
+        return np.where(np.isnan(self.lengths(name)), np.nan, data) if self._hides_missing(name, column) else data
+
+    def plain_lengths(self, name: str, axis: int = 0) -> ColumnName | int | None:
+        """The length that all records have, or the column of whole numbers that `lengths` would give just as it is."""
+        column = self._length_column(name, axis)
+        if (size := self._set_size(name, column)) is not None:
+            return size
+        return column if np.dtype(self._dtypes[column]).kind == "u" and not self._hides_missing(name, column) else None
+
+    def _set_size(self, name: str, column: ColumnName) -> int | None:
+        field = self.fields.get(name)
+        return (
+            field.shape[column.of]
+            if isinstance(column.of, int) and field and field.shape and not field.optional
+            else None
+        )
+
+    def _hides_missing(self, name: str, column: ColumnName) -> bool:
+        """Whether the column has 0 for records that lack the field."""
+        return is_later_axis(column) and name in self.fields and self.fields[name].optional
 
     def values(self, name: str) -> Array:
         """Numbers come as bool, int64 or floats. A missing number is NaN, and missing text is None."""

@@ -54,11 +54,22 @@ class Section(NamedTuple):
 
 
 class StoredColumn(NamedTuple):
-    """A sparse column has a row and a value for each entry. Any other has a value for each record, or one for all."""
+    """A sparse column has a row and a value for each entry. Any other has a value for each record, or one for all.
+
+    `pages` sums up its part of each page, if the index has pages and the column may be lengths.
+    """
 
     dtype: np.dtype[Any]
     section: Section
     sparse: bool = False
+    pages: Section | None = None
+
+
+class Paging(NamedTuple):
+    """What a large index has so that it can be used without its whole tables: the list of its pages, and its fields."""
+
+    pages: Section
+    provisional_fields: Mapping[str, Field]
 
 
 def sparse_dtype(dtype: np.dtype[Any], records: int) -> np.dtype[Any]:
@@ -78,12 +89,14 @@ class Manifest:
     columns: Mapping[ColumnName, StoredColumn | None]
     notes: Mapping[str, Any]
     version: int
+    paging: Paging | None = None
 
     def to_bytes(self) -> bytes:
         columns = [
             {"path": name.path, "of": name.of}
             | ({"dtype": stored.dtype.str, **_section_json(stored.section)} if stored else {})
             | ({"sparse": True} if stored and stored.sparse else {})
+            | ({"pages": _section_json(stored.pages)} if stored and stored.pages else {})
             for name, stored in self.columns.items()
         ]
         body = {
@@ -98,6 +111,8 @@ class Manifest:
             "columns": columns,
             "notes": self.notes,
         }
+        if paging := self.paging:
+            body["pages"] = {**_section_json(paging.pages), "fields": fields_to_json(paging.provisional_fields)}
         return json.dumps({**body, "checksum": _digest(body)}, indent=1).encode() + b"\n"
 
 
@@ -129,9 +144,11 @@ def _parse(body: dict[str, Any]) -> Manifest:
         require(_DTYPE.fullmatch(field.dtype or "") if numeric else field.dtype is None, f"dtype {field.dtype!r}")
     shards, blocks = _section(body["shards"], index.size), _section(body["blocks"], index.size)
     require(re.fullmatch("[0-9a-f]{32}", body["fingerprint"]), "its fingerprint is malformed")
+    pages = body.get("pages")
+    paging = None if pages is None else Paging(_section(pages, index.size), fields_from_json(pages["fields"]))
     return Manifest(
         body["format"], records, body["fingerprint"], fields, body["index"]["name"], index, shards, blocks, columns,
-        typed(body["notes"], dict), body["version"],
+        typed(body["notes"], dict), body["version"], paging,
     )  # fmt: skip
 
 
@@ -151,7 +168,7 @@ def _stored_column(entry: dict[str, Any], records: int, end: int) -> StoredColum
     else:
         fits = section.size in (dtype.itemsize, records * dtype.itemsize)
     require(fits, f"a column has {section.size} bytes")
-    return StoredColumn(dtype, section, sparse)
+    return StoredColumn(dtype, section, sparse, _section(entry["pages"], end) if "pages" in entry else None)
 
 
 def _digest(body: dict[str, Any]) -> str:

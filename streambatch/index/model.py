@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from streambatch.core.columns import Array
+from streambatch.core.columns import Array, Ints
+from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.schema import Field
 from streambatch.formats.base import Block, Blocks, Shard
 from streambatch.index.columns import Columns, IndexColumn
@@ -30,19 +32,51 @@ class ShardIndex:
         return sum(block.records for block in self.blocks)
 
 
+class Page(NamedTuple):
+    """The blocks of some neighbouring shards. `blocks.shard` has positions in `shards`."""
+
+    shards: Sequence[Shard]
+    blocks: Blocks
+
+
 @dataclass(frozen=True, eq=False)
 class Index(ABC):
     """A dataset's shards, blocks and fields, and per-record columns that are fetched only when asked for.
 
-    Records are numbered in the order of the blocks. An index can be pickled and holds nothing per record.
+    Records are numbered in the order of the blocks. An index can be pickled and holds nothing per record. A large one
+    fetches even `shards` and `blocks` only when asked for, and can be used a page at a time instead.
     """
 
     format: str
     fields: Mapping[str, Field]
-    shards: Sequence[Shard]
-    blocks: Blocks
     fingerprint: str
     """Changes with the records or their order, but not with where they are stored."""
+    records: int
+
+    @property
+    @abstractmethod
+    def shards(self) -> Sequence[Shard]: ...
+
+    @property
+    @abstractmethod
+    def blocks(self) -> Blocks: ...
+
+    @property
+    @abstractmethod
+    def has_all_blocks(self) -> bool:
+        """Whether `blocks` is in memory, so that going by pages would save nothing."""
+
+    @property
+    @abstractmethod
+    def pages(self) -> Ints:
+        """The id of each page's first record, and then the number of records."""
+
+    @abstractmethod
+    def page(self, number: int) -> Page: ...
+
+    @abstractmethod
+    def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
+        """The same as `lengths`, if they can be fetched by the page. That takes whole numbers with none missing."""
 
     @abstractmethod
     def lengths(self, name: str, axis: int = 0) -> Array:

@@ -1,74 +1,94 @@
 """An index as it is read from its manifest and index file."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, overload
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import IO, Self
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
-from streambatch.core.checksum import checksum
-from streambatch.core.columns import Array
+from streambatch import formats
+from streambatch.core.columns import Array, Ints
 from streambatch.core.errors import DataError
+from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.schema import Field, MergedFields
-from streambatch.formats.base import Shard
-from streambatch.index.columns import ROWS_AT_ONCE, ColumnName, Entries, as_array, without_missing
+from streambatch.formats.base import Blocks
+from streambatch.index.columns import ROWS_AT_ONCE, ColumnName, Entries, as_array, narrowest, without_missing
 from streambatch.index.lookup import ColumnLookup
 from streambatch.index.manifest import Manifest, Section, StoredColumn, reporting_damage, require, sparse_dtype
-from streambatch.index.model import Index
+from streambatch.index.model import Index, Page
+from streambatch.index.page_reader import PageReader
+from streambatch.index.pages import page_edges, page_of
+from streambatch.index.sections import read_sections, streamed
+from streambatch.index.tables import ShardTable, parse_blocks, parse_shards
 from streambatch.storage import Location
-
-_STREAMED_REQUEST = 4 << 20
-_REQUEST = 96 << 20
-"""The most bytes that are asked for at once. A remote store holds a copy of each reply, so this bounds memory."""
 
 
 @dataclass(frozen=True)
-class ShardTable(Sequence[Shard]):
-    """The shards, made when asked for. A name is relative to `folder` unless it is an absolute path or a URL."""
-
-    folder: Location
-    names: list[str]
-    sizes: list[int]
-    compressions: list[Literal["gzip", "zstd"] | None]
-    stamps: list[str]
-    notes: list[bytes]
-    fields: list[dict[str, Field]]
-    """Each shard's provisional fields. Shards that are alike share one dict."""
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    @overload
-    def __getitem__(self, number: int) -> Shard: ...
-    @overload
-    def __getitem__(self, number: slice) -> list[Shard]: ...
-    def __getitem__(self, number: int | slice) -> Shard | list[Shard]:
-        if isinstance(number, slice):
-            return [self[i] for i in range(len(self))[number]]
-        notes = bytearray(self.notes[number])
-        return Shard(self._location(number), self.sizes[number], self.compressions[number], notes)
-
-    def _location(self, number: int) -> Location:
-        name = self.names[number]
-        return Location(name, self.folder.storage_options) if is_absolute(name) else self.folder / name
-
-
-def is_absolute(name: str) -> bool:
-    return name.startswith("/") or "://" in name
+class _WholeTables:
+    shards: ShardTable
+    blocks: Blocks
 
 
 @dataclass(frozen=True, eq=False)
 class StoredIndex(Index):
-    """`file` is the index file. `manifest.index` has its size and checksum, and `manifest.notes` what `save` got."""
+    """`file` is the index file. `manifest.index` has its size and checksum, and `manifest.notes` what `save` got.
 
-    shards: ShardTable
+    `locations` says where the shards were found, if not by the names that the index has for them.
+    """
+
     file: Location
     manifest: Manifest
+    tables: _WholeTables | PageReader
+    locations: Sequence[Location] | None = None
+
+    @classmethod
+    def open(cls, folder: Location, manifest: Manifest, content: IO[bytes] | None = None) -> Self:
+        """Read the list of pages or, without one, the whole tables. `content` is the index file, if it is at hand."""
+        file, format = folder / manifest.index_name, manifest.format
+
+        def read(*sections: Section) -> Sequence[Array]:
+            return [_part_of(content, section) for section in sections] if content else read_sections(file, *sections)
+
+        tables: _WholeTables | PageReader
+        if manifest.paging:
+            tables = PageReader(file, manifest, *read(manifest.paging.pages))
+        else:
+            shard_data, block_data = read(manifest.shards, manifest.blocks)
+            shards = parse_shards(file, shard_data, format)
+            tables = _WholeTables(shards, parse_blocks(file, block_data, shards, format, manifest.records))
+        fields = formats.class_of(format).delivered(manifest.fields)
+        return cls(format, fields, manifest.fingerprint, manifest.records, file, manifest, tables)
+
+    @cached_property
+    def shards(self) -> ShardTable:
+        return replace(self.tables.shards, locations=self.locations)
+
+    @property
+    def blocks(self) -> Blocks:
+        return self.tables.blocks
+
+    @property
+    def has_all_blocks(self) -> bool:
+        return isinstance(self.tables, _WholeTables) or self.tables.has_all_blocks
+
+    @cached_property
+    def pages(self) -> Ints:
+        return self.tables.edges if isinstance(self.tables, PageReader) else page_edges(self.blocks)
+
+    def page(self, number: int) -> Page:
+        if isinstance(self.tables, _WholeTables):
+            return page_of(self.shards, self.blocks, *self.pages[number : number + 2].tolist())
+        return self.tables.page(number, self.locations)
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self.lookup().lengths(name, axis)
+
+    def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
+        column = self.lookup().plain_lengths(name, axis) if isinstance(self.tables, PageReader) else None
+        if isinstance(column, int):
+            return PagedLengths.constant(column, narrowest(0, column) or np.dtype("u8"), np.diff(self.pages))
+        return self.tables.lengths(column) if column and isinstance(self.tables, PageReader) else None
 
     def values(self, name: str) -> Array:
         return self.lookup().values(name)
@@ -79,6 +99,8 @@ class StoredIndex(Index):
 
     def provisional_fields(self) -> dict[str, Field]:
         """The fields before they were settled, for merging with those of more records."""
+        if self.manifest.paging:
+            return dict(self.manifest.paging.provisional_fields)
         with_records = (self.shards.fields[shard] for shard in np.unique(self.blocks.shard).tolist())
         return MergedFields({id(fields): fields for fields in with_records}.values()).fields()
 
@@ -101,7 +123,7 @@ class StoredIndex(Index):
         """Go through the values that a column has, in bounded memory. Damage may be reported only at the end."""
         stored, records, done = self._stored(name), self.manifest.records, 0
         dtype = sparse_dtype(stored.dtype, records) if stored.sparse else stored.dtype
-        parts = _streamed(self.file, stored.section, dtype)
+        parts = streamed(self.file, stored.section, dtype)
         if not stored.sparse and stored.section.size == dtype.itemsize:
             (value,) = parts
             parts = (value.repeat(min(ROWS_AT_ONCE, records - start)) for start in range(0, records, ROWS_AT_ONCE))
@@ -123,43 +145,6 @@ class StoredIndex(Index):
         return stored
 
 
-def _streamed(file: Location, section: Section, dtype: np.dtype[Any]) -> Iterator[Array]:
-    digest, end = xxhash.xxh3_64(), section.offset + section.size
-    step = _STREAMED_REQUEST // dtype.itemsize * dtype.itemsize
-    for start in range(section.offset, end, step):
-        data = _read(file, start, min(start + step, end))
-        digest.update(data.data)
-        if start + step >= end:
-            _check(file, section, digest.intdigest())
-        values = data.view(dtype)
-        yield from (values[first : first + ROWS_AT_ONCE] for first in range(0, len(values), ROWS_AT_ONCE))
-
-
-def read_sections(file: Location, *sections: Section) -> list[NDArray[np.uint8]]:
-    """Fetch neighbouring parts of an index file together, and check each."""
-    first = min(section.offset for section in sections)
-    data = _read(file, first, max(section.offset + section.size for section in sections))
-    parts = [data[section.offset - first :][: section.size] for section in sections]
-    for section, part in zip(sections, parts, strict=True):
-        _check(file, section, checksum(part.data))
-    return parts
-
-
-def _read(file: Location, first: int, end: int) -> NDArray[np.uint8]:
-    try:
-        if end - first > _REQUEST:  # Allocate nothing big until the file has proved to be that long.
-            file.read(end - 1, end)
-        data = np.empty(end - first, np.uint8)
-        for start in range(0, len(data), _REQUEST):
-            file.read_into(data[start : start + _REQUEST].data, first + start)
-    except FileNotFoundError:
-        raise DataError(
-            f"the index {file} is missing; if the dataset was replaced open it again, else restore the file"
-        ) from None
-    return data
-
-
-def _check(file: Location, section: Section, found: int) -> None:
-    with reporting_damage(file):
-        end = section.offset + section.size
-        require(found == section.checksum, f"the checksum of bytes {section.offset} to {end} is wrong")
+def _part_of(content: IO[bytes], section: Section) -> Array:
+    content.seek(section.offset)
+    return np.frombuffer(content.read(section.size), np.uint8)

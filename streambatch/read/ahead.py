@@ -97,7 +97,7 @@ class ReadAhead:
 
     def _jobs(self, source: int, need: Need, table: TableBuilder) -> Iterator[Job]:
         """A job for each chain, and for each few megabytes of other blocks."""
-        blocks, edges = self._sources[source].blocks, changes(need.blocks)
+        blocks, edges = need.block_map, changes(need.blocks)
         numbers, ids = need.blocks[edges[:-1]], need.ids[need.fetched]
         chains, bytes_before = blocks.chains[numbers], edges_of(blocks.sizes[numbers])
         total = bytes_before.item(-1)

@@ -11,7 +11,7 @@ from streambatch.core.ranges import NOTHING, changes, edges_of, expand, runs_of
 from streambatch.plan.draw import stable_order
 from streambatch.plan.planner import Feed, PlannedBatches
 from streambatch.read.load import Load
-from streambatch.sources.base import BlockMap
+from streambatch.sources.base import BlockMap, Source
 from streambatch.sources.subset import Subsets
 
 _LOADS_PER_BUFFER = 8
@@ -28,6 +28,7 @@ class Need:
         inherited: The rows whose records the previous load has already.
         kept: The ids that are held for the sake of later loads.
         where, rows: The positions in the load of this source's records, and the row of each.
+        block_map: What the numbers in `blocks` refer to.
     """
 
     ids: Ints
@@ -38,6 +39,7 @@ class Need:
     kept: Ints
     where: Ints
     rows: Ints
+    block_map: BlockMap
 
 
 Needs = dict[int, Need]
@@ -92,7 +94,7 @@ class LoadPlanner:
         places = np.concatenate([whole.places, later])
         sizes, shares_block = np.zeros(len(places), np.int64), np.zeros(len(places), bool)
         for source, where, ids in self.subsets.by_source(*self.subsets.identify(places)):
-            blocks = self.subsets.sources[source].blocks
+            blocks = self.subsets.sources[source].blocks_near(ids)
             numbers = blocks.holding(ids)
             sizes[where] = blocks.sizes[numbers] // blocks.counts[numbers]
             shares_block[where] = (blocks.counts[numbers] > 1) | (blocks.chains[numbers] >= 0)
@@ -112,14 +114,15 @@ class LoadPlanner:
             if source in previous:  # Looking ahead finds neither repeats nor large records, so any held one may serve.
                 held = previous[source].ids if self.repeats or self.on_demand else previous[source].kept
             where, ids = due.get(source, (NOTHING, NOTHING))
-            needs[source] = _need(subsets.sources[source].blocks, where, ids, upcoming.get(source, NOTHING), held)
+            needs[source] = _need(subsets.sources[source], where, ids, upcoming.get(source, NOTHING), held)
         return needs
 
 
-def _need(blocks: BlockMap, where: Ints, due: Ints, upcoming: Ints, held: Ints) -> Need:
+def _need(source: Source, where: Ints, due: Ints, upcoming: Ints, held: Ints) -> Need:
     """What it takes to have the ids `due` now and `upcoming` later, when the increasing ids `held` are at hand."""
     order, upcoming = stable_order(due), np.sort(upcoming)
     needed = due[order]
+    blocks = source.blocks_near(np.concatenate([needed, held]))
     to_read = runs_of(blocks.edges, np.delete(needed, _occurrences(held, needed)))
     to_read = to_read[changes(to_read)[:-1]]
     # An upcoming record costs nothing to keep if its block is read anyway, or if it is held already.
@@ -135,7 +138,7 @@ def _need(blocks: BlockMap, where: Ints, due: Ints, upcoming: Ints, held: Ints) 
     fetched = np.delete(np.arange(len(ids)), inherited)
     rows = np.empty_like(due)
     rows[order] = np.arange(len(needed)) if ids is needed else runs_of(ids, needed)
-    return Need(ids, int(size), fetched, numbers[fetched], inherited, kept, where, rows)
+    return Need(ids, int(size), fetched, numbers[fetched], inherited, kept, where, rows, blocks)
 
 
 def _between(starts: Ints, stops: Ints, ascending: Ints) -> Ints:

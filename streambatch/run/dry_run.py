@@ -90,7 +90,7 @@ def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
         held.append(size_of(needs))
         most = max(most, sum(held))
         for source, need in needs.items():
-            blocks, numbers = pipeline.subsets.sources[source].blocks, np.unique(need.blocks)
+            blocks, numbers = need.block_map, np.unique(need.blocks)
             sizes = blocks.fetched_sizes
             seekable = blocks.chains[numbers] < 0
             read += int(sizes[numbers[seekable]].sum())

@@ -77,7 +77,7 @@ def _has_length(source: Source, name: str, axis: int, size: BatchSize) -> bool:
         # Full rows need exact lengths, and text that a transform turns into tokens has none.
         return kind == "array" or not (isinstance(size, Pack) and size.cut)
     try:
-        source.lengths(name, axis)
+        _ = source.paged_lengths(name, axis) or source.lengths(name, axis)
     except DataError:
         raise
     except ValueError:
@@ -120,8 +120,8 @@ def _only_length(size: BatchSize, fields: Mapping[str, Field], subsets: Subsets)
     if len(choices) == 1:
         return choices[0]
     if choices:
-        first = subsets.lengths(*choices[0])
-        if all(np.array_equal(first, subsets.lengths(*other)) for other in choices[1:]):
+        first = subsets.paged_lengths(*choices[0]) or subsets.lengths(*choices[0])
+        if all(subsets.has_lengths(*other, first) for other in choices[1:]):
             return choices[0]
     measurable = [name for name, field in fields.items() if field.kind in ("text", "bytes", "number")]
     names = [name if not axis else (name, axis) for name, axis in choices] or measurable or list(fields)

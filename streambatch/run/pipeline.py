@@ -39,7 +39,8 @@ class Pipeline:
         """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""
         if not self.assembler.is_vectorised or any(source.runs_user_code for source in self.subsets.sources):
             return 1
-        record = max(source.blocks.sizes.sum() // len(source) for source in self.subsets.sources)
+        samples = [source.some_blocks() for source in self.subsets.sources]
+        record = max(blocks.sizes.sum() // max(1, blocks.counts.sum()) for blocks in samples)
         batches = self.planner.steps(position, 0) * position.legs[0].ranks
         return min(max(_PARCEL_BYTES * batches // max(1, int(record) * self.planner.epoch_size), 1), 64)
 

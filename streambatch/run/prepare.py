@@ -87,7 +87,8 @@ def _length_field(name: str, axis: int, longest: float, collate: Any) -> LengthF
 
 
 def _blocks_of(subset: Subset) -> SourceBlocks:
-    blocks, (numbers, selected) = subset.source.blocks, subset.by_block()
+    blocks = subset.blocks()
+    numbers, selected = subset.by_block(blocks)
     return SourceBlocks(
         selected, blocks.counts[numbers], blocks.sizes[numbers], blocks.chains[numbers], subset.source.random_access
     )

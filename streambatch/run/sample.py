@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from streambatch.collate.values import Describe, Record, flattened
-from streambatch.core.columns import Array, Ints
+from streambatch.core.columns import Ints
 from streambatch.core.errors import DataError
+from streambatch.core.paged_lengths import Lengths
 from streambatch.core.stats import Meter
 from streambatch.core.values import classify
 from streambatch.formats.codecs import media_kind
@@ -31,12 +32,13 @@ _CHEAP_BYTES = 16_000_000
 class Sample:
     """Some records of the first block, the shortest and the longest of all, and a few from further on."""
 
-    def __init__(self, decoder: Decoder, subsets: Subsets, lengths: Sequence[Array]) -> None:
+    def __init__(self, decoder: Decoder, subsets: Subsets, lengths: Sequence[Lengths]) -> None:
         self.decoder = replace(decoder, on_error="ignore")
-        _, counts = next(part for part in subsets.parts if len(part)).by_block()
+        part = next(part for part in subsets.parts if len(part))
+        _, counts = part.by_block(part.source.blocks_near(part.ids(np.array([0]))))
         first = np.unique(np.linspace(0, counts[0] - 1, _FROM_FIRST_BLOCK).astype(np.int64))
         last = subsets.edges.item(-1) - 1
-        further = [int(find(column)) for column in lengths[:1] for find in (np.argmin, np.argmax)]
+        further = [int(place) for column in lengths[:1] for place in (column.argmin(), column.argmax())]
         further += [last, last // 2, last // 4, last * 3 // 4]
         groups = [first, *(np.array([place]) for place in dict.fromkeys(further) if place not in first)]
         self._groups = [(members.item(0), np.unique(ids)) for members, ids in map(subsets.identify, groups)]
@@ -63,7 +65,8 @@ class Sample:
 
     def _is_cheap(self, member: int, ids: Ints) -> bool:
         source = self.decoder.sources[member]
-        blocks, block = source.blocks, source.blocks.holding(ids).item(0)
+        blocks = source.blocks_near(ids)
+        block = blocks.holding(ids).item(0)
         if source.random_access:
             return True
         starts_chain = blocks.chains[block] < 0 or not block or blocks.chains[block - 1] != blocks.chains[block]

@@ -11,6 +11,7 @@ from streambatch.collate.arrange import INDEX_MADE_LENGTHS
 from streambatch.collate.collate import Collate, Guide
 from streambatch.collate.values import Describe, Prepared, Record
 from streambatch.core.columns import Array, Ints, Ragged
+from streambatch.core.paged_lengths import Lengths
 from streambatch.core.schema import Field
 from streambatch.core.values import classify, is_array
 from streambatch.formats.codecs import media_kind
@@ -25,7 +26,7 @@ class Shaper:
     """`lengths` and `planned` have an array for each length field: of all records, and of those at hand."""
 
     def __init__(
-        self, subsets: Subsets, settings: Settings, lengths: Sequence[Array], sample: Sample, collate: Collate
+        self, subsets: Subsets, settings: Settings, lengths: Sequence[Lengths], sample: Sample, collate: Collate
     ) -> None:
         self.settings, self.collate = settings, collate
         self.axes = LengthAxes(sample, {field.name: field.axis for field in settings.length_fields})
@@ -42,9 +43,8 @@ class Shaper:
             if field.shape and name not in self._unlike and not (transformed and None in field.shape):
                 stated = None if transformed else collate.stated_axis(name, len(field.shape))
                 varying = field.shape.index(None) if None in field.shape else 0
-                own = subsets.lengths(name, varying if stated is None else stated)
                 for measured, column in zip(settings.length_fields, lengths, strict=True):
-                    if not np.array_equal(own, column):
+                    if not subsets.has_lengths(name, varying if stated is None else stated, column):
                         self._unlike[measured.name].add(name)
 
     def cuts(self, pieces: Ints) -> bool:

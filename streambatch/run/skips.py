@@ -33,7 +33,8 @@ class SkipLimit:
     def of(cls, sources: Sequence[Source], epoch_size: int, consumers: int) -> Self:
         """A tenth of the consumer's records. In small data one accident is more than that, so up to half may go."""
         half, planned = epoch_size // 2, -(-epoch_size // consumers)
-        one_block = max(int(s.blocks.counts.max(initial=0, where=s.blocks.counts <= half)) for s in sources)
+        counts = [source.some_blocks().counts for source in sources]
+        one_block = max(int(some.max(initial=0, where=some <= half)) for some in counts)
         return cls(max(int(planned * _SHARE), min(_FEW_RECORDS, half) // consumers, one_block, 1), planned)
 
     def count(self, skipped: int) -> None:

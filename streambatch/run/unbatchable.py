@@ -64,7 +64,7 @@ def _check_present(part: Subset, name: str, media: str | None) -> None:
 
 def _who_lacks(part: Subset, name: str, ids: Ints) -> str | None:
     """Read some suspects, since the index also has NaN for a stored NaN and for a damaged value."""
-    blocks = part.source.blocks.holding(ids)
+    blocks = part.source.blocks_near(ids).holding(ids)
     ids = np.unique(ids[blocks == blocks[0]])
     try:
         with closing(part.source.open(Meter())) as reader:

@@ -47,6 +47,9 @@ class _Alternatives(View):
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self._first_known(name, lambda one: self.base.lengths(one, axis))
 
+    def name_in_base(self, length: str) -> str | None:
+        return None if any(f"{length}.".startswith(f"{group}.") for group in self._groups) else length
+
     def values(self, name: str) -> Array:
         return self._first_known(name, self.base.values)
 

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from streambatch.core.columns import Array, Ints, Table
+from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.ranges import edges_of
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
@@ -85,6 +86,8 @@ class Source(ABC):
     Attributes:
         fields: What each field of the records holds.
         blocks: Which records are read together.
+        pages: For a source that may be too large to know all of `blocks` and `lengths` at once: the first id of each
+            run of records that can be planned and read without the others, and then the number of records.
         fingerprint: Changes with the records or their order, but not with where they are stored.
         is_remote: Whether reading waits for a network, so that more requests should be under way at once.
         random_access: Whether any record is as quick to reach as any other, as in memory. Such a source is one
@@ -94,6 +97,7 @@ class Source(ABC):
 
     fields: Mapping[str, Field]
     blocks: BlockMap
+    pages: Ints | None = None
     fingerprint: str
     is_remote: bool = False
     random_access: bool = False
@@ -101,6 +105,18 @@ class Source(ABC):
 
     def __len__(self) -> int:
         return self.blocks.edges.item(-1)
+
+    def blocks_near(self, ids: Ints) -> BlockMap:
+        """Like `blocks`, but the pages that hold none of these records may be lumped together as huge blocks."""
+        return self.blocks
+
+    def some_blocks(self) -> BlockMap:
+        """Blocks that stand for all in an estimate: those of the first page, or all if there are few pages."""
+        if self.pages is None or len(self.pages) <= 8:
+            return self.blocks
+        blocks = self.blocks_near(self.pages[:1])
+        first_page = slice(blocks.edges.searchsorted(self.pages[1]))
+        return BlockMap(blocks.counts[first_page], blocks.sizes[first_page], blocks.chains[first_page])
 
     @abstractmethod
     def open(self, meter: Meter) -> Reader:
@@ -113,6 +129,10 @@ class Source(ABC):
         NaN stands for a record that lacks the field. Raises `ValueError`, listing the choices, for an unknown name.
         """
 
+    def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
+        """The same as `lengths`, if they can be fetched by the page."""
+        return None
+
     def values(self, name: str) -> Array:
         """Every record's value of a number, bool or short text. Raises `ValueError` if they are not known."""
         raise ValueError(f"the values of {name!r} are not known without reading the records")
@@ -120,6 +140,10 @@ class Source(ABC):
     def describe(self, record_id: int) -> str:
         """Name a record in a message, so that the user can find it."""
         return f"record {record_id}"
+
+    def earlier_versions(self) -> dict[str, int]:
+        """The fingerprint that the source had before each append, and how many records it had then."""
+        return {}
 
     def sections(self) -> list[tuple[str, range]]:
         """The ids in parts that change separately, such as files, each with a name that changes with its records.

@@ -76,7 +76,7 @@ def _holds_files(source: Source, name: str) -> bool:
         return bool(field.codec) or field.kind == "bytes"
     # A struct of bytes and a path has no kind of its own, so its first value must tell.
     with closing(source.open(Meter())) as reader:
-        column = reader.read(np.arange(min(source.blocks.counts[0], _SAMPLE))).get(name)
+        column = reader.read(np.arange(min(source.blocks_near(np.array([0])).counts[0], _SAMPLE))).get(name)
     values = [value for value in column.values() if value is not None and value is not ABSENT] if column else [None]
     return all(type(value) is not Coded and codecs.stored_bytes(value) is not None for value in values[:1])
 
@@ -107,6 +107,9 @@ class _Decoded(View):
         if name in self._measures:
             return narrowed(self._measures[name].lengths(axis))
         return narrowed(self.values(name)) if self._is_measure(name) and axis == 0 else self.base.lengths(name, axis)
+
+    def name_in_base(self, length: str) -> str | None:
+        return None if length in self._measures or self._is_measure(length) else length
 
     def values(self, name: str) -> Array:
         field, _, measure = name.rpartition(".")

@@ -58,6 +58,9 @@ class _WithLengths(View):
             )
         return axes[axis]
 
+    def name_in_base(self, length: str) -> str | None:
+        return None if length in self._lengths else length
+
     def values(self, name: str) -> Array:
         if name not in self._lengths:
             return self.base.values(name)
@@ -170,7 +173,7 @@ def save_with_lengths(
         known = {} if how.force else length.reusable(source, sections, [_in_index(old, name, length.digest)])
         lengths[name], digests[name] = length.measure(source, sections, known, how), length.digest
     saved = length_store.save_in_index(folder, index, lengths, sections, {**notes, "lengths": digests})
-    return replace(saved, shards=index.shards)
+    return replace(saved, locations=index.locations)
 
 
 def _checked(lengths: Any) -> dict[str, Any]:

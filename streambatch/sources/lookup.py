@@ -35,7 +35,7 @@ class Lookup:
 
     def _block_of(self, record_id: int) -> tuple[range, Table]:
         if record_id not in self._held[0]:
-            blocks = self._source.blocks
+            blocks = self._source.blocks_near(np.array([record_id]))
             number = blocks.holding(np.array([record_id])).item()
             first, end = blocks.edges[number : number + 2].tolist()
             self._held = range(first, end), self._reader.read(np.arange(first, end))

@@ -85,7 +85,7 @@ class _Manifest(View):
         self.codecs = {name: known[name].codec or "" for name in files}
         self.fields = {name: known[name] for name in self.decoding.fields or known}
         row_sizes = np.repeat(base.blocks.sizes // base.blocks.counts, base.blocks.counts)
-        self.blocks = BlockMap.of(np.ones(len(base), np.int64), row_sizes + size)
+        self.blocks, self.pages = BlockMap.of(np.ones(len(base), np.int64), row_sizes + size), None
         self._digest = xxhash.xxh3_64_hexdigest(repr(sorted(files.items())).encode())
         # The size shapes the plan, so a state must notice when it changes.
         self.fingerprint = f"{base.fingerprint}+{self._digest}+{size}"

@@ -19,7 +19,6 @@ from streambatch.index.file_table import FileTable
 from streambatch.index.listing import folder_of, name_of
 from streambatch.index.model import Index
 from streambatch.index.names import WILDCARD, Named, common_folder, path_of
-from streambatch.index.stored import StoredIndex
 from streambatch.index.work import Work
 from streambatch.sources.base import Source
 from streambatch.sources.files import FOLDER, PATH, FileSource
@@ -102,7 +101,7 @@ def _assembled(make: Callable[[Decoding], Source], stored: Collection[str], runs
 
 
 def _runs(index: Index, found: Found) -> _Runs:
-    if isinstance(index, StoredIndex) and formats.is_own(index.format):
+    if formats.is_own(index.format):
         return []
     paths = [path_of(shard.location) for shard in index.shards]
     if not any("=" in path for path in paths):

@@ -62,6 +62,9 @@ class Partitioned(View):
         lengths = [len(value.encode()) if isinstance(value, str) else value for value in self._columns[name].tolist()]
         return np.array(lengths, float if None in lengths else np.int64).repeat(self._counts)
 
+    def name_in_base(self, length: str) -> str | None:
+        return None if length in self._columns else length
+
     def values(self, name: str) -> Array:
         if name not in self._columns:
             return self.base.values(name)

@@ -40,6 +40,9 @@ class Renamed(View):
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self.base.lengths(self._old_name(name), axis)
 
+    def name_in_base(self, length: str) -> str | None:
+        return self._old_name(length)
+
     def values(self, name: str) -> Array:
         return self.base.values(self._old_name(name))
 

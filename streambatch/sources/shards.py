@@ -1,6 +1,6 @@
 """The source for indexed shards, in any format and on any store."""
 
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -9,15 +9,19 @@ import xxhash
 from streambatch import formats
 from streambatch.core.columns import KEY, Array, Ints, Table, join_tables, take
 from streambatch.core.errors import DataError
-from streambatch.core.ranges import changes, edges_of
+from streambatch.core.paged_lengths import PagedLengths
+from streambatch.core.ranges import changes, edges_of, run_of
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats.base import SEEKABLE
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
+from streambatch.index import appended
 from streambatch.index.manifest import records_identity
 from streambatch.index.model import Index
+from streambatch.index.stored import StoredIndex
 from streambatch.sources.base import BlockMap, Reader, Request, Source
+from streambatch.sources.shard_pages import LoadedPage, LoadedPages, PagedReader
 from streambatch.storage import BlockCache
 
 
@@ -31,26 +35,57 @@ class ShardSource(Source):
                 n: Field("bytes", optional=f.optional, path=f.path, codec=f.codec) for n, f in self.fields.items()
             }
             self.fields = {name: field if name == KEY else as_bytes[name] for name, field in self.fields.items()}
-        self.blocks = BlockMap(index.blocks.records, index.blocks.raw_size, _chains(index), index.blocks.size)
-        self.fingerprint = index.fingerprint
-        self.is_remote = not index.shards[0].location.is_local
+        self.pages, self.fingerprint = index.pages, index.fingerprint
+        self._loaded_pages = LoadedPages(index)
+        self.is_remote = not self._page_of(0)[0].shards[0].location.is_local
         # This imports the format's module here, or every forked worker would import it anew in every epoch.
         formats.get(index.format, index.fields, decoding)
 
+    def __len__(self) -> int:
+        return self.index.records
+
+    @cached_property
+    def _whole(self) -> LoadedPage:
+        return LoadedPage.of(self.index.shards, self.index.blocks)
+
+    @property
+    def blocks(self) -> BlockMap:  # type: ignore[override]
+        return self._whole.map
+
+    def blocks_near(self, ids: Ints) -> BlockMap:
+        return (None if self.index.has_all_blocks else self._loaded_pages.blocks_near(ids)) or self.blocks
+
     def open(self, meter: Meter) -> Reader:
-        index = self.index
-        format = formats.get(index.format, index.fields, self.decoding)
-        return _ShardReader(self, BlockReader(format, index.shards, index.blocks, self.cache, meter))
+        format = formats.get(self.index.format, self.index.fields, self.decoding)
+
+        def reader_of(page: LoadedPage) -> Reader:
+            return _ShardReader(page.map, BlockReader(format, page.shards, page.blocks, self.cache, meter))
+
+        return reader_of(self._whole) if self.index.has_all_blocks else PagedReader(self._loaded_pages, reader_of)
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self.index.lengths(name, axis)
+
+    def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
+        return self.index.paged_lengths(name, axis)
 
     def values(self, name: str) -> Array:
         return self.index.values(name)
 
     def describe(self, record_id: int) -> str:
-        shard = self.index.blocks.shard[self.blocks.holding(np.array([record_id]))].item()
-        return f"record {record_id} ({self.index.shards[shard].location})"
+        page, first_id = self._page_of(record_id)
+        shard = page.blocks.shard.item(run_of(page.map.edges, record_id - first_id))
+        return f"record {record_id} ({page.shards[shard].location})"
+
+    def _page_of(self, record_id: int) -> tuple[LoadedPage, int]:
+        """Tables that hold a record, and the id of their first one."""
+        if self.index.has_all_blocks:
+            return self._whole, 0
+        number = run_of(self.index.pages, record_id)
+        return self._loaded_pages.get([number])[0], self.index.pages.item(number)
+
+    def earlier_versions(self) -> dict[str, int]:
+        return appended.earlier_versions(self.index) if isinstance(self.index, StoredIndex) else {}
 
     def sections(self) -> list[tuple[str, range]]:
         """A section for each shard, named after its fields and the checksums of its blocks."""
@@ -68,36 +103,29 @@ class ShardSource(Source):
         ]
 
 
-def _chains(index: Index) -> Ints:
-    """The index numbers chains within each shard, and a source numbers them throughout."""
-    chains, chained = index.blocks.chain.copy(), index.blocks.chain != SEEKABLE
-    chains[chained] = np.unique(index.blocks.shard[chained] << 32 | chains[chained], return_inverse=True)[1]
-    return chains
-
-
 class _ShardReader(Reader):
     """Reads the whole blocks that hold some records, and picks those records out."""
 
-    def __init__(self, source: ShardSource, blocks: BlockReader) -> None:
-        self._source, self._reader = source, blocks
+    def __init__(self, blocks: BlockMap, reader: BlockReader) -> None:
+        self._blocks, self._reader = blocks, reader
 
     def read(self, ids: Ints) -> Table:
         return self.request(ids).result()
 
     def request(self, ids: Ints) -> Request:
-        edges = self._source.blocks.edges
-        first, last = self._source.blocks.holding(ids[[0, -1]]).tolist()
+        edges = self._blocks.edges
+        first, last = self._blocks.holding(ids[[0, -1]]).tolist()
         if last - first < len(ids):  # looking up the few blocks among the ids is quicker than the reverse
             blocks = first + np.flatnonzero(np.diff(ids.searchsorted(edges[first : last + 2])))
         else:
-            blocks = np.unique(self._source.blocks.holding(ids))
-        if (self._source.blocks.chains[blocks] != SEEKABLE).any():
+            blocks = np.unique(self._blocks.holding(ids))
+        if (self._blocks.chains[blocks] != SEEKABLE).any():
             return Request(partial(self._read_in_turn, ids))
         fetch = self._reader.fetch(blocks)
         return Request(lambda: self._pick(fetch.table(), blocks, ids), fetch.cancel)
 
     def _read_in_turn(self, ids: Ints) -> Table:
-        blocks = self._source.blocks.holding(ids)
+        blocks = self._blocks.holding(ids)
         tables = [
             self._pick(self._reader.read(blocks.item(start)), blocks[start : start + 1], ids[start:stop])
             for start, stop in pairwise(changes(blocks).tolist())
@@ -106,10 +134,9 @@ class _ShardReader(Reader):
 
     def _pick(self, table: Table, blocks: Ints, ids: Ints) -> Table:
         """The rows for `ids`, of a table that has all the records of `blocks`."""
-        first_ids, first_rows = self._source.blocks.edges[blocks], edges_of(self._source.blocks.counts[blocks])
+        first_ids, first_rows = self._blocks.edges[blocks], edges_of(self._blocks.counts[blocks])
         if any(len(column) != first_rows[-1] for column in table.values()):
-            index = self._source.index
-            shard = index.shards[index.blocks.shard.item(blocks.item(0))]
+            shard = self._reader.shard(self._reader.blocks.shard.item(blocks.item(0)))
             raise DataError(f"shard {shard.location} does not hold the records that its index lists; index it again")
         if len(ids) == first_rows[-1]:
             return table

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Self
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array, Ints
+from streambatch.core.paged_lengths import Lengths, PagedLengths
 from streambatch.core.ranges import changes, edges_of
 from streambatch.core.schema import Field
 from streambatch.core.shared_array import SharedArray
 from streambatch.plan.draw import stable_order
-from streambatch.sources.base import Source
+from streambatch.sources.base import BlockMap, Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +56,25 @@ class Subset:
             return self
         return replace(self, selection=SharedArray(np.sort(self.selection.array)))
 
-    def by_block(self) -> tuple[Ints, Ints]:
+    @cached_property
+    def pages(self) -> Ints | None:
+        """The position of the first record in each of the source's pages, and then the number of records.
+
+        None unless the source has pages and the selection is a slice.
+        """
+        if self.source.pages is None or not isinstance(self.selection, range):
+            return None
+        return np.unique(_positions_from(self.selection, self.source.pages))
+
+    def blocks(self) -> BlockMap:
+        """The source's blocks, or at least those of the pages that hold selected records."""
+        return self.source.blocks if self.pages is None else self.source.blocks_near(self.ids(self.pages[:-1]))
+
+    def by_block(self, blocks: BlockMap | None = None) -> tuple[Ints, Ints]:
         """The runs of selected records that lie in one block: the number of each one's block, and its length."""
-        blocks, selection = self.source.blocks, self.selection
+        blocks, selection = blocks or self.source.blocks, self.selection
         if isinstance(selection, range):
-            selected_before = (-((selection.start - blocks.edges) // selection.step)).clip(0, len(self))
+            selected_before = _positions_from(selection, blocks.edges)
         elif self.is_in_stored_order:
             selected_before = np.searchsorted(selection.array, blocks.edges.astype(selection.array.dtype))
         else:
@@ -76,7 +91,21 @@ class Subset:
         return column[self.selection.array]
 
     def lengths(self, name: str, axis: int = 0) -> Array:
-        return self.select(self.source.lengths(name, axis))
+        paged = self.paged_lengths(name, axis) if self.is_small_slice else None
+        return self.select(self.source.lengths(name, axis)) if paged is None else paged.take(np.arange(len(self)))
+
+    @property
+    def is_small_slice(self) -> bool:
+        """Whether it is worth fetching only the pages that hold these records."""
+        pages = self.source.pages
+        return pages is not None and self.pages is not None and len(self.pages) * 4 < len(pages)
+
+    def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
+        """The same as `lengths`, if they can be fetched by the page."""
+        if not (isinstance(self.selection, range) and self.selection.step == 1 and len(self)):
+            return None
+        lengths = self.source.paged_lengths(name, axis)
+        return None if lengths is None else lengths.between(self.selection.start, self.selection.stop)
 
     def values(self, name: str) -> Array:
         return self.select(self.source.values(name))
@@ -116,9 +145,34 @@ class Subsets:
         self.is_remote = any(source.is_remote for source in self.sources)
 
     def lengths(self, name: str, axis: int = 0) -> Array:
-        columns = [source.lengths(name, axis) for source in self.sources]
-        selected = [part.select(columns[source]) for part, source in zip(self.parts, self._source_of_part, strict=True)]
+        whole = cache(lambda number: self.sources[number].lengths(name, axis))
+        selected = [
+            part.lengths(name, axis) if part.is_small_slice else part.select(whole(source))
+            for part, source in zip(self.parts, self._source_of_part.tolist(), strict=True)
+        ]
         return selected[0] if len(selected) == 1 else np.concatenate(selected)
+
+    def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
+        """The same as `lengths`, if those of some member can be fetched by the page, and all are whole numbers."""
+        found = [part.paged_lengths(name, axis) for part in self.parts]
+        if all(lengths is None for lengths in found):
+            return None
+        for number, part in enumerate(self.parts):
+            if found[number] is None and len(part):
+                lengths = part.lengths(name, axis)
+                if not (np.isfinite(lengths).all() and (lengths >= 0).all() and (lengths % 1 == 0).all()):
+                    return None
+                found[number] = PagedLengths.of(lengths.astype(np.min_scalar_type(int(lengths.max()))))
+        return PagedLengths.joined([lengths for lengths in found if lengths is not None])
+
+    def has_lengths(self, name: str, axis: int, lengths: Lengths) -> bool:
+        """Whether a field has just these lengths."""
+        if not isinstance(lengths, PagedLengths):
+            return np.array_equal(self.lengths(name, axis), lengths)
+        if (paged := self.paged_lengths(name, axis)) is not None and np.array_equal(paged.edges, lengths.edges):
+            return paged.equals(lengths)
+        own = self.lengths(name, axis)
+        return all(np.array_equal(own[a:b], lengths.take(np.arange(a, b))) for a, b in pairwise(lengths.edges))
 
     def identify(self, places: Ints) -> tuple[Ints, Ints]:
         """For each place, the number of its subset and its id there."""
@@ -140,6 +194,11 @@ class Subsets:
     def describe(self, place: int) -> str:
         numbers, ids = self.identify(np.array([place]))
         return self.parts[numbers.item()].describe(ids.item())
+
+
+def _positions_from(selection: range, ids: Ints) -> Ints:
+    """For each of these ids, how many selected ones are lower."""
+    return (-((selection.start - ids) // selection.step)).clip(0, len(selection))
 
 
 def _positions_by_key(keys: Ints) -> Iterator[tuple[int, Ints]]:

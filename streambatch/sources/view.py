@@ -1,18 +1,34 @@
 """The base of sources that have another source's records, one for one, with other fields or lengths."""
 
+from functools import cached_property
+
 from streambatch.core.columns import Array, Ints, Table
+from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.stats import Meter
-from streambatch.sources.base import Reader, Request, Source
+from streambatch.sources.base import BlockMap, Reader, Request, Source
 
 
 class View(Source):
-    """Passes everything on to `base`. A subclass overrides what it changes, such as `convert` or `lengths`."""
+    """Passes everything on to `base`. A subclass overrides what it changes, such as `convert` or `lengths`.
+
+    One that sets `blocks` of its own has no `pages`.
+    """
 
     def __init__(self, base: Source) -> None:
         self.base = base
-        self.fields, self.blocks, self.fingerprint = base.fields, base.blocks, base.fingerprint
+        self.fields, self.pages, self.fingerprint = base.fields, base.pages, base.fingerprint
         self.is_remote, self.random_access = base.is_remote, base.random_access
         self.runs_user_code = base.runs_user_code
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    @cached_property
+    def blocks(self) -> BlockMap:  # type: ignore[override]
+        return self.base.blocks
+
+    def blocks_near(self, ids: Ints) -> BlockMap:
+        return self.blocks if self.pages is None else self.base.blocks_near(ids)
 
     def convert(self, table: Table, ids: Ints) -> Table:
         """Turn the base's columns for these records into this view's. It runs on the reading threads."""
@@ -24,11 +40,22 @@ class View(Source):
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self.base.lengths(name, axis)
 
+    def name_in_base(self, length: str) -> str | None:
+        """What `base` calls a length, if this view is known to leave it as it is."""
+        return None
+
+    def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
+        in_base = self.name_in_base(name)
+        return None if in_base is None else self.base.paged_lengths(in_base, axis)
+
     def values(self, name: str) -> Array:
         return self.base.values(name)
 
     def describe(self, record_id: int) -> str:
         return self.base.describe(record_id)
+
+    def earlier_versions(self) -> dict[str, int]:
+        return self.base.earlier_versions() if self.fingerprint == self.base.fingerprint else {}
 
     def sections(self) -> list[tuple[str, range]]:
         return self.base.sections()
