@@ -1,13 +1,18 @@
 """`DataLoader`: delivers a stream's batches, and knows exactly how far it has got."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
 from typing import Any
 
 import torch
 
+from streambatch.core.arguments import whole_number
 from streambatch.core.stats import Stats
 from streambatch.run.delivery import Delivery
 from streambatch.run.device import OnDevice
+from streambatch.run.lightning_hooks import AcceptedByFabric, LightningSampler
+from streambatch.run.pools import on_threads
+from streambatch.run.remote import on_executor
 from streambatch.run.runners import Inline, Runner
 from streambatch.run.workers import Workers
 from streambatch.stream import BatchStream
@@ -23,17 +28,28 @@ _THE_STREAMS_JOB = {
 }
 
 
-class DataLoader:
+class DataLoader(AcceptedByFabric):
     """Runs a `BatchStream` in torch's workers. Each pass over it is the next epoch; a peek changes nothing.
 
     It is not a subclass of torch's loader, so that frameworks do not rebuild it or shard it a second time.
 
     Args:
         device: Where to deliver batches. On CUDA, pinned copies overlap with compute.
+        threads: How many threads decode, transform and collate: in each worker, or without workers, in this process.
+        executor: Does that work in place of workers, for example on a cluster. `threads` then says how many of its
+            threads or processes to keep busy.
         torch_options: `num_workers`, `persistent_workers`, `pin_memory`, `prefetch_factor` and the like.
     """
 
-    def __init__(self, stream: BatchStream, *, device: torch.device | str | int | None = None, **torch_options: Any):
+    def __init__(
+        self,
+        stream: BatchStream,
+        *,
+        device: torch.device | str | int | None = None,
+        threads: int = 0,
+        executor: Executor | None = None,
+        **torch_options: Any,
+    ):
         if not isinstance(stream, BatchStream):
             raise TypeError(f"sb.DataLoader takes a BatchStream, not {type(stream).__name__}")
         for name, neutral in _THE_STREAMS_JOB.items():
@@ -44,9 +60,14 @@ class DataLoader:
         self.dataset = stream
         self.device = None if device is None else torch.device(device)
         self.pin_memory = bool(torch_options.pop("pin_memory", False))
-        workers = Workers(stream.pipeline, torch_options)  # which checks the options, also if there are no workers
+        threads = whole_number("threads", threads, least=0)
+        parallel = on_threads(threads) if threads else None
+        if executor is not None:
+            _check_executor(executor, torch_options.get("num_workers"))
+            parallel = on_executor(executor, threads)
+        workers = Workers(stream.pipeline, torch_options, parallel)  # it checks the options, even without workers
         self.num_workers = workers.workers
-        runner: Runner = workers if self.num_workers else Inline(stream.pipeline)
+        runner: Runner = workers if self.num_workers else Inline(stream.pipeline, parallel)
         if self.device is not None or (self.pin_memory and torch.cuda.is_available()):
             runner = OnDevice(runner, self.device)
         self._delivery = Delivery(stream.progress, runner)
@@ -81,19 +102,13 @@ class DataLoader:
         return self._delivery.stats()
 
 
-class LightningSampler:
-    """It samples nothing, but Lightning announces an epoch only through `loader.sampler.set_epoch`."""
-
-    def __init__(self, stream: BatchStream) -> None:
-        self._stream = stream
-        # The numbers of ranks on which Lightning counted a loaded epoch's steps. `ExactResume` corrects the count.
-        self.counted_on: set[int] = set()
-
-    def set_epoch(self, epoch: int) -> None:
-        _, ranks = self._stream.progress.ranks.get()
-        if others := self.counted_on - {ranks}:
-            raise RuntimeError(
-                f"this checkpoint has steps taken on {min(others)} rank(s), so on {ranks} Lightning would cut epochs "
-                "short; add streambatch.trainers.lightning.ExactResume() to the trainer's callbacks"
-            )
-        self._stream.set_epoch(epoch)
+def _check_executor(executor: object, workers: int | None) -> None:
+    if hasattr(executor, "get_executor"):
+        raise TypeError(f"executor must be an Executor, not {type(executor).__name__}; pass client.get_executor()")
+    if not isinstance(executor, Executor):
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+    if workers:
+        raise ValueError(
+            f"num_workers={workers} cannot go with executor=, because an executor cannot be used from other "
+            "processes; leave out num_workers, or use threads= in place of executor="
+        )

@@ -1,7 +1,6 @@
 """The threads that read records into tables, and the requests that run ahead of them."""
 
 import logging
-import os
 import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,6 +14,7 @@ from streambatch.core.stats import Meter
 from streambatch.read.needs import LoadPlanner
 from streambatch.read.table_builder import TableBuilder
 from streambatch.sources.base import BlockMap, Reader, Request
+from streambatch.storage import system
 
 logger = logging.getLogger("streambatch")
 
@@ -60,8 +60,7 @@ class ReadingThreads:
     """Runs jobs in order on a few threads, with the requests for the next ones already under way."""
 
     def __init__(self, planner: LoadPlanner, workers: int, skip: bool) -> None:
-        all_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores = all_cores // workers
+        cores = system.usable_cores() // workers
         # The consumer reads too if it has a core for that. Remote reads mostly wait, so they get two threads at least.
         self._count = min(max(cores - 1, 2 if planner.subsets.is_remote else 1), 4)
         self._consumer_helps = cores > 1 or planner.on_demand

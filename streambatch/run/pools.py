@@ -1,9 +1,10 @@
 """Has a consumer's tasks done several at a time, and gives their batches back in order."""
 
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -16,11 +17,14 @@ from streambatch.run.batch_maker import BatchMaker, Task
 from streambatch.run.consumer_only import NeedsConsumer, away_from_consumer
 from streambatch.run.skips import SkipLimit
 
+logger = logging.getLogger("streambatch")
+
 
 class Made(NamedTuple):
     batches: deque[Any]
     skipped: int
     stats: Stats
+    warnings: Sequence[str] = ()
 
 
 def make(maker: BatchMaker, task: Task, together: bool) -> Made:
@@ -36,6 +40,15 @@ class Needs(Enum):
 
     CONSUMER = auto()
     MAKER = auto()
+
+
+def attempt(maker: BatchMaker, read: Callable[[], Task], together: bool) -> Made | Needs:
+    """Like `make`, but on another thread or machine than the consumer's."""
+    try:
+        with away_from_consumer() as warnings:
+            return make(maker, read(), together)._replace(warnings=warnings)
+    except NeedsConsumer:
+        return Needs.CONSUMER
 
 
 @dataclass(eq=False)
@@ -119,6 +132,8 @@ class Pool(ABC):
         if pending.made is None:
             pending.made = self._result(pending)
             meter.own.add(pending.made.stats)
+            for warning in pending.made.warnings:
+                logger.warning("%s", warning)
             skips.count(pending.made.skipped)
         if len(pending.made.batches) == 1:
             self._started.remove(pending)
@@ -148,14 +163,7 @@ class ThreadPool(Pool):
         self._executor = executor or ThreadPoolExecutor(width, "streambatch_maker")
 
     def _submit(self, pending: Pending) -> Future[Any]:
-        return self._executor.submit(self._attempt, pending)
-
-    def _attempt(self, pending: Pending) -> Made | Needs:
-        try:
-            with away_from_consumer():
-                return make(self._maker, pending.read(), pending.together)
-        except NeedsConsumer:
-            return Needs.CONSUMER
+        return self._executor.submit(attempt, self._maker, pending.read, pending.together)
 
     def _received(self, pending: Pending, result: Made | Needs) -> Made:
         return result if isinstance(result, Made) else make(self._maker, pending.read(), pending.together)

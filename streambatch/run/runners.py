@@ -5,9 +5,11 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
+from streambatch.core.default_device import made_on_cpu
 from streambatch.core.stats import Meter
 from streambatch.plan.position import Position
 from streambatch.run.pipeline import Pipeline
+from streambatch.run.pools import Parallel
 from streambatch.run.worker_process import groups_of_batches
 
 _MOST_AT_ONCE = 16
@@ -29,11 +31,11 @@ class Runner(ABC):
 
 
 class Inline(Runner):
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, parallel: Parallel | None = None) -> None:
+        self._pipeline, self._parallel = pipeline, parallel
 
     def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
-        return self._pipeline.batches(start, rank, 0, meter)
+        return made_on_cpu(self._pipeline.batches(start, rank, 0, meter, self._parallel))
 
 
 class InTorchWorker(Runner):

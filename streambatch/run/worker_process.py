@@ -14,14 +14,27 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
+from streambatch.core.default_device import made_on_cpu
+from streambatch.core.spawning import holds_user_code
 from streambatch.core.stats import Meter
 from streambatch.plan import draw
 from streambatch.plan.position import Position
+from streambatch.run.generators import SEEDERS
 from streambatch.run.pipeline import Pipeline
+from streambatch.run.pools import Parallel
+
+holds_user_code(Pipeline)
 
 
 def groups_of_batches(
-    pipeline: Pipeline, start: Position, rank: int, turn: int, size: int, meter: Meter, user_seed: int | None = None
+    pipeline: Pipeline,
+    start: Position,
+    rank: int,
+    turn: int,
+    size: int,
+    meter: Meter,
+    user_seed: int | None = None,
+    parallel: Parallel | None = None,
 ) -> Generator[list[Any], None, None]:
     """A worker's batches, `size` at a time. Where a user's code makes them, `size` is 1.
 
@@ -31,7 +44,7 @@ def groups_of_batches(
     seeders = _prepare_process(os.getpid())
     ranks, workers, _ = start.legs[-1]
     first = sum(leg.ranks * leg.steps for leg in start.legs) + turn * ranks + rank
-    with closing(pipeline.batches(start, rank, turn, meter)) as batches:
+    with closing(made_on_cpu(pipeline.batches(start, rank, turn, meter, parallel))) as batches:
         for number in count(first, size * workers * ranks):
             for name, seed_with in seeders.items():
                 seed_with(draw.derive((pipeline.planner.settings.seed, start.epoch, name, number, str(user_seed))))
@@ -56,15 +69,11 @@ def _prepare_process(process: int) -> dict[str, Callable[[int], object]]:
     for_numpy = torch_worker._generate_state(worker.seed - worker.id, worker.id)
     seeders: dict[str, Callable[[int], object]] = {}
     if torch.initial_seed() in defaults:
-        seeders["torch"] = torch.default_generator.manual_seed
+        seeders["torch"] = SEEDERS["torch"]
     if any(random.getstate() == random.Random(seed).getstate() for seed in defaults):
-        seeders["random"] = random.seed
+        seeders["random"] = SEEDERS["random"]
     numpy_state: Any = np.random.get_state(legacy=False)["state"]
     for seed in (for_numpy, defaults[1]):
         if np.array_equal(numpy_state.get("key"), np.random.RandomState(seed).get_state(legacy=False)["state"]["key"]):
-            seeders["numpy"] = _seed_numpy
+            seeders["numpy"] = SEEDERS["numpy"]
     return seeders
-
-
-def _seed_numpy(seed: int) -> None:
-    np.random.seed(divmod(seed, 2**32))

@@ -2,8 +2,9 @@
 
 import traceback
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -11,10 +12,14 @@ import torch
 from torch.utils import data
 
 from streambatch.collate.handover import Inbox, Outbox, Parcel
+from streambatch.core.default_device import on_cpu
+from streambatch.core.spawning import holds_user_code
 from streambatch.core.stats import Meter
 from streambatch.plan import draw
 from streambatch.plan.position import Position
+from streambatch.run.lightning_hooks import seed_for_workers
 from streambatch.run.pipeline import Pipeline
+from streambatch.run.pools import Parallel
 from streambatch.run.runners import Runner
 from streambatch.run.worker_process import groups_of_batches
 
@@ -49,8 +54,8 @@ class _Requests:
 class _ParcelMaker(data.Dataset[Parcel]):
     """The dataset of torch's loader: in a worker, it answers each request."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, parallel: Parallel | None) -> None:
+        self._pipeline, self._parallel = pipeline, parallel
         self._parcels: Iterator[Parcel] = iter(())
 
     def __getitem__(self, request: _Job | None) -> Parcel:
@@ -63,7 +68,7 @@ class _ParcelMaker(data.Dataset[Parcel]):
         assert worker is not None
         left = len(range(worker.id, job.steps, worker.num_workers))
         groups = groups_of_batches(
-            self._pipeline, job.start, job.rank, worker.id, job.parcel_size, meter, job.user_seed
+            self._pipeline, job.start, job.rank, worker.id, job.parcel_size, meter, job.user_seed, self._parallel
         )
         with closing(groups):
             for group in groups:
@@ -75,11 +80,26 @@ class _ParcelMaker(data.Dataset[Parcel]):
                 yield parcel
 
 
+@dataclass
+class _Start:
+    """The user's `worker_init_fn`, which may be a lambda."""
+
+    function: Callable[[int], object]
+
+    def __call__(self, worker: int) -> None:
+        self.function(worker)
+
+
+holds_user_code(_Start)
+
+
 class Workers(Runner):
     """`options` are those of torch's loader, which starts the processes and watches over them."""
 
-    def __init__(self, pipeline: Pipeline, options: dict[str, Any]) -> None:
-        self._pipeline, self._options = pipeline, options
+    def __init__(self, pipeline: Pipeline, options: dict[str, Any], parallel: Parallel | None) -> None:
+        self._pipeline, self._options, self._parallel = pipeline, options, parallel
+        if options.get("worker_init_fn"):
+            self._options = options | {"worker_init_fn": _Start(options["worker_init_fn"])}
         self.workers = self._new_loader().num_workers
         self._idle: data.DataLoader[Parcel] | None = None  # persistent workers that no iterator is using
         self._in_use = 0
@@ -92,7 +112,9 @@ class Workers(Runner):
         options = dict(self._options)
         options["generator"] = options.get("generator") or torch.Generator()
         requests = _Requests(options.get("num_workers", 0))
-        return data.DataLoader(_ParcelMaker(self._pipeline), batch_size=None, sampler=requests, **options)
+        return data.DataLoader(
+            _ParcelMaker(self._pipeline, self._parallel), batch_size=None, sampler=requests, **options
+        )
 
     def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
         """Torch takes turns between the workers' parcels; taking turns between their batches restores the order."""
@@ -101,13 +123,18 @@ class Workers(Runner):
         loader: Any = self._new_loader() if self._idle is None else self._idle
         self._idle = None
         loader.sampler.job = _Job(
-            start, rank, steps, pipeline.parcel_size(start), generator and generator.initial_seed()
+            start,
+            rank,
+            steps,
+            pipeline.parcel_size(start),
+            generator.initial_seed() if generator else seed_for_workers(),
         )
         if generator is None:
             loader.generator.manual_seed(draw.derive((pipeline.planner.settings.seed, start.epoch, "workers", rank)))
         inboxes = [Inbox() for _ in range(workers)]
         queues: list[deque[Any]] = [deque() for _ in range(workers)]
-        parcels, step = iter(loader), 0
+        with on_cpu():  # for torch's own draw of a seed, and for workers that are forked
+            parcels, step = iter(loader), 0
         self._in_use += 1
         try:
             for step in range(steps):

@@ -7,6 +7,7 @@ import numpy as np
 
 from streambatch.core.arguments import listed
 from streambatch.core.columns import ABSENT, Ints, Objects, Table
+from streambatch.core.default_device import on_cpu
 from streambatch.core.errors import DataError, is_damage
 from streambatch.core.paths import fields_of, flatten, paths_of
 from streambatch.core.schema import Field
@@ -41,6 +42,7 @@ class MapStyleSource(InMemory):
     def read(self, ids: Ints, fields: Mapping[str, Field]) -> Table:
         return self._table(self._records(ids), ids)
 
+    @on_cpu()
     def _records(self, ids: Ints) -> list[Any]:
         dataset, wanted, records = self._dataset, ids.tolist(), []
         in_one_call = callable(getattr(dataset, "__getitems__", None)) and len(wanted) > 1

@@ -316,7 +316,7 @@ def test_stats_add_up(data, lengths, workers):
 
 def test_batches_go_to_the_device(data):
     batch = next(iter(sb.DataLoader(sb.BatchStream(data, 4), device="meta")))
-    assert batch.tokens.is_meta and batch.lengths["tokens"].is_meta and batch.record_ids.is_meta
+    assert batch.tokens.is_meta and batch.lengths["tokens"].is_cpu and batch.record_ids.is_meta
     stream = sb.BatchStream(data, 4, collate=lambda records: ({"x": torch.ones(2)}, "name"))
     fields, name = next(iter(sb.DataLoader(stream, device="meta")))
     assert fields["x"].is_meta and name == "name"
