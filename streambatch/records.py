@@ -106,6 +106,10 @@ class Records:
             all_fields=None if fields is None else partial(opened, None),
             names=[Location(name) for name in names_in(source)] if as_the_command_reads and lengths else None,
         )
+        if in_files and not lengths:
+            choices = decoders.by_name, decoders.by_type, decoders.default, decoders.unpickle
+            options = split, format, list(measured.fields), dict(files or {}), block_cache is None
+            measured.opened_as = (measured.fingerprint, *choices, *options)
         self.subset = Subset.whole(measured)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from streambatch.core.columns import Array, Ints
-from streambatch.core.ranges import changes, edges_of, ramps
+from streambatch.core.ranges import NOTHING, changes, edges_of, ramps
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
 from streambatch.plan.settings import Settings
@@ -26,13 +26,18 @@ _BYTES_PER_OPEN_CHAIN = 8_000_000
 
 
 class SourceBlocks(NamedTuple):
-    """All that planning knows of a source: its `BlockMap`, and how many records of each block are selected."""
+    """All that planning knows of a source: its `BlockMap`, and how many records of each block are selected.
+
+    Sources that select from the same data have the same `dataset`, in which these blocks start at `first_ids`.
+    """
 
     selected: Ints
     counts: Ints
     sizes: Ints
     chains: Ints
     random_access: bool = False
+    dataset: int = 0
+    first_ids: Ints = NOTHING
 
     @property
     def records(self) -> int:

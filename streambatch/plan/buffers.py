@@ -1,7 +1,7 @@
 """Fills an epoch's buffers: which records are shuffled and bucketed together."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from streambatch.plan.draw import Seed
 _BLOCKS_REMEMBERED = 10_000
 _FEWEST_RECORDS_BETWEEN_REPEATS = 512
 _POSSIBLE_CUTS_PER_BUFFER = 32
+
+Span: TypeAlias = tuple[int, int]
+"""Two offsets in an endless order."""
 
 
 class Cycle(NamedTuple):
@@ -37,6 +40,7 @@ class EndlessOrder:
         self._latest_block = (-1, -1), NOTHING
 
     def cycle(self, number: int) -> Cycle:
+        number = number if len(self.blocks.counts) > 1 else 0  # a tiny source may go round thousands of times
         if number not in self._cycles:
             blocks = self.blocks
             if len(self._cycles) * len(blocks.counts) > _BLOCKS_REMEMBERED and len(self._cycles) > 1:
@@ -102,14 +106,15 @@ class Buffers:
         orders, spans: The epoch takes the records of `orders[i]` between the two offsets in `spans[i]`.
         multiple: All buffers but the last hold a multiple of this many records.
         repeat_unit: What to add to a place for each cycle that its source has finished in this epoch.
+        version: The plan's version.
     """
 
     def __init__(
-        self, orders: Sequence[EndlessOrder], spans: Sequence[tuple[int, int]], multiple: int, repeat_unit: int
+        self, orders: Sequence[EndlessOrder], spans: Sequence[Span], multiple: int, repeat_unit: int, version: int
     ) -> None:
         self.orders, self.spans, self.repeat_unit = orders, spans, repeat_unit
         self.records = sum(stop - start for start, stop in spans)
-        cuts = np.concatenate([self._cuts_by_room(), self._cuts_before_repeats()]) // multiple * multiple
+        cuts = np.concatenate([self._cuts_by_room(), self._cuts_before_repeats(version)]) // multiple * multiple
         edges = np.unique(np.concatenate([[0], cuts, [self.records]]))
         self.sizes: Ints = np.diff(edges)
         self._offsets = self._offsets_after(edges)
@@ -165,13 +170,16 @@ class Buffers:
         count = min(-(-total // order.buffer_size), 2 * len(possible))
         return possible[np.searchsorted(room, np.array([total * cut // count for cut in range(1, count)], np.int64))]
 
-    def _cuts_before_repeats(self) -> Ints:
-        """Keep a small source's cycles in different buffers, or bucketing would put a record beside itself."""
-        gap = _FEWEST_RECORDS_BETWEEN_REPEATS
+    def _cuts_before_repeats(self, version: int) -> Ints:
+        """Keep the largest source's cycles in different buffers, so that all its records come before any is repeated.
+
+        Version 1 does so for the smaller sources too, which leaves the buffers too small to bucket or mix well.
+        """
+        gap, largest = _FEWEST_RECORDS_BETWEEN_REPEATS, max(order.records for order in self.orders)
         wanted = set()
         for order, (start, stop) in zip(self.orders, self.spans, strict=True):
             size = order.records
-            if stop - start > size:
+            if stop - start > size and (size == largest or version == 1):
                 cycles_per_cut = max(1, gap * (stop - start) // (size * self.records))
                 ends = range(start // size * size + size, stop, size * cycles_per_cut)
                 wanted |= {-(-(end - start) * self.records // (stop - start)) for end in ends}

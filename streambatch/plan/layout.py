@@ -12,6 +12,11 @@ from streambatch.core.ranges import NOTHING, changes, expand, split_by
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
 from streambatch.plan.selected import Batches, SelectedRecords
+from streambatch.plan.sorting import mean_length
+
+_MANY_BUCKETS = 64
+_EMPTYINGS_PER_EPOCH = 16
+"""How often a bucket that cannot fill a batch is emptied, where waiting until the end would make a trend."""
 
 
 class Layout(ABC):
@@ -60,17 +65,31 @@ class BucketLayout(Layout):
         super().__init__(records, epoch, seed)
         self._sizes_for = sizes_for
         self.count_is_constant = records.mixture is None
+        self._drops_short_batches = self.settings.drop_last and self.settings.has_set_sizes
         # To save memory, what waits is kept only for every so many buffers, and worked out again for the others.
         self._stride = math.isqrt(len(self.buffers))
+        self._latest = 0, NOTHING
+        self._most_buffers_waited: int | None = None
+        if self._count_batches() and self.settings.version > 1:
+            self._most_buffers_waited = -(-len(self.buffers) // _EMPTYINGS_PER_EPOCH)
+            self.count_is_constant = False
+            self._count_batches()
+
+    def _count_batches(self) -> bool:
+        """Go through the buffers. Returns whether so many rare lengths wait until the end that they make a trend."""
         self._kept: list[Ints] = []
-        counts, waiting = [], NOTHING
+        lengths, waiting, waited = [], NOTHING, NOTHING
         for buffer in range(len(self.buffers)):
             if buffer % self._stride == 0:
                 self._kept.append(waiting)
-            _, sizes, waiting = self._advance(buffer, waiting)
-            counts.append(len(sizes))
-        self.counts = np.array(counts)
-        self._latest = 0, NOTHING
+            waited = waiting
+            items, sizes, waiting = self._advance(buffer, waited)
+            lengths.append(self.records.lengths(items[np.cumsum(sizes) - sizes])[0])
+        self.counts = np.array([len(some) for some in lengths])
+        if self._drops_short_batches or not self.settings.shuffle or not len(waited):
+            return False
+        buckets = len(into_buckets(self.records.lengths(waited), self.settings.bounds)[1]) - 1
+        return buckets >= _MANY_BUCKETS and _has_trend(np.concatenate(lengths), self.counts)
 
     def batches(self, buffer: int) -> Batches:
         items, sizes, waiting = self._advance(buffer, self.waiting(buffer - 1))
@@ -101,8 +120,12 @@ class BucketLayout(Layout):
 
         # The newest records stay. They lie in few blocks, which keeps it cheap for a consumer to start here.
         emptied = spare > 0 if last else self._overdue(queue, order, edges[1:] - spare, spare)
+        if self._most_buffers_waited:  # The buckets take turns, so that each buffer has as many short batches.
+            first_lengths = lengths[0][order[edges[:-1]]].astype(np.int64)
+            rare = (spare > 0) & ((full == 0) | (self._most_buffers_waited == 1))
+            emptied |= rare & ((first_lengths + buffer) % self._most_buffers_waited == 0)
         staying = np.where(emptied, 0, spare)
-        has_short_batch = emptied & (not (settings.drop_last and settings.has_set_sizes))
+        has_short_batch = emptied & (not self._drops_short_batches)
         leaving = full * size + np.where(has_short_batch, spare, 0)
         items = queue[order[expand(edges[:-1], leaving)]]
         if seed is not None:
@@ -121,6 +144,14 @@ class BucketLayout(Layout):
             overdue[buckets[newest_first[np.cumsum(per_bucket[newest_first]) > self.settings.buffer_size]]] = True
             self.count_is_constant = False
         return overdue
+
+
+def _has_trend(lengths: Array, counts: Ints) -> bool:
+    """Whether the batches' lengths correlate with their buffers by over 0.04. Buffer i has `counts[i]` batches."""
+    times = np.repeat(2 * np.cumsum(counts) - counts - len(lengths), counts).astype(np.float64)
+    sizes = lengths.astype(np.float64) - mean_length(lengths)
+    together, *spreads = (math.fsum((a * b).tolist()) for a, b in ((times, sizes), (times, times), (sizes, sizes)))
+    return together * together > 0.04 * 0.04 * math.prod(spreads)
 
 
 def into_buckets(lengths: list[Array], bounds: tuple[float, ...] | None) -> tuple[Ints, Ints]:

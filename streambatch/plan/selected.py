@@ -13,6 +13,7 @@ from streambatch.plan.buffers import Buffers, EndlessOrder
 from streambatch.plan.draw import Seed
 from streambatch.plan.mixing import EpochSpans, MixtureWeights
 from streambatch.plan.settings import Settings
+from streambatch.plan.together import StoredBlocks
 
 Batches: TypeAlias = list[Ints]
 """An array of items for each batch."""
@@ -42,6 +43,7 @@ class SelectedRecords:
         self._items_are_places = mixture is None and not settings.splits
 
         placed = list(zip(accumulate(counts, initial=0), sources, strict=False))
+        self._stored = StoredBlocks.if_shared(sources) if settings.shuffle and settings.version > 1 else None
         self._spans = None
         if mixture:
             mixture.check(counts)
@@ -65,7 +67,9 @@ class SelectedRecords:
                 f"an epoch cannot number {self.settings.most_pieces:,} pieces and {cycles - 1:,} repeats for each of "
                 "so many records; use longer rows or a smaller epoch_size"
             )
-        return Buffers(orders, spans, multiple, self._repeat_unit)
+        if self._stored:
+            orders, spans = self._stored.join(orders, spans, seed, self._repeat_unit)
+        return Buffers(orders, spans, multiple, self._repeat_unit, self.settings.version)
 
     def _order(self, blocks: Blocks, seed: Seed) -> EndlessOrder:
         return EndlessOrder(blocks, seed if self.settings.shuffle else None, self.settings.buffer_size)

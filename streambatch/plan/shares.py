@@ -44,8 +44,19 @@ class DealContext:
 
     @property
     def matches_lengths(self) -> bool:
-        """Whether the ranks are given batches of like length at each step, so that none waits for another."""
+        """Whether the lengths of the ranks' batches at a step are chosen to go together."""
         return self.settings.shuffle and self.settings.sorts
+
+    @property
+    def spreads_lengths(self) -> bool:
+        """Whether a step gets batches from the whole range of lengths. Else they are alike, so that no rank waits.
+
+        Where sources differ in length, a step of like lengths comes from one source, whatever the weights. Under a
+        budget, a batch of short records is about as much work as one of long records, so little is lost.
+        """
+        mixture = self.records.mixture
+        has_weights = mixture is not None and len(mixture.used()) > 1
+        return self.settings.version > 1 and self.settings.size.needs_length and has_weights
 
     def next_leg(self) -> Self:
         return replace(self, leg=self.leg + 1)
@@ -54,15 +65,28 @@ class DealContext:
         """An order of these batches, judged by their first records."""
         return draw.stable_order(self.records.lengths(np.array([batch[0] for batch in batches], np.int64))[0])
 
-    def turns_by_length(self, worker: int, first_turn: int, count: int) -> Ints:
-        """A worker's turns, from that for its shortest batch to that for its longest. It is the same on all ranks."""
-        return draw.stable_order(draw.stratified(first_turn, count, _TURNS_PER_PATTERN, (*self.seed, "match", worker)))
+    def turns_by_length(self, worker: int, first_turn: int, count: int, rank: int = 0, ranks: int = 1) -> Ints:
+        """A worker's turns, from that for its shortest batch to that for its longest.
+
+        They are the same on all ranks, unless lengths are spread. Then the range of lengths is divided into a part for
+        each rank, and at every turn each rank has another part.
+        """
+        pattern = draw.stratified(first_turn, count, _TURNS_PER_PATTERN, (*self.seed, "match", worker))
+        if self.spreads_lengths:
+            whole = _TURNS_PER_PATTERN << draw.FRACTION_BITS
+            part, within = np.divmod(pattern * ranks, whole)
+            # Neighbouring ranks get distant parts, because with `lanes` a step takes only some neighbours.
+            part = (part + draw.evenly_mixed(ranks, ("parts",)).argsort()[rank]) % ranks
+            # The shortest batches hold the most records. When the shortest part is at its short end, all the others
+            # make up for it by being at their long ends.
+            pattern = part * whole + np.where(part == 0, within, whole - 1 - within)
+        return draw.stable_order(pattern)
 
 
 class Shares:
     """Share i is the next `sizes[i]` batches, and belongs to a consumer or a lane, which takes one batch per turn.
 
-    Shares with the same number in `workers` have batches of like length at each turn.
+    Shares with the same number in `workers` take their turns at the same steps, so their lengths go together.
     """
 
     def __init__(self, context: DealContext, groups: BatchGroups, sizes: Ints, workers: Ints) -> None:
@@ -80,7 +104,9 @@ class Shares:
         batches = self.groups.batches(group)[start - offset : stop - offset]
         if self.context.matches_lengths:
             order = np.empty(len(batches), np.int64)
-            turns = self.context.turns_by_length(self.workers.item(share), turn, len(batches))
+            worker = self.workers.item(share)
+            peers = self.workers == worker
+            turns = self.context.turns_by_length(worker, turn, len(batches), int(peers[:share].sum()), int(peers.sum()))
             order[turns] = self.context.shortest_first(batches)
             batches = [batches[number] for number in order.tolist()]
         return turn, batches

@@ -21,6 +21,12 @@ def histogram(lengths: Array) -> tuple[Array, Ints]:
     return distinct, counts[distinct]
 
 
+def mean_length(lengths: Array) -> float:
+    """The sum is of whole numbers or exactly rounded, so that all processors agree on it."""
+    total = math.fsum(lengths.tolist()) if lengths.dtype.kind == "f" else int(lengths.sum(dtype=np.int64))
+    return total / len(lengths)
+
+
 def sort(keys: Array, seed: Seed | None, purpose: str = "ties") -> Ints:
     """An argsort. Ties are broken at random if there is a seed."""
     return draw.stable_order(keys) if seed is None else draw.random_order(keys, (*seed, purpose))

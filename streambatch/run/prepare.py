@@ -68,7 +68,8 @@ def prepare(
         lanes=None if lanes is None else whole_number("lanes", lanes),
     )
     settings.check_lengths(lengths, subsets.describe)
-    planner = Planner(settings, [_blocks_of(part) for part in subsets.parts], lengths, mixture.weights)
+    blocks = list(map(_blocks_of, subsets.parts, subsets.source_of_part.tolist()))
+    planner = Planner(settings, blocks, lengths, mixture.weights)
     assembler = Assembler(subsets, mixture.fields, planner, transform, collate, skip, isinstance(source, Mixture))
     return Pipeline(subsets, planner, assembler, skip, {"data": _data_identity(subsets, planner), **planner.identity()})
 
@@ -86,12 +87,11 @@ def _length_field(name: str, axis: int, longest: float, collate: Any) -> LengthF
     return LengthField(name, axis, longest, 1 if concat else options.pad_to_multiple, concat)
 
 
-def _blocks_of(subset: Subset) -> SourceBlocks:
+def _blocks_of(subset: Subset, dataset: int) -> SourceBlocks:
     blocks = subset.blocks()
     numbers, selected = subset.by_block(blocks)
-    return SourceBlocks(
-        selected, blocks.counts[numbers], blocks.sizes[numbers], blocks.chains[numbers], subset.source.random_access
-    )
+    columns = blocks.counts[numbers], blocks.sizes[numbers], blocks.chains[numbers]
+    return SourceBlocks(selected, *columns, subset.source.random_access, dataset, blocks.edges[numbers])
 
 
 def _data_identity(subsets: Subsets, planner: Planner) -> str:

@@ -93,6 +93,7 @@ class Source(ABC):
         random_access: Whether any record is as quick to reach as any other, as in memory. Such a source is one
             block. It is shuffled fully, and read only when a batch is due, on the thread that makes the batch.
         runs_user_code: Whether reading calls the user's own code, which may be slow and may draw random numbers.
+        opened_as: Is equal for sources that were opened alike from the same files, so that one can be read for all.
     """
 
     fields: Mapping[str, Field]
@@ -102,6 +103,7 @@ class Source(ABC):
     is_remote: bool = False
     random_access: bool = False
     runs_user_code: bool = False
+    opened_as: tuple[object, ...] | None = None
 
     def __len__(self) -> int:
         return self.blocks.edges.item(-1)

@@ -140,15 +140,16 @@ class Subsets:
     def __init__(self, parts: Sequence[Subset]) -> None:
         self.parts = tuple(parts)
         self.edges = edges_of(np.array([len(part) for part in parts]))
-        self.sources = list({id(part.source): part.source for part in parts}.values())
-        self._source_of_part = np.array([self.sources.index(part.source) for part in parts])
+        keys = [part.source.opened_as or id(part.source) for part in parts]
+        firsts, self.source_of_part = np.unique([keys.index(key) for key in keys], return_inverse=True)
+        self.sources = [parts[first].source for first in firsts.tolist()]
         self.is_remote = any(source.is_remote for source in self.sources)
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         whole = cache(lambda number: self.sources[number].lengths(name, axis))
         selected = [
             part.lengths(name, axis) if part.is_small_slice else part.select(whole(source))
-            for part, source in zip(self.parts, self._source_of_part.tolist(), strict=True)
+            for part, source in zip(self.parts, self.source_of_part.tolist(), strict=True)
         ]
         return selected[0] if len(selected) == 1 else np.concatenate(selected)
 
@@ -188,7 +189,7 @@ class Subsets:
         if len(self.sources) == 1:
             yield 0, np.arange(len(ids)), ids
             return
-        for source, where in _positions_by_key(self._source_of_part[numbers]):
+        for source, where in _positions_by_key(self.source_of_part[numbers]):
             yield source, where, ids[where]
 
     def describe(self, place: int) -> str:

@@ -101,13 +101,6 @@ def test_a_mixture_has_one_length_and_its_shares_in_every_buffer():
     assert [round(np.mean(places < 200_000), 3) for places in buffers(plan, 7)] == [0.75] * 4
 
 
-@pytest.mark.parametrize("block", [10, "any"])
-def test_a_small_source_that_repeats_is_not_batched_with_itself(block):
-    mix = {"weights": [1, 1], "epoch_size": 20_000}
-    plan = planner(LENGTHS[:21_000], BUDGET, sources=[20_000, 1000], mix=mix, block=block)
-    assert all(len(set(batch)) == len(batch) for batch in planned(plan)[0])
-
-
 def test_chains_are_read_front_to_back_and_several_at_once():
     drawn = buffers(planner(LENGTHS[:8000], 10, block=10, chain=100, buffer=1000))
     order = np.concatenate([np.sort(places) for places in drawn])

@@ -13,15 +13,16 @@ import numpy as np
 from streambatch.core.arguments import one_of, whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import changes, edges_of, ramps, reach_of_sums, split_by
-from streambatch.plan import draw
+from streambatch.plan import copies, draw
 from streambatch.plan.draw import Seed
 from streambatch.plan.layout import BucketLayout, Layout, into_buckets
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import LengthField, Settings, positive
 from streambatch.plan.sizes.base import SameAtEveryStep
-from streambatch.plan.sorting import FEWEST_SHUFFLED, by_length, histogram, sort
+from streambatch.plan.sorting import FEWEST_SHUFFLED, histogram, mean_length, sort
 
 _UNLIMITED = (1 << 31) - 1
+_MANY_RANKS = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,7 +88,7 @@ class TokenBudget(SameAtEveryStep):
         settings = records.settings
         if settings.buckets == "exact" or settings.pad_to_bucket:  # all batches of a bucket then have one size
             return BucketLayout(records, epoch, seed, partial(self.capacity, settings))
-        return _BudgetLayout(records, epoch, seed, self)
+        return _BudgetLayout(records, epoch, seed, self, ranks)
 
     @property
     def limits_transforms(self) -> bool:
@@ -122,47 +123,63 @@ class _BudgetLayout(Layout):
     that needs only a histogram to count the batches, which makes counting as quick as reading the lengths.
     """
 
-    def __init__(self, records: SelectedRecords, epoch: int, seed: Seed, budget: TokenBudget) -> None:
+    def __init__(self, records: SelectedRecords, epoch: int, seed: Seed, budget: TokenBudget, ranks: int) -> None:
         super().__init__(records, epoch, seed)
-        self.budget, fields = budget, self.settings.length_fields
-        self._by_histogram = self.settings.shuffle and self.settings.sorts and len(fields) == 1 and not fields[0].concat
+        settings, mixture, fields = self.settings, records.mixture, self.settings.length_fields
+        self.budget, self.ranks = budget, ranks
+        self._one_sorted_length = settings.shuffle and settings.sorts and len(fields) == 1 and not fields[0].concat
+        weighs_records = mixture is not None and len(mixture.used()) > 1 and not mixture.by_length
+        spreads_lengths = ranks >= _MANY_RANKS and settings.shuffle and settings.sorts and not settings.lanes
+        self._limits_records = settings.version > 1 and weighs_records and spreads_lengths
 
     def batches(self, buffer: int) -> Batches:
-        return [batch for items in self._buckets(buffer) for batch in split_by(*self._cut(items, self.seed(buffer)))]
+        seed, (budget, buckets) = self.seed(buffer), self._budget_and_buckets(buffer)
+        return [batch for items in buckets for batch in split_by(*self._cut(budget, items, seed))]
 
     def count(self, buffer: int) -> int:
-        buckets = self._buckets(buffer)
-        if self._by_histogram:
-            return sum(int(self._sizes_in_pairs(self.records.lengths(items)[0])[1].sum()) for items in buckets)
-        return sum(len(self._cut(items, self.seed(buffer))[1]) for items in buckets)
+        budget, buckets = self._budget_and_buckets(buffer)
+        return sum(
+            int(self._sizes_in_pairs(budget, self.records.lengths(items)[0])[1].sum())
+            if self._by_histogram(items)
+            else len(self._cut(budget, items, self.seed(buffer))[1])
+            for items in buckets
+        )
 
-    def _buckets(self, buffer: int) -> list[Ints]:
-        items = self.buffers.items(buffer)
+    def _by_histogram(self, items: Ints) -> bool:
+        return self._one_sorted_length and not copies.has_copies(self.records, items)
+
+    def _budget_and_buckets(self, buffer: int) -> tuple[TokenBudget, list[Ints]]:
+        items, budget = self.buffers.items(buffer), self.budget
+        if self._limits_records:
+            # A batch with over half of a step's records would upset the weights, whatever the other ranks got.
+            typical = [np.array([mean_length(length)]) for length in self.records.lengths(items)]
+            half_a_step = budget.capacity(self.settings, typical).item() * self.ranks // 2
+            budget = replace(budget, max_records=min(half_a_step, budget.max_records or _UNLIMITED))
         if self.settings.bounds is None:
-            return [items]
+            return budget, [items]
         order, edges = into_buckets(self.records.lengths(items), self.settings.bounds)
-        return [items[order[start:stop]] for start, stop in pairwise(edges)]
+        return budget, [items[order[start:stop]] for start, stop in pairwise(edges)]
 
-    def _cut(self, items: Ints, seed: Seed | None) -> tuple[Ints, Ints]:
+    def _cut(self, budget: TokenBudget, items: Ints, seed: Seed | None) -> tuple[Ints, Ints]:
         """The items in the order of their batches, and the sizes of those."""
         lengths = self.records.lengths(items)
-        if self._by_histogram and seed is not None:
-            order, sizes = self._cut_in_pairs(lengths[0], seed)
+        if seed is not None and self._by_histogram(items):
+            order, sizes = self._cut_in_pairs(budget, lengths[0], seed)
             return items[order], sizes
         if self.settings.sorts:
-            order = by_length(lengths, self.budget.capacity(self.settings, lengths), seed)
+            order = copies.sorted_by_length(self.records, items, budget.capacity(self.settings, lengths), seed)
         else:
-            order = np.arange(len(items)) if seed is None else draw.permutation(len(items), seed)
-        return items[order], self._fill_in_order([length[order] for length in lengths])
+            order = np.arange(len(items)) if seed is None else copies.shuffled(self.records, items, seed)
+        return items[order], self._fill_in_order(budget, [length[order] for length in lengths])
 
-    def _sizes_in_pairs(self, lengths: Array) -> tuple[Ints, Ints]:
+    def _sizes_in_pairs(self, budget: TokenBudget, lengths: Array) -> tuple[Ints, Ints]:
         """From the longest record down: batch sizes, and how many batches in a row have each.
 
         Batches come in pairs that are sized for the pair's longest record. The records of a pair can then be shuffled
         without breaking the budget or changing the count.
         """
         distinct, counts = histogram(lengths)
-        capacity = self.budget.capacity(self.settings, [distinct[::-1]])
+        capacity = budget.capacity(self.settings, [distinct[::-1]])
         steps = changes(capacity)
         capacities, edges = capacity[steps[:-1]].tolist(), edges_of(counts[::-1])[steps].tolist()
         sizes, batch_counts, done = [], [], 0
@@ -177,9 +194,9 @@ class _BudgetLayout(Layout):
             done += size * batches
         return np.array(sizes), np.array(batch_counts)
 
-    def _cut_in_pairs(self, lengths: Array, seed: Seed) -> tuple[Ints, Ints]:
+    def _cut_in_pairs(self, budget: TokenBudget, lengths: Array, seed: Seed) -> tuple[Ints, Ints]:
         """Sort the records, then shuffle them within each pair of batches, or several pairs if those are small."""
-        size, batch_counts = self._sizes_in_pairs(lengths)
+        size, batch_counts = self._sizes_in_pairs(budget, lengths)
         sizes = np.repeat(size, batch_counts)
         shuffled_together = -(-FEWEST_SHUFFLED // (2 * sizes)) * 2
         group = np.cumsum(ramps(batch_counts) % shuffled_together == 0)
@@ -187,9 +204,9 @@ class _BudgetLayout(Layout):
         longest_first = sort(lengths, seed)[::-1]
         return longest_first[draw.random_order(np.repeat(group, sizes), (*seed, "windows"))], sizes
 
-    def _fill_in_order(self, lengths: list[Array]) -> Ints:
+    def _fill_in_order(self, budget: TokenBudget, lengths: list[Array]) -> Ints:
         """The sizes of batches that each take the next records for as long as they fit."""
-        budget, count = self.budget, len(lengths[0])
+        count = len(lengths[0])
         reach = np.minimum(np.arange(count) + (budget.max_records or count), count)
         for field, length in zip(self.settings.length_fields, lengths, strict=True):
             if field.concat:

@@ -8,13 +8,12 @@ import numpy as np
 from streambatch.core.arguments import whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import apportion
-from streambatch.plan import draw
+from streambatch.plan import copies
 from streambatch.plan.draw import Seed
 from streambatch.plan.layout import BucketLayout, Layout
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import LengthField, Settings, upper_bound
 from streambatch.plan.sizes.base import SameAtEveryStep
-from streambatch.plan.sorting import by_length
 
 
 class Fixed(SameAtEveryStep):
@@ -80,8 +79,8 @@ class _FixedLayout(Layout):
     def batches(self, buffer: int) -> Batches:
         items, seed = self.buffers.items(buffer), self.seed(buffer)
         if seed is not None:
-            items = items[draw.permutation(len(items), seed)]
+            items = items[copies.shuffled(self.records, items, seed)]
         items = items[: self.counts[buffer] * self.size]
         if self.settings.sorts and len(items):
-            items = items[by_length(self.records.lengths(items), self.size, seed)]
+            items = items[copies.sorted_by_length(self.records, items, self.size, seed)]
         return [items[start : start + self.size] for start in range(0, len(items), self.size)]

@@ -10,6 +10,7 @@ from streambatch.core.arguments import whole_number
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, apportion, changes, edges_of, run_of, split_by, turns
 from streambatch.plan import draw
+from streambatch.plan.copies import sorted_by_length
 from streambatch.plan.deal import Deal
 from streambatch.plan.draw import Seed
 from streambatch.plan.groups import BatchGroups, Undelivered, UnevenError, WholeEpoch
@@ -17,7 +18,6 @@ from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import Settings
 from streambatch.plan.shares import DealContext, NextBatches
 from streambatch.plan.sizes.base import BatchSize
-from streambatch.plan.sorting import by_length
 
 
 class Listed(BatchSize):
@@ -141,7 +141,7 @@ class _Share:
         items = items[self.edges[first] - offset : self.edges[last] - offset]
         if context.settings.sorts:
             seed = (*context.seed, "window", self.edges.item(first)) if context.settings.shuffle else None
-            items = items[by_length(context.records.lengths(items), len(items) // len(sizes), seed)]
+            items = items[sorted_by_length(context.records, items, len(items) // len(sizes), seed)]
         order = np.arange(len(sizes))
         if context.matches_lengths:
             order = context.turns_by_length(self.worker, first, len(sizes))
