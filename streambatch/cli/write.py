@@ -14,7 +14,13 @@ from streambatch.cli.common import files_option, source_options
 @click.option(
     "--text-field", multiple=True, help="The field to tokenise; several are joined by newlines.  [default: text]"
 )
-@click.option("--field", "fields", multiple=True, help="A field to keep; repeat it for more.  [default: all]")
+@click.option("--eos", metavar="ID_OR_TOKEN", help="End each record's tokens with this one. Most tokenizers add none.")
+@click.option(
+    "--field",
+    "fields",
+    multiple=True,
+    help="A field to keep; repeat it for more. '--field tokens' keeps the tokens alone.  [default: all]",
+)
 @click.option("--jobs", type=click.IntRange(1), default=1, show_default=True, help="Processes that write.")
 @click.option("--shard-size", default="256MB", show_default=True, help="Uncompressed bytes in a shard, at most.")
 @click.option("--block-size", default="1MB", show_default=True, help="Uncompressed bytes that are read as one.")
@@ -28,6 +34,7 @@ def write(
     paths: tuple[str, ...],
     tokenizer: str | None,
     text_field: tuple[str, ...],
+    eos: str | None,
     fields: tuple[str, ...],
     jobs: int,
     shard_size: str,
@@ -42,8 +49,8 @@ def write(
     *inputs, output = paths
     if not inputs:
         raise click.UsageError("Missing argument 'OUTPUT', the folder to write to.")
-    if text_field and tokenizer is None:
-        raise click.UsageError("--text-field has no effect without --tokenizer.")
+    if tokenizer is None and (text_field or eos is not None):
+        raise click.UsageError(f"{'--text-field' if text_field else '--eos'} has no effect without --tokenizer.")
     append = append or append_again
     if overwrite and append:
         raise click.UsageError("--overwrite and --append contradict each other.")
@@ -53,7 +60,7 @@ def write(
     from streambatch.writer.tokens import Tokens
 
     folder = Location(output, opening["storage_options"])
-    tokens = None if tokenizer is None else Tokens(tokenizer, text_field or ("text",))
+    tokens = None if tokenizer is None else Tokens(tokenizer, text_field or ("text",), eos)
     layout = {
         "shard_size": shard_size,
         "block_size": block_size,

@@ -1,7 +1,6 @@
 """Spreads a long job over this machine's cores, from inside a user's script."""
 
 import multiprocessing
-import os
 import pickle
 import sys
 import time
@@ -14,7 +13,9 @@ from itertools import islice
 from types import ModuleType
 from typing import Any, TypeVar
 
+from streambatch.core.default_device import on_cpu
 from streambatch.index.work import Work, _start_worker
+from streambatch.storage.system import usable_cores
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -27,13 +28,9 @@ _TIMED_FOR = 0.25
 _task: Callable[[Any], Any]
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def map_on_cores(task: Callable[[T], U], items: Sequence[T], sizes: Sequence[int], title: str) -> list[U]:
     """The results in order, with a progress bar that counts `sizes`. The task may be a lambda."""
-    with closing(_results(task, items)) as results:
+    with on_cpu(), closing(_results(task, items)) as results:
         return list(Work().map(lambda item, advance: next(results), items, sizes, title))
 
 
@@ -47,7 +44,7 @@ def _results(task: Callable[[T], U], items: Sequence[T]) -> Generator[U, None, N
         spent = time.perf_counter() - start
         if spent > min(_TIMED_FOR, worth) and spent * (len(items) / done - 1) > worth:
             break
-    if (jobs := min(cores(), len(items) - done)) > 1:
+    if (jobs := min(usable_cores(), len(items) - done)) > 1:
         # Some tasks work only in this process, such as those that use a GPU. A real error comes again below.
         with suppress(Exception), closing(_in_processes(task, items[done:], method, jobs)) as results:
             for result in results:

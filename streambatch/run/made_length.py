@@ -16,7 +16,7 @@ from streambatch.core.errors import DataError, is_damage
 from streambatch.core.paths import Paths, flatten, nest, paths_of
 from streambatch.core.ranges import split_by
 from streambatch.core.stats import Meter
-from streambatch.index.cores import cores, map_on_cores
+from streambatch.index.cores import map_on_cores
 from streambatch.index.digest import function_digest
 from streambatch.index.length_store import narrowed
 from streambatch.index.work import Work
@@ -24,6 +24,7 @@ from streambatch.run.decode import is_several, not_a_record, takes_rng
 from streambatch.run.shaping import shape_of, size_of
 from streambatch.sources.base import Reader, Source
 from streambatch.sources.length_function import LengthFunction, reads, stored_bytes
+from streambatch.storage.system import usable_cores
 
 _RECORDS_PER_TASK = 2000
 
@@ -57,7 +58,7 @@ class MadeLength(LengthFunction):
 
     def _measure_all(self, source: Source, ranges: Sequence[range], how: Work) -> list[Array]:
         # Each task reads its blocks whole, so it takes a block at least, unless that would leave cores idle.
-        even_share = math.ceil(sum(map(len, ranges)) / (16 * cores()))
+        even_share = math.ceil(sum(map(len, ranges)) / (16 * usable_cores()))
         block = 1 if source.random_access else int(source.blocks.counts.max())
         step = max(1, min(even_share, max(_RECORDS_PER_TASK, block)))
         tasks = [ids[first : first + step] for ids in ranges for first in range(0, len(ids), step)]

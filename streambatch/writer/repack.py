@@ -2,33 +2,41 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from streambatch import formats
 from streambatch.core.arguments import one_of
-from streambatch.core.columns import KEY
-from streambatch.core.paths import flatten, nest, paths_of
+from streambatch.core.columns import KEY, to_record
+from streambatch.core.paths import nest, paths_of
 from streambatch.core.ranges import edges_of
+from streambatch.core.stats import Meter
 from streambatch.index import build_index
 from streambatch.index.model import Index
 from streambatch.index.names import names_in
 from streambatch.index.work import processes
 from streambatch.records import Records
-from streambatch.sources.base import BlockMap
+from streambatch.sources.base import BlockMap, Source
+from streambatch.sources.length_function import reads
 from streambatch.storage import Location
 from streambatch.writer.convert import Converter, file_codecs
 from streambatch.writer.output import Append, Output
 from streambatch.writer.parallel import write_parts
 from streambatch.writer.shard_writer import ShardWriter, checked_layout
 from streambatch.writer.tokens import TOKENS, Tokens
+from streambatch.writer.values import AsFile
 
 _SAMPLE = 1000
+_RECORDS_AT_ONCE = 2000
+_CHARACTERS_AT_ONCE = 2_000_000
+_OTHER_BYTES_PER_CHARACTER = 16
 
 
 def repack(
@@ -70,6 +78,42 @@ def repack(
     return len(source)
 
 
+class _Converted(NamedTuple):
+    position: int
+    key: Any
+    record: dict[str, Any]
+    text: str
+
+
+def _tokenised(records: Iterator[_Converted], tokens: Tokens) -> Iterator[_Converted]:
+    """Add the tokens. The tokenizer works on the next records while these are written and later ones are read."""
+    with ThreadPoolExecutor(1) as thread:
+        started = ((some, thread.submit(tokens.encoded, [one.text for one in some])) for some in _in_lists(records))
+        for now, _ in pairwise(chain(started, [None])):
+            assert now is not None
+            for one, ids in zip(now[0], now[1].result(), strict=True):
+                one.record[TOKENS] = ids
+                yield one
+
+
+def _in_lists(records: Iterator[_Converted]) -> Iterator[list[_Converted]]:
+    """Enough records at a time to keep the tokenizer's threads busy, and few where they have large files."""
+    some, size = [], 0
+    for one in records:
+        some.append(one)
+        size += len(one.text) + sum(map(_size, one.record.values())) // _OTHER_BYTES_PER_CHARACTER
+        if size >= _CHARACTERS_AT_ONCE or len(some) >= _RECORDS_AT_ONCE:
+            yield some
+            some, size = [], 0
+    if some:
+        yield some
+
+
+def _size(value: Any) -> int:
+    raw = value.data if isinstance(value, AsFile) else value
+    return len(raw) if isinstance(raw, bytes | str) else getattr(value, "nbytes", 0)
+
+
 @dataclass(frozen=True)
 class _Job:
     """`index` is None for records that do not lie in shards. Those without keys are numbered from `first_key`."""
@@ -83,24 +127,34 @@ class _Job:
 
     def copy(self, writer: ShardWriter, run: range, report: Callable[[], Any] = lambda: None) -> None:
         last_key, paths = None, paths_of(self.records.fields)
-        for position, found in zip(run, _flat(self.records[run.start : run.stop]), strict=True):
-            key = found.get(KEY, f"{self.first_key + position:09d}")
-            if isinstance(key, str):
-                key = key.lstrip("/")  # as tar does
+        converted = self._converted(run)
+        for position, key, record, _ in _tokenised(converted, self.tokens) if self.tokens else converted:
             if key == last_key:  # Two input shards may each have this key, and so must two of ours.
                 writer.end_shard()
             try:
-                record = self.convert(found)
-                if self.tokens:
-                    self.tokens.add_to(record)
-                for name in self.only_tokenised:
-                    del record[name]
                 writer.write({KEY: key, **nest(record, paths)})
             except (TypeError, ValueError) as error:
-                cause = error.__cause__ if type(error.__cause__) is type(error) else error
-                raise ValueError(f"{self._describe(position)} cannot be copied: {cause}") from None
+                raise self._not_copied(position, error) from None
             last_key = key
             report()
+
+    def _converted(self, run: range) -> Iterator[_Converted]:
+        for position, found in zip(run, _flat(self.records.subset.source, run), strict=True):
+            key = found.get(KEY, f"{self.first_key + position:09d}")
+            if isinstance(key, str):
+                key = key.lstrip("/")  # as tar does
+            try:
+                record = self.convert(found)
+                text = self.tokens.text_of(record) if self.tokens else ""
+            except (TypeError, ValueError) as error:
+                raise self._not_copied(position, error) from None
+            for name in self.only_tokenised:
+                del record[name]
+            yield _Converted(position, key, record, text)
+
+    def _not_copied(self, position: int, error: Exception) -> ValueError:
+        cause = error.__cause__ if type(error.__cause__) is type(error) else error
+        return ValueError(f"{self._describe(position)} cannot be copied: {cause}")
 
     def _describe(self, position: int) -> str:
         """Count from 1 within a shard, which gives the line's number where no line is blank."""
@@ -117,8 +171,9 @@ def _job_for(
 ) -> _Job:
     whole = open_records()
     for name in fields or ():
-        one_of("--field", name, whole.fields)
-    kept = [name for name in whole.fields if fields is None or name in fields]
+        one_of("--field", name, [*whole.fields, *([TOKENS] if tokens else [])])
+    # Among the named fields, "tokens" stands for the new ones.
+    kept = [name for name in whole.fields if fields is None or (name in fields and not (tokens and name == TOKENS))]
     if tokens:
         tokens.check(whole.fields, kept)
     names = list(dict.fromkeys([*kept, *(tokens.text_fields if tokens else ())]))
@@ -133,15 +188,19 @@ def _job_for(
     convert = Converter(
         {name: records.fields[name] for name in names},
         {name: codec for name, codec in files.items() if name not in plain},
-        _flat(records[:_SAMPLE]),
+        _flat(records.subset.source, range(len(records))[:_SAMPLE]),
     )
     only_tokenised = [name for name in names if name not in (*kept, TOKENS)]
     return _Job(records, index, convert, only_tokenised, tokens, int(previous.blocks.records.sum()) if previous else 0)
 
 
-def _flat(records: Records) -> Iterator[Mapping[str, Any]]:
-    paths = paths_of(records.fields)
-    return (flatten(record, paths)[0] if paths else record for record in records)
+def _flat(source: Source, run: range) -> Iterator[dict[str, Any]]:
+    """The records with nested fields flat. Whole blocks at a time are quicker than iterating over `Records`."""
+    with closing(source.open(Meter())) as reader:
+        for ids in reads(source, run):
+            table = reader.read(ids)
+            for row in zip(*(column.values() for column in table.values()), strict=True):
+                yield to_record(zip(table, row, strict=True))
 
 
 _job: _Job

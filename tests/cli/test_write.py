@@ -168,6 +168,22 @@ def test_a_tokenizer_file_never_cuts_or_pads(tmp_path):
     assert "cannot be loaded" in refusal("write", "in.txt", "other", "--tokenizer", "missing.json")
 
 
+def test_records_can_end_with_eos_and_keep_their_tokens_alone():
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save("tokenizer.json")
+    save_lines("in.jsonl", [{"text": "a " * (n % 7) + "<end>" * (n % 2), "tokens": n} for n in range(4100)])
+    for eos in ("<end>", 2):
+        run("write", "in.jsonl", "out", "--tokenizer", "tokenizer.json", "--eos", eos, "--field=tokens", "--overwrite")
+        assert same(read_back("out"), [{"tokens": np.array([1] * (n % 7) + [2], "i4")} for n in range(4100)])
+    for eos in ("</s>", 3):
+        assert "such as '<end>'" in refusal("write", "in.jsonl", "other", "--tokenizer", "tokenizer.json", "--eos", eos)
+    assert "such as 256" in refusal("write", "in.jsonl", "other", "--tokenizer", "bytes", "--eos", "<end>")
+    assert "--eos has no effect" in refusal("write", "in.jsonl", "other", "--eos", 0)
+
+
 @pytest.mark.parametrize("name", ["text", "tokens"])
 def test_the_text_that_is_tokenised_need_not_be_kept(name):
     save_lines("in.jsonl", [{"id": 1, name: "ab"}])

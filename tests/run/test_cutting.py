@@ -99,7 +99,7 @@ def test_eos_is_never_doubled_and_always_fits(tmp_path):
             assert len({batch.tokens.dtype for batch in batches}) == 1
 
 
-@pytest.mark.parametrize("threads", [0])
+@pytest.mark.parametrize("threads", [0, 3])
 @pytest.mark.parametrize("buckets", ["auto", None])
 @pytest.mark.parametrize("pack", [sb.Pack(16, rows=2, cut=True), sb.Pack(16, rows=2, oversize="split")], ids=str)
 def test_a_long_record_is_transformed_once(tmp_path, pack, buckets, threads):

@@ -125,7 +125,7 @@ def test_a_record_that_fails_is_named_or_skipped(file):
 
 def test_long_work_goes_to_other_processes(file, monkeypatch):
     monkeypatch.setattr(cores, "WORTH_PROCESSES", {"fork": 0, "spawn": 0})
-    monkeypatch.setattr(cores, "cores", lambda: 2)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 2)
     counting, parent = Counting(), os.getpid()
     assert len(set(cores.map_on_cores(lambda item: os.getpid(), range(9), [1] * 9, "")) - {parent}) >= 1
     assert cores.map_on_cores(lambda item: item // (os.getpid() == parent), range(9), [1] * 9, "") == list(range(9))
@@ -139,7 +139,7 @@ def test_spawned_processes_do_not_run_the_script_again(tmp_path):
         "import multiprocessing, os\n"
         "from streambatch.index import cores\n"
         "multiprocessing.set_start_method('spawn')\n"
-        "cores.WORTH_PROCESSES['spawn'], cores.cores = 0, lambda: 2\n"
+        "cores.WORTH_PROCESSES['spawn'], cores.usable_cores = 0, lambda: 2\n"
         "print(os.getpid() == cores.map_on_cores(lambda item: os.getpid(), range(4), [1] * 4, '')[-1])\n"
     )
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "False\n"
