@@ -10,6 +10,7 @@ import numpy as np
 
 from streambatch.core.arguments import listed, whole_number
 from streambatch.core.columns import Array, Ints
+from streambatch.core.default_device import on_cpu
 from streambatch.core.schema import Field
 from streambatch.core.spawning import holds_user_code
 from streambatch.index.model import Index
@@ -56,6 +57,7 @@ class Records:
 
     _lookup: Lookup | None = None
 
+    @on_cpu()
     def __init__(
         self,
         source: Any,

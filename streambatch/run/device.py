@@ -2,11 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, MutableMapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import starmap
 from typing import Any
 
@@ -66,18 +66,18 @@ class OnDevice(Runner):
             # A new thread would start on the first GPU, and take memory there in every rank.
             with ThreadPoolExecutor(1, "streambatch_pinner", torch.cuda.set_device, (index,)) as thread:
                 if device is None:
-                    yield from _one_ahead(batches, partial(thread.submit, _pinned))
+                    yield from _one_ahead(batches, thread, _pinned)
                 else:
                     copier = _Copier(torch.device("cuda", index))
-                    yield from starmap(copier.hand_over, _one_ahead(batches, partial(thread.submit, copier.send)))
+                    yield from starmap(copier.hand_over, _one_ahead(batches, thread, copier.send))
 
 
-def _one_ahead(batches: Iterator[Any], submit: Callable[[Any], Future[Any]]) -> Iterator[Any]:
-    """The results for the batches. Each is submitted before the one before it is handed out."""
+def _one_ahead(batches: Iterator[Any], thread: Executor, prepare: Callable[[Any], Any]) -> Iterator[Any]:
+    """The prepared batches. The thread works on each while the loop uses the one before."""
     under_way: deque[Future[Any]] = deque()
     while True:
         try:
-            under_way.append(submit(next(batches)))
+            under_way.append(thread.submit(prepare, next(batches)))
         except Exception as error:  # the end, or an error that is due only after the batch before it
             yield from (future.result() for future in under_way)
             if isinstance(error, StopIteration):
