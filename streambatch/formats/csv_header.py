@@ -119,7 +119,7 @@ def _doubt(names: list[str], rows: list[list[str]]) -> str | None:
     if _looks_like_data(names, rows):
         return (
             f"the first row, {shown}, looks like data and not like a header; add a first line that names the columns, "
-            "or if it is the header, give the columns names that are neither numbers nor values"
+            "or if it is the header, give the columns short names that are neither numbers nor values"
         )
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         return f"several columns are named {listed(repeated)}; give each a name of its own"
@@ -135,6 +135,20 @@ def _looks_like_data(names: list[str], rows: list[list[str]]) -> bool:
     years = len(numbers) > 1 and all(re.fullmatch(r"(19|20)\d\d", name) for name in numbers)
     if numbers and not (counting or years):
         return True
-    # A sentence beside a label that the next rows have too.
-    recurs = any(name and name == cell for row in rows if row != names for name, cell in zip(names, row, strict=True))
-    return recurs and any(len(name.split()) > 2 for name in names)
+    rows = [row for row in rows if row != names]
+    columns = [(name, [row[number].strip() for row in rows]) for number, name in enumerate(names) if name and rows]
+    # A word above nothing but numbers or dates is a name, whatever the other columns look like.
+    if any(not re.search(r"\d", name) and all(map(_NUMBER.match, cells)) for name, cells in columns):
+        return False
+    return any(_is_like_its_cells(name, cells) for name, cells in columns if name not in numbers)
+
+
+def _is_like_its_cells(name: str, cells: list[str]) -> bool:
+    """Whether it comes again below, as a label does, or has the form of most cells: an id, a file or a sentence."""
+
+    def form(text: str) -> str:
+        if len(text.split()) > 2:
+            return "a sentence"
+        return ending[0] if (ending := re.search(r"\.[a-zA-Z]\w{2,3}$", text)) else re.sub(r"\d+", "0", text)
+
+    return name in cells or 2 * [*map(form, cells)].count(form(name)) > len(cells)
