@@ -59,7 +59,7 @@ def format_of(location: Location, size: int, *, named: bool) -> str | None:
     ):
         raise DataError(f"{location} is compressed in a way that cannot be read; unpack it, or use gzip or zstd")
     if by_name == "megatron" and not named:  # Other tools name their indexes of tars and lines .idx too.
-        return by_name if _by_content(_head(location, size)) == by_name else None
+        return by_name if _by_content(head_of(location, size)) == by_name else None
     if by_name or (suffix and not named):
         return by_name
     if suffix in _OTHER_TABLES:
@@ -67,7 +67,7 @@ def format_of(location: Location, size: int, *, named: bool) -> str | None:
             f"{location} is a .{suffix} file, which is not read in place; "
             "convert it to Parquet, or pass its records to ShardWriter"
         )
-    head = _head(location, size)
+    head = head_of(location, size)
     if by_content := _by_content(head):
         return by_content
     if suffix == "npy" or (suffix == "bin" and not _is_text(head)):
@@ -127,7 +127,7 @@ def _total(files: Sequence[Found]) -> int:
 
 def _is_json_document(file: Found, others: set[str]) -> bool:
     """Whether a `.json` file beside shards of the formats `others` is some tool's notes."""
-    head, among_lines = _head(file.location, file.size).strip(), "jsonl" in others
+    head, among_lines = head_of(file.location, file.size).strip(), "jsonl" in others
     if head.startswith(b"["):
         return others.isdisjoint(("jsonl", "csv")) or not _JSON_RECORDS.match(head)
     lines = head.splitlines()
@@ -143,7 +143,7 @@ def _is_json_document(file: Found, others: set[str]) -> bool:
 
 def has_json_records(location: Location, size: int) -> bool:
     """Whether a file is an array of objects or several lines of them, as opposed to one object or anything else."""
-    return bool(_JSON_RECORDS.match(_head(location, size)))
+    return bool(_JSON_RECORDS.match(head_of(location, size)))
 
 
 def shard_at(location: Location, size: int) -> Shard:
@@ -151,7 +151,7 @@ def shard_at(location: Location, size: int) -> Shard:
     return Shard(location, size, sniff(location.read(0, min(size, 4))))
 
 
-def _head(location: Location, size: int) -> bytes:
+def head_of(location: Location, size: int) -> bytes:
     """The first uncompressed bytes. A damaged stream has none here, and is explained by the scan."""
     head = location.read(0, min(size, _HEAD))
     try:

@@ -1,11 +1,12 @@
 """Choosing the data among the files of a folder or a glob: shards, files that are records, or our own datasets."""
 
+import os
 from collections.abc import Iterable
 
 from streambatch.core.arguments import listed
 from streambatch.core.errors import DataError
 from streambatch.formats import codecs, recognize
-from streambatch.index import completeness, kinds, layouts, splits
+from streambatch.index import completeness, kinds, layouts, media_folders, side_tables, splits
 from streambatch.index.listing import File, Listing, folder_of, name_of
 from streambatch.index.manifest import MANIFEST, is_own_file
 from streambatch.index.names import FILES, Named
@@ -94,17 +95,26 @@ class Choice:
             return True
         if len(media) <= len(tables) and stems.isdisjoint(map(stem_of, tables)):
             return False
+        media_folders.check_no_labels_apart(listing, [*media, *others])
         other = (tables or list(others))[0]
+        field = codecs.media_kind(codecs.codec_of(media[0])) or "array"
+        whole_path = os.path.relpath(media[0], folder_of(other) or ".")
+        around = whole_path.removesuffix(name_of(whole_path)) + "{that_column}" + os.path.splitext(whole_path)[1]
         raise ValueError(
             f"{listing.root} has {len(media):,} media file(s), such as {media[0]!r}, and also {other!r}, so either "
             f"could be the records. For the media, pass format='files' (--format files). For the rows of {other!r}, "
-            f"pass format={others[other].format!r}, and if a column names the media, files={{'image': 'that_column'}}"
+            f"name that file or pass format={others[other].format!r}. If a column has the paths of the media, add "
+            f"files={{{field!r}: 'that_column'}}, with what it lacks of them written around it, as in {around!r}"
         )
 
     def _choose_files(self, media: list[str]) -> None:
         listing, stems = self.listing, set(map(stem_of, media))
         # A label may have any name, such as "index.json" beside "index.jpg".
         others = [path for path in listing.kept if stem_of(path) not in stems]
+        if self._format is None and listing.is_folder:
+            media_folders.check_no_other_media(listing, others, self._split)
+            media_folders.check_no_labels_apart(listing, media)
+        others = [path for path in others if not media_folders.is_other_media(path)]
         if self._format is None or (listing.is_folder and len(others) <= len(media)):
             listing.pass_over(others, "no image, sound, video or array has the same stem")
         self._require_data()
@@ -151,8 +161,9 @@ class Choice:
         doubtful = [path for path in files if kinds.is_like_metadata(name_of(path))]
         certain = {path: file for path, file in files.items() if not kinds.is_like_metadata(name_of(path))}
         reasons = recognize.side_files(list(certain.values()), listing.each)
+        more_data = side_tables.with_records(list(certain.values()), reasons)
         for path, file in certain.items():
-            if file.location in reasons:
+            if file.location in reasons and file not in more_data:
                 listing.pass_over([path], reasons[file.location])
         formats = {file.format for path, file in certain.items() if path in listing.kept}
         if formats:

@@ -143,3 +143,11 @@ def _refuse_gap(listing: Listing, missing: list[str], example: str) -> None:
             f"numbered shards are missing from {listing.root}: {listed(missing[:5])}{', ...' * (len(missing) > 5)}; "
             f"restore them, or take those that are there with a glob, such as {listing.glob_like(example)!r}"
         )
+
+
+def successor(location: Location) -> Location | None:
+    """Where the shard after a numbered one would be."""
+    match = _NUMBERED.fullmatch(location.name)
+    if not match or _OF_TOTAL.fullmatch(location.name):
+        return None
+    return location.parent / f"{match[1]}{int(match[2]) + 1:0{len(match[2])}}{match[3]}"

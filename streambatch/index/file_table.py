@@ -1,7 +1,7 @@
 """Files that are the fields of records, kept in a few arrays so that a million of them cost a worker little."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -165,11 +165,15 @@ def _keys_and_fields(paths: Sequence[str]) -> Iterator[tuple[str, str]]:
     fields: set[str] = set()
     if dotted:
         most = len(set(stems)) / 2
-        fields = {one for one in dotted if counts[one] > most and not any(part[:1].isdigit() for part in _inner(one))}
+        fields = {one for one in dotted if counts[one] > most and not _is_numbered(one)}
         with_plain = {stem for stem, ending in zip(stems, endings, strict=True) if ending not in dotted}
         beside = {ending for stem, ending in zip(stems, endings, strict=True) if stem in with_plain} & dotted
         if len(beside) <= _MOST_DOTTED_FIELDS:
             alone = Counter(ending for stem, ending in zip(stems, endings, strict=True) if stem not in with_plain)
+            # A few files such as "take 1.5.wav" beside "take 1.wav" are more of the same.
+            beside -= {
+                one for one in beside if _is_numbered(one) and counts[one] <= most and codecs.codec_of(one) in counts
+            }
             fields |= {ending for ending in beside if 2 * alone[ending] <= counts[ending]}
     for path, stem, ending in zip(paths, stems, endings, strict=True):
         if ending in dotted and ending not in fields:
@@ -179,5 +183,5 @@ def _keys_and_fields(paths: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield stem, ending or NO_EXTENSION
 
 
-def _inner(ending: str) -> Iterable[str]:
-    return ending.split(".")[:-1]
+def _is_numbered(ending: str) -> bool:
+    return any(part[:1].isdigit() for part in ending.split(".")[:-1])

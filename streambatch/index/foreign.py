@@ -18,6 +18,7 @@ from streambatch.core.schema import Field, MergedFields
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
 from streambatch.index import store, work
+from streambatch.index.completeness import successor
 from streambatch.index.discover import discover
 from streambatch.index.listing import File
 from streambatch.index.manifest import VERSION, reporting_damage, typed
@@ -179,9 +180,24 @@ def shared(index: StoredIndex, how: work.Work | None = None) -> StoredIndex:
     if served:
         then, now = ([(name, size, "") for name, size, _ in keys] for keys in (then, now))
         remedy = "run `streambatch index` on the folder that is served"
+        if index.manifest.notes.get("source") == ["."]:
+            now += _added_after(files)
     if then != now and not _is_copy(index, files, then, now):
         raise DataError(f"the index {folder} is out of date, because {_difference(then, now)}; {remedy}")
     return cached(files, how) if how and misleads(index) else _located(index, files)
+
+
+def _added_after(files: list[File]) -> list[_Key]:
+    """The shard with the next number, which is the one addition that can be seen without a listing."""
+    after = successor(files[-1].location)
+    if after is None or any(file.location == after for file in files):
+        return []
+    try:
+        # Some servers answer for any name, with a page of HTML.
+        size = after.stat().size
+        return [] if after.read(0, min(size, 64)).lstrip().startswith(b"<") else [(str(after), size, "")]
+    except OSError:  # Others refuse a name that does not exist.
+        return []
 
 
 def _is_copy(index: StoredIndex, files: list[File], then: list[_Key], now: list[_Key]) -> bool:

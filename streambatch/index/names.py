@@ -83,7 +83,11 @@ def names_in(source: Names) -> list[str]:
 
 def _expand(item: object) -> list[str]:
     if not isinstance(item, str | os.PathLike):
-        raise TypeError(f"a source is a path, a URL, a pattern or a list of them, not {type(item).__name__}")
+        raise TypeError(
+            f"a source is a path, a URL, a pattern or a list of them, not {type(item).__name__}. Records that can only "
+            "be iterated cannot be planned: pass list(records) if they fit in memory, or store them once with "
+            "`with ShardWriter(folder) as writer: writer.write_all(records)` and name that folder"
+        )
     text = os.fsdecode(item)
     if os.path.lexists(os.path.expanduser(text)):
         return [text]

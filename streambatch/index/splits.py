@@ -21,7 +21,8 @@ _USUAL_NAMES = {
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_KEYWORD = re.compile(rf"(?<![^-._ 0-9])({'|'.join(_USUAL_NAMES)})(?![^-._ 0-9])")
+_ENDING = r"(?:set|data|dataset|split|(?<=train)[ab]|(?<=test)[ab])?"  # as in "TestSet" and "trainA"
+_KEYWORD = re.compile(rf"(?<![^-._ 0-9])({'|'.join(_USUAL_NAMES)}){_ENDING}(?![^-._ 0-9])")
 _SHARD_OF_SPLIT = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\.")
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _NO_SPLIT = ""
@@ -46,8 +47,16 @@ def keep_named(listing: Listing, split: str | None, *, files_are_records: bool =
     splits = _by_names(listing, list(listing.kept), files_are_records)
     if set(splits) <= {_NO_SPLIT}:
         check_whole(listing.root.name, str(listing.root), split)
-    elif split is not None or set(splits) != {"train", _NO_SPLIT}:  # Nothing is held out from what is all for training.
+    elif split is not None or not (files_are_records and _is_a_class_named_train(splits)):
         _keep(listing, splits, split)
+
+
+def _is_a_class_named_train(splits: Splits) -> bool:
+    """Whether "train" is only among the names of classes, as the vehicle beside "bus" and "car"."""
+    if set(splits) != {"train", _NO_SPLIT}:
+        return False
+    trains, others = (set(map(folder_of, splits[name])) for name in ("train", _NO_SPLIT))
+    return len(others) > len(trains) and len({folder.count("/") for folder in trains | others}) == 1
 
 
 def check_whole(name: str, place: str, split: str | None) -> None:

@@ -208,6 +208,13 @@ def test_an_index_in_the_folder_of_its_data_can_be_served_over_http(data):
             open_index(server.url)
 
 
+def test_a_served_index_notices_the_next_shard(data):
+    build_index(data, data)
+    added = put(data / f"{len(list(data.glob('*.jsonl')))}.jsonl", [{"text": "new"}])
+    with FileServer(data) as server, pytest.raises(DataError, match=f"{added.name} was added"):
+        open_index(server.url)
+
+
 def test_a_shared_index_whose_data_has_gone(data):
     build_index(data, data.parent / "index")
     shutil.rmtree(data)

@@ -47,6 +47,7 @@ LAYOUTS = [
     {"train": "a_training.jsonl train2.jsonl", "validation": "dev.jsonl", "test": "x-eval.jsonl"},
     {"train": "en/train/a.jsonl train-clean/test.jsonl", "validation": "en/val/a.jsonl"},
     {"train": "training_data/train.jsonl", "test": "training_data/test.jsonl"},
+    {"train": "TrainData.jsonl trainA/a.jsonl", "validation": "valset.jsonl", "test": "eng.testb.jsonl"},
 ]
 
 
@@ -70,8 +71,24 @@ def test_the_splits_are_those_that_datasets_finds(tmp_path, layout):
     assert set(map(str, data_files.get_data_patterns(str(tmp_path)))) == set(layout)
 
 
+def test_files_in_no_split_are_not_merged_with_train(tmp_path):
+    fill(tmp_path, "holdout.jsonl train.jsonl")
+    assert files(advised_glob(tmp_path)) == "holdout.jsonl train.jsonl"
+    assert files(tmp_path, split="train") == "train.jsonl"
+
+
+@pytest.mark.parametrize("shard", ["a.jsonl", "a.parquet"])
+def test_a_csv_with_the_columns_of_the_shards_is_not_passed_over(tmp_path, shard):
+    fill(tmp_path, shard)
+    put(tmp_path / "sizes.csv", b"rows\n2\n")
+    put(tmp_path / "a.csv", b"file\na\n")
+    assert files(tmp_path) == shard
+    put(tmp_path / "more.csv", b"file\nb\n")
+    with pytest.raises(ValueError, match=r"several formats.*more\.csv"):
+        Records(tmp_path)
+
+
 def test_a_folder_that_holds_nothing_out_is_read_whole(tmp_path):
-    assert files(fill(tmp_path / "a", "extra.jsonl train.jsonl")) == "extra.jsonl train.jsonl"
     assert files(fill(tmp_path / "b", "contest.jsonl latest.jsonl"), split="train") == "contest.jsonl latest.jsonl"
     assert files(fill(tmp_path / "test", "a.jsonl"), split="test") == "a.jsonl"
     with pytest.raises(ValueError, match="no split 'train'"):

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import re
 from itertools import islice
 
 import numpy as np
@@ -256,3 +257,44 @@ def test_a_file_may_take_the_place_of_its_path_or_be_lacking(tmp_path):
     put(tmp_path / "a.png", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     with pytest.raises(sb.DataError, match="git lfs pull"):
         sb.Records(manifest, files={"image": "image"})
+
+
+def fill(folder, names):
+    for name in names.split():
+        put(folder / name, flac(80) if name.endswith("flac") else png())
+    return folder
+
+
+def test_a_class_may_be_named_train_but_a_split_is_not_merged(tmp_path):
+    assert len(sb.Records(fill(tmp_path / "a", "bus/1.png car/1.png train/1.png"))) == 3
+    for folder, names in {"b": "holdout/1.png train/1.png", "c": "x/1.png y/1.png train/cat/1.png"}.items():
+        with pytest.raises(ValueError, match="files in no split"):
+            sb.Records(fill(tmp_path / folder, names))
+
+
+def test_a_number_after_a_dot_makes_no_stray_field(tmp_path):
+    assert len(sb.Records(fill(tmp_path, "1.png 1.5.png 2.png 3.png"))) == 4
+
+
+def test_media_without_a_decoder_is_not_passed_over(tmp_path):
+    fill(tmp_path, "a.png b.png c.HEIC")
+    with pytest.raises(ValueError, match=r"c\.HEIC.*format='files'"):
+        sb.Records(tmp_path)
+    assert len(sb.Records(tmp_path, format="files")) == 3
+
+
+def test_masks_in_a_folder_of_their_own_are_not_taken_for_records(tmp_path):
+    fill(tmp_path / "a", "images/1.jpg images/2.jpg masks/1.png masks/2.png")
+    with pytest.raises(ValueError, match="look like the labels") as error:
+        sb.Records(tmp_path / "a")
+    pairs = eval(re.search(r"sb\.Records\(.*\)", str(error.value))[0], {"sb": sb, "names": ["1", "2"]})
+    assert [record["input"].shape == record["label"].shape for record in pairs] == [True, True]
+    assert len(sb.Records(fill(tmp_path / "b", "mask/1.png no_mask/1.png"))) == 2
+
+
+def test_the_advice_for_a_table_among_recordings_works(tmp_path):
+    fill(tmp_path, "clips/a.flac clips/b.flac")
+    put(tmp_path / "train.tsv", b"name\ttext\na\tyes\nb\tno\n")
+    with pytest.raises(ValueError, match=r"files=\{'audio'.* as in 'clips/\{that_column\}\.flac'"):
+        sb.Records(tmp_path)
+    assert sb.Records(tmp_path, format="csv", files={"audio": "clips/{name}.flac"})[1]["audio"].shape == (80,)
