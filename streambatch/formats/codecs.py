@@ -184,7 +184,11 @@ def _extension(name: str) -> str:
 def _cause(error: Exception) -> str:
     # Our own messages are plain ValueErrors. Those of libraries may quote the data, which `repr` makes harmless.
     text = str(error)[:300]
-    return text if type(error) is ValueError and text.isprintable() else f"{type(error).__name__}: {text!r}"
+    return (
+        text
+        if type(error) in (ValueError, images.WouldLose) and text.isprintable()
+        else f"{type(error).__name__}: {text!r}"
+    )
 
 
 def _sniffed(file: IO[bytes]) -> str | None:

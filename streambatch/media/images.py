@@ -11,6 +11,7 @@ import numpy as np
 
 from streambatch.core.arguments import import_extra, one_of, whole_number
 from streambatch.core.columns import Array
+from streambatch.core.errors import is_damage
 from streambatch.media import image_depth
 
 EXTENSIONS = (
@@ -26,6 +27,10 @@ MAX_PIXELS = 1 << 30
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _ORIENTATION, _SUBFILE_TYPE = 274, 254
 _KEEP_PIXELS = "get the stored pixels with sb.Image(mode=None)"
+
+
+class WouldLose(ValueError):
+    """An image is sound, but its decoder would drop a part of it."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,8 @@ class Image:
                 return frames[0] if len(frames) == 1 else np.stack(frames)
             _check_one_frame(image)
             # Eight bits are enough for a photograph, but deep gray images hold depths, heights or densities.
-            if image.mode.startswith(("I", "F")):
-                raise ValueError(f"its {image_depth.bits(image)}-bit values do not fit into uint8; {_KEEP_PIXELS}")
+            if _is_deep_gray(image):
+                raise WouldLose(f"its {image_depth.bits(image)}-bit values do not fit into uint8; {_KEEP_PIXELS}")
             return _upright(np.array(self._converted(image, sides)), orientation)
 
     def _converted(self, image: Any, sides: tuple[int, int] | None) -> Any:
@@ -90,14 +95,14 @@ def read_image(data: bytes) -> Array:
         if image_depth.bits(image) > 8:
             pixels = image_depth.stored_pixels(image, lambda: _open(io.BytesIO(data)))
             if image.mode == "CMYK":
-                raise ValueError(f"it has 16-bit CMYK; {_KEEP_PIXELS}, or 8-bit RGB with sb.Image()")
+                raise WouldLose(f"it has 16-bit CMYK; {_KEEP_PIXELS}, or 8-bit RGB with sb.Image()")
         else:
             pixels = np.array(_in_mode(image, "RGBA" if _has_alpha(image) else "RGB"))
     if pixels.ndim == 2:
         pixels = np.dstack([pixels] * 3)
     elif pixels.shape[2] == 4:
         if pixels[..., 3].min() < np.iinfo(pixels.dtype).max:
-            raise ValueError(
+            raise WouldLose(
                 'parts of it are transparent; keep that with sb.Image(mode="RGBA"), or lay it on white with sb.Image()'
             )
         pixels = pixels[..., :3]
@@ -107,7 +112,23 @@ def read_image(data: bytes) -> Array:
 def measure(file: IO[bytes]) -> dict[str, Any]:
     with _open(file) as image:
         width, height = image.size[::-1] if _orientation(image) > 4 else image.size
-        return {"height": height, "width": width, "bits": image_depth.bits(image), "frames": len(_frames(image))}
+        found = {"height": height, "width": width, "bits": image_depth.bits(image), "frames": len(_frames(image))}
+        found["deep_gray"] = int(_is_deep_gray(image))
+        return found | {"transparent": int(_has_alpha(image) and _shows_through(image))}
+
+
+def _is_deep_gray(image: Any) -> bool:
+    return bool(image.mode.startswith(("I", "F")))
+
+
+def _shows_through(image: Any) -> bool:
+    """Only the pixels tell, since many programs save an alpha channel that is opaque all over."""
+    try:
+        return bool(image.convert("RGBA").getchannel("A").getextrema()[0] < 255)
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        return False  # It fails when it is read, where it can be skipped.
 
 
 @lru_cache
@@ -156,7 +177,7 @@ def _frames(image: Any) -> list[int]:
 
 def _check_one_frame(image: Any) -> None:
     if (count := len(_frames(image))) > 1:
-        raise ValueError(
+        raise WouldLose(
             f"it has {count:,} frames or pages; get them all with sb.Image(mode=None), or the first with "
             'webdataset.imagehandler("rgb8")'
         )

@@ -15,6 +15,7 @@ from streambatch.records import Records
 from streambatch.run.assemble import Assembler
 from streambatch.run.length_fields import named_lengths, usable_lengths, with_made_lengths
 from streambatch.run.pipeline import Pipeline
+from streambatch.run.undecodable import refuse_undecodable
 from streambatch.sources.subset import Subset, Subsets
 
 
@@ -70,6 +71,7 @@ def prepare(
     settings.check_lengths(lengths, subsets.describe)
     blocks = list(map(_blocks_of, subsets.parts, subsets.source_of_part.tolist()))
     planner = Planner(settings, blocks, lengths, mixture.weights)
+    refuse_undecodable(subsets)
     assembler = Assembler(subsets, mixture.fields, planner, transform, collate, skip, isinstance(source, Mixture))
     return Pipeline(subsets, planner, assembler, skip, {"data": _data_identity(subsets, planner), **planner.identity()})
 

@@ -36,7 +36,7 @@ MAX_MANIFEST = 4 << 30
 _SAMPLE = 128
 _HEADERS_SAMPLED = 8
 _ROWS_AT_ONCE = 10_000
-_LOOKED_AT_BY_STREAMS = ("sample_rate", "channels", "bits")
+_LOOKED_AT_BY_STREAMS = ("sample_rate", "channels", "bits", "transparent")
 
 
 def with_files(
