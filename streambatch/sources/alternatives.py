@@ -14,10 +14,13 @@ from streambatch.sources.base import Source
 from streambatch.sources.view import View
 
 
-def with_alternatives(source: Source, names: Iterable[str]) -> Source:
-    """Make a field of each name such as "jpg;png", in the place of its alternatives. Other names are passed over."""
+def with_alternatives(source: Source, names: Iterable[str], more: Mapping[str, list[str]] | None = None) -> Source:
+    """Make a field of each name such as "jpg;png", in the place of its alternatives. Other names are passed over.
+
+    `more` has further fields to make, each with its alternatives.
+    """
     groups = {name: alternatives(name, source.fields) for name in names if name not in source.fields}
-    groups = {name: found for name, found in groups.items() if found}
+    groups = {**(more or {}), **{name: found for name, found in groups.items() if found}}
     return _Alternatives(source, groups) if groups else source
 
 
@@ -58,7 +61,7 @@ class _Alternatives(View):
 
     def _first_known(self, name: str, look_up: Callable[[str], Array]) -> Array:
         for group, members in self._groups.items():
-            if f"{name}.".startswith(f"{group}."):
+            if name == group or (name.startswith(f"{group}.") and name not in self.fields):
                 return reduce(_filled, (look_up(member + name.removeprefix(group)) for member in members))
         return look_up(name)
 

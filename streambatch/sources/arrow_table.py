@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streambatch.core.columns import Ints, Table, take
 from streambatch.core.ranges import changes, edges_of
@@ -20,6 +21,8 @@ class ArrowSource(InMemory):
 
     def __init__(self, holder: Any) -> None:
         self._holder = holder
+        features = {} if isinstance(holder, pa.Table) else holder.features
+        self._media = {name: feature for name, feature in features.items() if getattr(feature, "decode", False)}
         self._unpack()
         super().__init__(len(holder), fields_of(self._table))
 
@@ -52,4 +55,12 @@ class ArrowSource(InMemory):
             chunk = self._chunks[chunks.item(start)]
             chunk = chunk if len(columns) == chunk.num_columns else chunk.select(columns)
             taken.append(chunk.slice(within.item(start), 1) if stop == start + 1 else chunk.take(within[start:stop]))
-        return take(to_table(pa.Table.from_batches(taken), fields), stable_order(order))
+        return take(to_table(self._with_files(pa.Table.from_batches(taken)), fields), stable_order(order))
+
+    def _with_files(self, table: pa.Table) -> pa.Table:
+        """A `Dataset` that was made from a folder has only the paths of its images and audio, and can fetch them."""
+        for name, feature in self._media.items():
+            if name in table.column_names and pc.struct_field(table[name], "bytes").null_count:
+                embedded = feature.embed_storage(table[name].combine_chunks())
+                table = table.set_column(table.column_names.index(name), name, embedded)
+        return table

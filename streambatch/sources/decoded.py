@@ -4,7 +4,7 @@ A source only hands over bytes, and says in `Field.codec` what they are. They ar
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -43,14 +43,40 @@ def decoded(source: Source, decoders: Decoders, fields: Iterable[str] | None = N
         if name in source.fields and not codecs.is_pickle(source.fields[name].codec or ""):
             raise ValueError(
                 f"unpickle names {name!r}, which is no pkl, pickle, pyd or pth file; if it does hold pickles, "
-                f"pass decode={{{name!r}: pickle.loads}}"
+                f"pass decode={{{name!r}: pickle.loads}}, or for torch's files a function that returns "
+                "torch.load(io.BytesIO(data))"
             )
     if decoders.by_type and all(choice is True for choice in choices.values()):
         raise ValueError(f"nothing in decode= fits any of the fields {listed(source.fields)}; decode them by name")
     # Without a codec there is neither a default decoder nor anything to leave undone.
     choices = {name: choice for name, choice in choices.items() if source.fields[name].codec or callable(choice)}
+    joined = _stray_extensions(source, choices, decoders) if fields is None else {}
+    choices |= {one: choices[name] for name, members in joined.items() for one in members}
     view = _Decoded(source, choices, decoders.unpickle) if choices else source
-    return with_alternatives(view, [*decoders.by_name, *(fields or ())])
+    return with_alternatives(view, [*decoders.by_name, *(fields or ())], joined)
+
+
+def _stray_extensions(source: Source, choices: dict[str, Choice], decoders: Decoders) -> dict[str, list[str]]:
+    """Photos are mostly "jpg", with some "png" among them. A decoder of images or audio for the commonest takes all.
+
+    Gives that field with its alternatives, unless a record has two of them or the user has named another.
+    """
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name in choices:
+        if source.fields[name].optional and (kind := codecs.media_kind(name)):
+            alike.setdefault((name.removesuffix(codecs.codec_of(name)), kind), []).append(name)
+    joined = {}
+    for members in alike.values():
+        named = [one for one in members for name in decoders.by_name if one in name.split(";")]
+        if len(members) == 1 or len(named) > 1 or not any(media_kind_of(choices[one]) for one in members):
+            continue
+        with suppress(ValueError):  # The index has no measures of these files.
+            present = np.array([source.values(f"{one}.frames") >= 0 for one in members])
+            counts = dict(zip(members, present.sum(axis=1).tolist(), strict=True))
+            commonest = max([*named, *members], key=counts.__getitem__)
+            if present.sum(axis=0).max() == 1 and media_kind_of(choices[commonest]):
+                joined[commonest] = members
+    return joined
 
 
 def _named_fields(source: Source, name: str) -> list[str]:

@@ -27,6 +27,8 @@ class Grouped(Derived):
     """Record i is the `counts[i]` rows from position `starts[i]`. Without a key, all rows are one record."""
 
     def __init__(self, rows: Subset, key: str | None) -> None:
+        if not isinstance(key, str | None):
+            raise TypeError(f"group takes the name of one field, such as {next(iter(rows.fields))!r}, not {key!r}")
         if key is not None and key not in rows.fields:
             raise ValueError(
                 f"group names {key!r}, but the fields are {listed(rows.fields)}{suggestion(key, rows.fields)}"
@@ -113,7 +115,12 @@ def _groups(rows: Subset, key: str | None) -> tuple[Subset, Ints]:
         raise ValueError("there are no records to group; check the slice, split or filter")
     if key is None:
         return rows, np.array([0, len(rows)])
-    keys = rows.values(key)
+    try:
+        keys = rows.values(key)
+    except ValueError as error:
+        if type(error) is not ValueError or rows.source.random_access:
+            raise
+        raise ValueError(f"{error}; to group by long text or by times, pass the table as a DataFrame") from None
     groups = group_numbers(keys, repr(key))
     if (returns := groups[1:] < groups[:-1]).any():
         if not rows.source.random_access:

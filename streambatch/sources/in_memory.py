@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from datetime import date
 
 import numpy as np
 
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array, Ints, Table
+from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.core.values import is_array, to_numpy
@@ -37,9 +39,12 @@ class InMemory(Source):
         self.blocks = BlockMap.of(
             np.array([count]), np.array([sum(map(len, contents)) * count // len(sample_ids(count))])
         )
-        # A user's code may give other values each time, as when it augments them, so they cannot name the dataset.
-        named = repr((count, list(fields))).encode() + (b"" if self.runs_user_code else b"".join(contents))
+        named = repr((count, list(fields))).encode() + self.identity(b"".join(contents))
         self.fingerprint = f"{checksum(named):016x}"
+
+    def identity(self, sampled: bytes) -> bytes:
+        """What tells this dataset from another with the same length and fields, given a few records' contents."""
+        return sampled
 
     @abstractmethod
     def read(self, ids: Ints, fields: Mapping[str, Field]) -> Table:
@@ -52,7 +57,19 @@ class InMemory(Source):
         return self._measured(name).lengths(name, axis)
 
     def values(self, name: str) -> Array:
-        return self._measured(name).values(name)
+        field = self.fields.get(name)
+        try:
+            return self._measured(name).values(name)
+        except DataError:
+            raise
+        except ValueError:
+            if field is None or field.kind not in ("text", "other") or field.codec:
+                raise
+        # Long text and times are kept in no index, but here they can be read.
+        values = [value for table in self._tables({name: field}) for value in table[name].values()]
+        if not all(value is None or isinstance(value, str | date | np.datetime64) for value in values):
+            raise ValueError(f"{name!r} holds other things than numbers, bools, text or times, so it is no column")
+        return np.array(values, object)
 
     def _measured(self, name: str) -> ColumnLookup:
         """A user's code makes whole records, so one pass measures all fields. Otherwise one column is enough."""

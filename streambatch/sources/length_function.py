@@ -22,6 +22,7 @@ from streambatch.index.digest import function_digest
 from streambatch.index.length_store import Results, Sections, narrowed
 from streambatch.index.work import Advance, Work
 from streambatch.sources.base import Reader, Source
+from streambatch.sources.lookup import only_fields
 
 _SAMPLE = 8
 """Kept lengths are used only if the function still gives them for the first so many records."""
@@ -119,7 +120,7 @@ class LengthFunction:
         for record_id, *row in zip(ids.tolist(), *(column.values() for column in table.values()), strict=True):
             record: dict[str, Any] = {}
             try:
-                record = to_record(zip(table, row, strict=True))
+                record = only_fields(to_record(zip(table, row, strict=True)), source.fields)
                 length = self._function(nest(record, paths))
             except Exception as error:
                 raise ValueError(

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class Lookup:
             else:
                 ids, block = self._block_of(record_id)
                 table = take(block, np.array([record_id - ids.start]))
-        return nest(to_records(table)[0], self._paths)
+        return nest(only_fields(to_records(table)[0], self._source.fields), self._paths)
 
     def _block_of(self, record_id: int) -> tuple[range, Table]:
         if record_id not in self._held[0]:
@@ -40,3 +41,8 @@ class Lookup:
             first, end = blocks.edges[number : number + 2].tolist()
             self._held = range(first, end), self._reader.read(np.arange(first, end))
         return self._held
+
+
+def only_fields(record: dict[str, Any], fields: Container[str]) -> dict[str, Any]:
+    """A format that decodes whole records may give more than was asked for."""
+    return {name: value for name, value in record.items() if name in fields}

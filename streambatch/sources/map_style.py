@@ -1,5 +1,6 @@
 """The source for any map-style dataset: an object with `__len__` and `__getitem__`."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,14 @@ class MapStyleSource(InMemory):
         if not records:
             raise errors[0]
         return records
+
+    def identity(self, sampled: bytes) -> bytes:
+        """A user's code may give other values each time, as when it augments them, so only those of a list count."""
+        subset = getattr(sys.modules.get("torch.utils.data"), "Subset", ())
+        dataset, chosen = self._dataset, b""
+        while isinstance(dataset, subset):  # as from `random_split`, whose parts change with its seed
+            dataset, chosen = dataset.dataset, chosen + np.asarray(dataset.indices, np.int64).tobytes()
+        return chosen + (sampled if type(dataset) in (list, tuple) else b"")
 
     def read(self, ids: Ints, fields: Mapping[str, Field]) -> Table:
         return self._table(self._records(ids), ids)

@@ -72,6 +72,8 @@ class Measures:
     def _stored(self, measure: str, may_read: bool = True) -> Array:
         """A measure of the files as they are stored, in a dtype on which arithmetic is safe."""
         name = f"{self._field}.{measure}"
+        if self._source.random_access and not may_read:
+            raise ValueError(f"{name!r} is not known without reading the records")
         try:
             found = self._source.values(name)
         except DataError:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ from streambatch.core.values import is_array
 from streambatch.sources.arrays import ArraySource, column_of_series, columns_of_frame
 from streambatch.sources.base import Source
 from streambatch.sources.map_style import MapStyleSource
+
+_TABLE_FORMATS = (None, "arrow", "pandas", "polars")
+"""The formats of a Hugging Face dataset that leave its values as they are stored."""
 
 
 def is_path(what: Any) -> bool:
@@ -62,15 +65,14 @@ def _is_plain_hugging_face_dataset(what: Any) -> bool:
         return False
     decoded = [name for name, needs_it in what.features._column_requires_decoding.items() if needs_it]
     decodes = not all(_holds_media_files(what, name) for name in decoded)
-    return what.format["type"] in (None, "arrow") and not what.format["output_all_columns"] and not decodes
+    return what.format["type"] in _TABLE_FORMATS and not what.format["output_all_columns"] and not decodes
 
 
 def _holds_media_files(dataset: Any, name: str) -> bool:
-    """Whether a column has images or audio that we decode as `datasets` would: embedded, and with no conversion set."""
+    """Whether a column has images or audio that we decode as `datasets` would: with no conversion set."""
     feature = dataset.features[name]
     converts = any(getattr(feature, option, None) for option in ("mode", "sampling_rate", "num_channels"))
-    is_media = type(feature).__name__ in ("Image", "Audio")
-    return is_media and not converts and bool(len(dataset)) and dataset.data[name][0]["bytes"].is_valid
+    return type(feature).__name__ in ("Image", "Audio") and not converts
 
 
 def _arrays_in(what: Any) -> tuple[Any, Any] | None:
@@ -105,6 +107,8 @@ def _column(name: str, column: Any) -> Any:
         return column_of_series(column)
     if isinstance(column, Mapping):
         return {key: _column(key, inner) for key, inner in column.items()}
+    if isinstance(column, Sequence) and not isinstance(column, list | str | bytes):
+        return list(column)
     if not (is_array(column) or isinstance(column, list)):
         raise TypeError(
             f"a dict is taken for columns, but {name!r} is a {type(column).__name__} and not an array or a list; "
@@ -119,7 +123,7 @@ def _checked_map_style(what: Any) -> Any:
     if not hasattr(what, "__len__") or getattr(type(what), "__getitem__", inherited) is inherited:
         raise TypeError(
             f"a {type(what).__name__} can only be iterated, and exact epochs need to reach any record; name its files "
-            "instead, or store its records once with ShardWriter(folder).write_all(dataset)"
+            "instead, or store its records once with `with ShardWriter(folder) as writer: writer.write_all(dataset)`"
         )
     if isinstance(what, list | tuple) and any(isinstance(item, str | os.PathLike) for item in what):
         raise TypeError("the source is a list of both paths and other things; give either paths or records")

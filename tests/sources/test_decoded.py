@@ -200,3 +200,32 @@ def test_a_field_that_holds_no_files_takes_no_decoder(tmp_path, name, words):
     (tmp_path / "a.jsonl").write_text(json.dumps({"path": "a.wav", "id": 1, "meta": {"a": 1}}))
     with pytest.raises(ValueError, match=f"not the bytes of files.*{words}"):
         sb.Records(tmp_path / "a.jsonl", decode={name: sb.Audio()})
+
+
+@pytest.mark.parametrize("form", ["a.tar", "folder"])
+@pytest.mark.parametrize("decode", [[sb.Image(size=4)], {"jpg": sb.Image(size=4)}])
+def test_stray_extensions_join_the_commonest(tmp_path, form, decode):
+    rows = [{name: picture(noise(5, 6, 3))} for name in ("png", "jpg", "JPEG", "jpg")]
+    (batch,) = sb.BatchStream(sb.Records(save_media(tmp_path / form, rows), decode=decode), 4)
+    assert batch.jpg.shape == (4, 4, 4, 3) and not {"png", "jpeg"} & batch.keys()
+    with_mask = save_media(tmp_path / f"masked-{form}", [*rows, rows[0] | rows[1]])
+    assert {"jpg", "png"} <= sb.Records(with_mask, decode=decode).fields.keys()
+
+
+def test_a_key_comes_only_when_it_is_asked_for(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"__key__": "a", "x": 1}\n')
+    records = sb.Records(tmp_path, lengths={"fields": len})
+    assert list(records) == [records[0]] == [{"x": 1}]
+    assert len(records.filter(lambda r: r.length("fields") == 1)) == 1
+
+
+def test_a_hugging_face_dataset_may_have_only_the_paths_of_its_images(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    folder = save_media(tmp_path / "photos", [{"png": picture(noise(n + 1, 4, 3))} for n in range(20)])
+    paths = [str(folder / f"{n}.png") for n in range(20)]
+    dataset = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
+    (batch,) = sb.BatchStream(sb.Records(dataset, decode=[sb.Image(size=2)]), 20)
+    assert batch.image.shape == (20, 2, 2, 3)
+    assert np.array_equal(sb.Records(dataset.with_format("pandas"))[3]["image"], noise(4, 4, 3))
+    (folder / "1.png").unlink()
+    assert len(sb.BatchStream(dataset, 4)) == 5  # Only a few files are read up front.

@@ -173,3 +173,32 @@ def test_a_state_of_other_arrays_is_refused():
 def test_mistakes_are_refused(source, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         sb.Records(source, **options)
+
+
+def test_a_state_does_not_load_into_other_records_of_the_same_form():
+    def split(seed):
+        return random_split(Counting(20), [10, 10], torch.Generator().manual_seed(seed))[0]
+
+    for make in (split, lambda seed: [{"id": seed + number} for number in range(10)]):
+        state = sb.DataLoader(sb.BatchStream(make(0), 2)).state_dict()
+        sb.DataLoader(sb.BatchStream(make(0), 2)).load_state_dict(state)
+        with pytest.raises(ValueError, match="data"):
+            sb.DataLoader(sb.BatchStream(make(1), 2)).load_state_dict(state)
+
+
+def test_advice_for_what_is_taken_for_paths():
+    with pytest.raises(TypeError, match=r"list\(records\).*ShardWriter"):
+        sb.Records({"id": number} for number in range(3))
+    with pytest.raises(FileNotFoundError, match=r'\{"text": texts\}'):
+        sb.Records(["one text", "and another"])
+
+
+@pytest.mark.parametrize("keys", [["a" * 99, "b" * 99], pd.date_range("2020", periods=2)], ids=["long text", "times"])
+def test_long_text_and_times_can_be_keys(keys):
+    records = sb.Records(pd.DataFrame({"key": list(keys) * 2, "x": range(4)}))
+    assert [record["x"].tolist() for record in records.group("key")] == [[0, 2], [1, 3]]
+    assert sorted(part.column("x").tolist() for part in records.split([0.5, 0.5], by="key")) == [[0, 2], [1, 3]]
+
+
+def test_a_column_may_be_any_sequence():
+    assert list(sb.Records({"id": range(2), "text": ("a", "b")})) == [{"id": 0, "text": "a"}, {"id": 1, "text": "b"}]
