@@ -32,6 +32,7 @@ class ExactResume(lightning.Callback):
                 f"ExactResume needs one sb.DataLoader to train on, not {type(loader).__name__}; "
                 "combine datasets with sb.mix"
             )
+        _check_ranks(trainer, loader)
         if not states or not trainer.fit_loop.restarting:
             return
         whole, (state,) = len(loader), states
@@ -50,3 +51,14 @@ class ExactResume(lightning.Callback):
         progress: Any = trainer.fit_loop.epoch_progress
         for epochs in (progress.total, progress.current):
             epochs.ready = epochs.started = epochs.processed + 1
+
+
+def _check_ranks(trainer: lightning.Trainer, loader: DataLoader) -> None:
+    """A strategy may group processes into replicas in a way that a stream cannot detect."""
+    needed = getattr(trainer.strategy, "distributed_sampler_kwargs", None)
+    rank, ranks = loader.dataset.progress.ranks.get()
+    if needed and needed["num_replicas"] < ranks:
+        raise ValueError(
+            f"the stream has rank={rank}, world_size={ranks}, but the processes of a replica need the same batches; "
+            f"here that means rank={needed['rank']}, world_size={needed['num_replicas']}"
+        )

@@ -5,10 +5,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from transformers import LlamaForCausalLM  # noqa: F401  (imported before the ranks fork)
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import streambatch as sb
 from support.ranks import on_ranks, write_numbered
+from support.tuning import assert_same, flat_gradient, gradient_one_by_one, llama
 
 RECORDS, VALID = 90, 20
 PAGE = (Path(__file__).parents[2] / "docs" / "trainers.md").read_text()
@@ -76,3 +77,20 @@ class Job:
         orders = [tuple(order[start : start + RECORDS]) for start in range(0, len(order), RECORDS)]
         assert [sorted(order) for order in orders] == [list(range(RECORDS))] * 2
         assert len(set(orders)) == 2
+
+    def check_gradient(self, patch=lambda: None):
+        """The first update, of three steps on two ranks, has the gradient of its records taken one by one."""
+        gradients = []
+
+        def note_gradient(optimizer, *_):
+            if not gradients:
+                gradients.append(flat_gradient(model))
+
+        def watch():
+            patch()
+            register_optimizer_step_post_hook(note_gradient)
+
+        model = llama()
+        gradient = self.run(2, crash_after=3, patch=watch, then=lambda _: gradients[0], model=model, ACCUMULATE=3)
+        records = sb.Records(self.folder / "data" / "train")[self.order()]
+        assert_same(gradient, gradient_one_by_one(llama(), records))

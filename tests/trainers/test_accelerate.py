@@ -52,3 +52,7 @@ def test_prepare_keeps_our_loader_and_refuses_torchs_in_every_mode(job, ranks):
 
     for shares in zip(*on_ranks(ranks, rank), strict=True):
         assert sorted(itertools.chain(*shares)) == list(range(RECORDS))
+
+
+def test_the_gradient_under_accumulation_on_two_ranks(job):
+    job.check_gradient()

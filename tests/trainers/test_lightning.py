@@ -1,11 +1,15 @@
 import shutil
+from functools import partial
 
 import lightning as L
+import numpy as np
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support.trainer_recipes import VALID, Job
+from support.tuning import in_own_process
 from torch import distributed
 
+import streambatch as sb
 from streambatch.trainers.lightning import ExactResume
 
 
@@ -114,3 +118,29 @@ def test_a_run_that_counts_steps_and_not_epochs(job, moment):
     job.run(1, patch=patch)
     assert len(job.trained) == steps
     job.check(only_first=True)
+
+
+def test_the_gradient_under_accumulation_on_two_ranks(job):
+    job.check_gradient(patch=trainer_with(num_sanity_val_steps=0))
+
+
+def fabric_on_these_ranks():
+    L.Fabric = partial(L.Fabric, accelerator="cpu", devices=distributed.get_world_size(), strategy="ddp")
+
+
+def test_fabric_resumes_in_a_later_epoch_on_other_ranks(tmp_path):
+    job = Job(tmp_path, "Fabric")
+    job.run(2, patch=fabric_on_these_ranks, crash_after=job.steps(2) + 3, SAVE_EVERY=3)
+    job.run(1, patch=fabric_on_these_ranks)
+    job.check()
+
+
+def test_the_seed_of_seed_everything_reaches_the_workers(job):
+    def draws(seed):
+        L.seed_everything(seed, workers=True, verbose=False)
+        stream = sb.BatchStream(job.folder / "data" / "valid", 5, transform=lambda _: {"draw": np.random.random()})
+        loader = L.Fabric(accelerator="cpu").setup_dataloaders(sb.DataLoader(stream, num_workers=2))
+        return {draw for batch in loader for draw in batch["draw"].tolist()}
+
+    first, again, other = in_own_process(lambda: [draws(seed) for seed in (1, 1, 2)])
+    assert first == again and len(first | other) == 2 * VALID

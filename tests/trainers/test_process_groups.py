@@ -1,10 +1,12 @@
 import json
+from itertools import islice
 from pathlib import Path
 
 import pytest
 import torch
 from support.group_tasks import read_as_spawned_rank, read_epochs
 from support.ranks import join_group, on_ranks, write_numbered
+from torch.distributed import checkpoint
 
 import streambatch as sb
 
@@ -43,3 +45,17 @@ def test_a_stream_passed_to_spawned_ranks(stream, tmp_path):
     len(stream)
     torch.multiprocessing.spawn(read_as_spawned_rank, (stream, str(tmp_path)), nprocs=2)
     check([json.loads(Path(tmp_path, f"{rank}.json").read_text()) for rank in range(2)])
+
+
+def test_a_state_goes_through_distributed_checkpoints_to_other_ranks(stream, tmp_path):
+    def rank(folder, steps, earlier=None):
+        loader = sb.DataLoader(stream)
+        if earlier:
+            checkpoint.load({"loader": loader}, checkpoint_id=tmp_path / earlier)
+        seen = [record for batch in islice(loader, steps) for record in batch.record_ids.tolist()]
+        checkpoint.save({"loader": loader}, checkpoint_id=tmp_path / folder)
+        return seen
+
+    seen = on_ranks(2, lambda: rank("first", 2)) + on_ranks(1, lambda: rank("second", 2, "first"))
+    seen += on_ranks(3, lambda: rank("third", None, "second"))
+    assert sorted(record for share in seen for record in share) == list(range(RECORDS))

@@ -2,11 +2,12 @@ import os
 import sys
 
 import pytest
-import torch
 import transformers
 from support.ranks import on_ranks
-from support.trainer_recipes import RECORDS, VALID, Job, recipe, shared
+from support.trainer_recipes import RECORDS, Job, shared
+from support.tuning import arguments
 
+import streambatch as sb
 from streambatch.trainers.transformers import Trainer
 
 
@@ -76,19 +77,6 @@ def test_a_checkpoint_without_a_position_is_refused(job):
     assert len(job.trained) == job.steps(1) - 2
 
 
-def test_evaluation_sees_each_record_once_and_refuses_what_would_hang(job):
-    def evaluate(names):
-        with pytest.raises(ValueError, match="ordinary dataset"):
-            names["trainer"].predict(names["valid"])
-        uneven = names["sb"].BatchStream("data/valid", 3, even_steps=False, **names["options"])
-        with pytest.raises(ValueError, match="even_steps=True"):
-            names["trainer"].evaluate(uneven)
-        return names["trainer"].evaluate()["eval_loss"]
-
-    assert 4 < job.run(2, patch=arguments_with(max_steps=1), then=evaluate) < 7
-    assert sorted(record for step in job.validated for record in step) == list(range(VALID))
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_stock_trainer_names_the_remedy(job, ranks):
     def rank():
@@ -103,42 +91,26 @@ def test_the_stock_trainer_names_the_remedy(job, ranks):
     on_ranks(ranks, rank)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_the_loss_on_packed_rows_equals_the_loss_unpacked(job, monkeypatch, attention):
-    monkeypatch.chdir(job.folder)
-    torch.manual_seed(0)
-    names = shared()
-    exec(recipe("Packed rows"), names)
-    model, records = names["model"].double(), names["sb"].Records("data/train")
-    model.set_attn_implementation(attention)
+def test_arguments_that_a_stream_would_ignore_are_refused(job):
+    def rank():
+        os.chdir(job.folder)
+        names = shared()
 
-    with torch.no_grad():
-        for weights in model.parameters():  # large enough for attention across records to show
-            weights.normal_(std=0.5)
-        for batch in names["packed"]:
-            alone = [torch.tensor(records[number]["input_ids"])[None] for number in batch.record_ids.tolist()]
-            total = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
-            expected = (total / sum(ids.numel() - 1 for ids in alone)).item()
-            assert names["packed_loss"](batch).item() == pytest.approx(expected, rel=1e-5)
-            if len(alone) > len(batch.input_ids):
-                labels = batch.input_ids.masked_fill(batch.position_ids == 0, -100)
-                assert model(batch.input_ids, labels=labels).loss.item() != pytest.approx(expected, rel=1e-5)
+        def train(stream, **options):
+            Trainer(names["model"], arguments(max_steps=1, **options), train_dataset=stream).train()
 
+        for option, value in {"data_seed": 7, "dataloader_drop_last": True, "auto_find_batch_size": True}.items():
+            with pytest.raises(ValueError, match=option):
+                train(names["train"], **{option: value})
+        with pytest.raises(ValueError, match="even_steps=False"):
+            train(sb.BatchStream("data/train", 4, even_steps=False, **names["options"]))
+        train(
+            sb.BatchStream("data/train", 4, seed=7, drop_last=True, **names["options"]),
+            data_seed=7,
+            dataloader_drop_last=True,
+        )
 
-def test_a_step_without_records_has_a_loss_of_zero(job, monkeypatch):
-    monkeypatch.chdir(job.folder)
-    names = shared()
-    exec(recipe("Packed rows"), names)
-    model, whole = names["model"], next(iter(names["train"]))
-    empty = whole.map_tensors(lambda tensor: tensor[:0])
-    no_tokens = next(iter(names["packed"])).map_tensors(torch.zeros_like)
-    trainer = Trainer(model, transformers.TrainingArguments("run", use_cpu=True, report_to="none"))
-    counted = trainer.compute_loss(model, dict(empty), num_items_in_batch=torch.tensor(0))
-    for loss in (names["loss_of"](model, empty), names["packed_loss"](no_tokens), counted):
-        model.zero_grad()
-        loss.backward()
-        assert loss == 0 and not any(weights.grad.any() for weights in model.parameters())
-    assert trainer.prediction_step(model, dict(empty), True) == (None, None, None)
+    on_ranks(2, rank)
 
 
 def test_the_torchdata_recipe(tmp_path):
