@@ -64,8 +64,8 @@ def draw(ratios: dict[str, float], file: str) -> None:
     figure.savefig(file, dpi=110)
 
 
-@main.command(help="Another table: memory and padding, start-up on huge indexes, or the quality of batches.")
-@click.argument("name", type=click.Choice(["memory", "scale", "quality"]))
+@main.command(help="Another table: memory and padding, start-up on huge indexes, batch quality, or executors.")
+@click.argument("name", type=click.Choice(["memory", "scale", "quality", "executor"]))
 @click.pass_obj
 def table(data: Path, name: str) -> None:
     for line in import_module(f"benchmarks.{name}").report(data):

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -17,23 +18,28 @@ def code_of(page):
     return "\n".join(re.findall(r"(?<!<!-- no-run -->\n)^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-def run(code, folder):
+def run(code, folder, start_method):
     # This is the data that the README takes its reader to have.
     (folder / "train.jsonl").write_text("".join(f'{{"tokens": {list(range(n))}}}\n' for n in range(1, 300)))
-    (folder / "page.py").write_text(code)
+    start = f"import multiprocessing as mp\nmp.set_start_method({start_method!r}, force=True)\n"
+    quicker = "mp.set_forkserver_preload(['streambatch.loader', 'numpy.random'])\n"
+    (folder / "page.py").write_text(start + quicker + code)
     result = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
-    run(code_of(page), tmp_path)
+    """Spawning asks most of a script, which must then be safe to import if it starts any process."""
+    run(code_of(page), tmp_path, "spawn")
 
 
-def test_the_recipes_run_with_workers(tmp_path):
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_the_recipes_run_with_workers(tmp_path, start_method):
     code = code_of(ROOT / "docs" / "recipes.md")
     assert "WORKERS = 0" in code
-    run(code.replace("WORKERS = 0", "WORKERS = 3"), tmp_path)
+    guarded = textwrap.indent(code.replace("WORKERS = 0", "WORKERS = 3"), "    ")
+    run(f'if __name__ == "__main__":\n{guarded}', tmp_path, start_method)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
