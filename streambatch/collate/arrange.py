@@ -63,12 +63,9 @@ class Endings(NamedTuple):
     values: Array
 
 
-def as_stacked(column: Arrays, axis: int) -> tuple[torch.Tensor, Placement]:
-    """The tensor of one batch whose arrays have been stacked already."""
-    rows, shape = len(column), column.shapes[0].tolist()
-    array, width = column.data.reshape(rows, *shape), shape[axis]
-    tensor = as_tensor(array, column.tensor) if column.tensor else torch.from_numpy(array)
-    return tensor, Placement("right", rows, width, rows * width, column.shapes[:, axis].tobytes())
+@lru_cache(maxsize=64)
+def unpadded(rows: int, width: int) -> Placement:
+    return Placement("right", rows, width, rows * width, np.full(rows, width, np.int64).tobytes())
 
 
 class Arranger:

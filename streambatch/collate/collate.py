@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from streambatch.collate.arrange import Arranger, Endings, Made, as_stacked, checked_axis
+from streambatch.collate.arrange import Arranger, Endings, Made, checked_axis, unpadded
 from streambatch.collate.batch import Batch, nested
-from streambatch.collate.options import Options, for_arrays
+from streambatch.collate.options import Options, for_arrays, is_labels
 from streambatch.collate.values import Describe, Prepared, Stacked, by_field, flattened, prepare
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import Arrays, Ints, Scalars
@@ -76,6 +76,8 @@ class Collate:
         self._options = Options(axis, length_axis, mode, pad_value, pad_side, pad_to_multiple, dtype)
         changes = _by_name("fields", fields, '{"labels": {"pad_value": 0}}')
         self._fields = {name: self._options.overridden(name, changed) for name, changed in changes.items()}
+        moves_nothing = (axis, length_axis, mode, pad_to_multiple, dtype) == (0, None, "stack", 1, None)
+        self._is_plain = moves_nothing and not self._fields
         self._added: list[tuple[str, str, str]] = []
         for method, names in {"mask": masks, "positions": positions, "segments": segments, "offsets": offsets}.items():
             added = _by_name(method.removesuffix("s") + "s", names, '{"new_field": "input_ids"}')
@@ -151,6 +153,16 @@ class Collate:
 
     def _made(self, name: str, column: Prepared, spans: list[slice], guide: Guide) -> Made:
         options = self.options(name)
+        if self._is_plain and len(spans) == 1:  # the usual small batch of a user's records
+            if (
+                type(column) is Stacked
+                and not (guide.packed or guide.widths)
+                and column.shapes.size
+                and not is_labels(name)
+            ):
+                return iter([(column.whole, unpadded(len(column), column.shapes.item(0, guide.axes.get(name, 0))))])
+            if type(column) is Scalars:
+                return iter([(torch.from_numpy(column.data[spans[0]].copy()), None)])
         cast = options.dtype if "dtype" in options.named else None
         if isinstance(column, list):
             if options.named and any(value is not None for value in column):
@@ -176,9 +188,6 @@ class Collate:
         options = for_arrays(options, name, column.tensor or column.dtype, may_pad)
         axis = self.stated_axis(name, dimensions)
         axis = guide.axes.get(name, 0) if axis is None else axis
-        is_plain = options.mode == "stack" and not (stretched or options.axis or options.dtype)
-        if type(column) is Stacked and is_plain:
-            return iter([as_stacked(column, axis)])
         arranger = Arranger(name, column, spans, options, guide.describe)
         if options.mode == "concat":
             return arranger.concatenated(axis)

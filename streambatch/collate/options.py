@@ -61,7 +61,7 @@ def for_arrays(options: Options, name: str, held: Any, may_pad: bool) -> Options
     held, dtype, pad_value = torch_dtype(held), options.dtype, options.pad_value
     if "dtype" not in options.named and dtype is not None and not _suits(dtype, held):
         dtype = None
-    if may_pad and _is_integer(held) and "pad_value" not in options.named and _is_labels(name):
+    if may_pad and _is_integer(held) and "pad_value" not in options.named and is_labels(name):
         if "dtype" not in options.named:
             dtype = dtype if dtype is not None and _is_integer(dtype) else held
             dtype = dtype if dtype.is_signed else torch.int64
@@ -69,7 +69,7 @@ def for_arrays(options: Options, name: str, held: Any, may_pad: bool) -> Options
     return replace(options, dtype=None if dtype == held else dtype, pad_value=pad_value)
 
 
-def _is_labels(name: str) -> bool:
+def is_labels(name: str) -> bool:
     """In a nested record the name has a prefix, and in a tar an extension."""
     return name.removesuffix(".npy").rpartition(".")[2] == "labels"
 

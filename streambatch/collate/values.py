@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
-from operator import attrgetter
+from operator import countOf
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from streambatch.collate.media import check_audio, check_images
-from streambatch.core.columns import ABSENT, Array, Arrays, Loose, Ragged, Scalars
+from streambatch.core.columns import ABSENT, Array, Arrays, Ints, Loose, Ragged, Scalars, as_tensor
 from streambatch.core.paths import Paths, flatten
 from streambatch.core.ranges import edges_of
 from streambatch.core.schema import EXACT, Field
@@ -30,8 +32,17 @@ _USUAL_DTYPES = {int: "int64", float: "float64", bool: "bool"}
 _SMALL_BYTES = 8192
 
 
+@dataclass(slots=True)
 class Stacked(Arrays):
-    """Arrays of one shape, in order in memory of their own, which is the batch's tensor if no option changes it."""
+    """Arrays of one shape, in order in memory of their own. `whole` is the batch's tensor if no option changes it."""
+
+    whole: Any = None
+
+
+@lru_cache(maxsize=64)
+def _stacked_layout(rows: int, shape: tuple[int, ...]) -> tuple[Ints, Ints]:
+    """The starts and shapes of a `Stacked`, which take longer to make than a small batch takes to stack."""
+    return np.arange(rows) * math.prod(shape), np.array([shape], np.int64).repeat(rows, 0)
 
 
 def flattened(records: Sequence[Any], known: Paths | None = None) -> tuple[list[Record], Paths]:
@@ -80,18 +91,20 @@ def prepare(name: str, values: list[Any], stored: Field | None, describe: Descri
 def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars | None:
     """The usual case in one call: numbers or small arrays, all of one type and dtype. None for any other."""
     first, kind = values[0], type(values[0])
-    if len(set(map(type, values))) > 1:
+    if countOf(map(type, values), kind) < len(values):
         return None
     if kind in _USUAL_DTYPES and stored in (None, _USUAL_DTYPES[kind]):
         try:
-            return Scalars(np.array(values, _USUAL_DTYPES[kind]))
+            return Scalars(np.fromiter(values, _USUAL_DTYPES[kind], len(values)))
         except OverflowError:
             return None
     # For large arrays, a second copy would cost more than taking them one by one.
     if kind not in (np.ndarray, torch.Tensor) or first.nbytes > _SMALL_BYTES:
         return None
     field = classify(first)[0]
-    if field.kind != "array" or stored not in (None, field.dtype) or len(set(map(attrgetter("dtype"), values))) > 1:
+    if field.kind != "array" or stored not in (None, field.dtype):
+        return None
+    if [value.dtype for value in values].count(first.dtype) < len(values):
         return None
 
     def flat(data: Any) -> Array:
@@ -99,9 +112,14 @@ def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars |
 
     with suppress(ValueError, RuntimeError):  # the shapes differ
         if first.shape == values[-1].shape:
-            data = torch.stack(values) if field.tensor else np.array(values)
-            shapes = np.array([first.shape], np.int64).repeat(len(values), 0)
-            return Stacked(flat(data), np.arange(len(values)) * math.prod(first.shape), shapes, field.tensor)
+            data: Any = torch.stack(values) if field.tensor else np.array(values)
+            layout = _stacked_layout(len(values), first.shape)
+            if field.tensor == field.dtype and data.is_cpu and not data.requires_grad and data.is_contiguous():
+                return Stacked(data.numpy().ravel(), *layout, field.tensor, data)
+            array = flat(data)
+            whole = array.reshape(data.shape)
+            whole = as_tensor(whole, field.tensor) if field.tensor else torch.from_numpy(whole)
+            return Stacked(array, *layout, field.tensor, whole)
     if {value.ndim for value in values} != {1}:
         return None
     sizes = np.array([value.shape[0] for value in values], np.int64)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -120,11 +121,12 @@ class BatchMaker:
 
     def _from_table(self, task: Task, table: Table) -> Iterator[Any]:
         fields, describe = self.decoder.fields, self._describer(task)
-        table = {name: table[name] for name in self._used(table)}
-        columns: dict[str, Any] = {
-            name: prepare(name, column.items.tolist(), fields[name], describe) if type(column) is Objects else column
-            for name, column in table.items()
-        }
+        columns: dict[str, Any] = {}
+        for name in self._used_as_stored:
+            column = table[name]
+            columns[name] = (
+                prepare(name, column.items.tolist(), fields[name], describe) if type(column) is Objects else column
+            )
         return self._arranged(task, columns, describe)
 
     def _from_records(
@@ -149,6 +151,10 @@ class BatchMaker:
         self.shaper.collate.check_fields(values.keys() | {name for name, field in fields.items() if field.optional})
         used = self._used(values)
         return {n: prepare(n, values[n], _stored_as(n, values[n], stored, fields), describe) for n in used}
+
+    @cached_property
+    def _used_as_stored(self) -> list[str]:
+        return self._used(self.decoder.fields)
 
     def _used(self, names: Collection[str]) -> list[str]:
         """The fields that are collated, and those that shape the batch."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import countOf
 from typing import Any, Literal
 
 import numpy as np
@@ -37,6 +38,7 @@ from streambatch.core.schema import Field
 from streambatch.plan import draw
 from streambatch.read.load import Load
 from streambatch.sources.base import Source
+from streambatch.sources.map_style import MapStyleSource
 
 logger = logging.getLogger("streambatch")
 
@@ -70,6 +72,11 @@ class Decoder:
         ]
 
     @cached_property
+    def _is_ready(self) -> bool:
+        """Whether all records come straight from one dataset written in Python, which leaves nothing to decode."""
+        return len(self.sources) == 1 and type(self.sources[0]) is MapStyleSource
+
+    @cached_property
     def _takes_rng(self) -> bool:
         return takes_rng(self.transform)
 
@@ -78,6 +85,8 @@ class Decoder:
 
     def table(self, load: Load, copy: bool = False) -> tuple[Ints, Table]:
         """One table with nothing left to decode. With `copy`, its values share no memory with the load."""
+        if self._is_ready and load.tables and not copy:
+            return load.tables[0]
         parts = [self._decoded(load, where, table, copy) for where, table in load.tables]
         parts = [(where, table) for where, table in parts if len(where)]
         if len(parts) <= 1:
@@ -140,7 +149,7 @@ class Decoder:
                 if name != WHOLE:
                     with suppress(Exception):  # then go record by record, to find the one at fault
                         ready[name] = Objects.of(column.decoded())
-            elif type(column) is not Objects or Coded not in set(map(type, column.items.tolist())):
+            elif type(column) is not Objects or not countOf(map(type, column.items.tolist()), Coded):
                 is_shared = copy and type(column) is not Scalars
                 ready[name] = Objects.of([owned(value) for value in column.values()]) if is_shared else column
         if not ready.keys() >= self.fields.keys():

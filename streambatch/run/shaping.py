@@ -57,8 +57,10 @@ class Shaper:
 
     def guide(self, columns: Mapping[str, Prepared], describe: Describe) -> Guide:
         """How to collate these columns, apart from buckets and packing."""
-        shapes = {name: column.shapes for name, column in columns.items() if isinstance(column, Ragged)}
-        axes = {name: self.axis(name, shape, describe) for name, shape in shapes.items() if shape.shape[1] > 1}
+        axes = {}
+        for name, column in columns.items():
+            if (shapes := getattr(column, "shapes", None)) is not None and shapes.shape[1] > 1:
+                axes[name] = self.axis(name, shapes, describe)
         return Guide(describe, axes, self.axes.fixed)
 
     def shaped(

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from datetime import date
+from time import perf_counter
 
 import numpy as np
 
@@ -92,8 +93,10 @@ class _Reader(Reader):
         self._source, self._meter = source, meter
 
     def read(self, ids: Ints) -> Table:
-        with self._meter.timing("fetch"):
-            return self._source.read(ids, self._source.fields)
+        start = perf_counter()
+        table = self._source.read(ids, self._source.fields)
+        self._meter.add("fetch", perf_counter() - start)
+        return table
 
 
 def _contents(value: object) -> bytes:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from operator import countOf, length_hint
 from typing import Any
 
 import numpy as np
@@ -26,14 +27,16 @@ class MapStyleSource(InMemory):
         records = self._sample(count)
         self.fields = fields_of(records)
         self._paths = paths_of(self.fields)
+        self._are_tuples = list(self._paths.values()) == [(n,) for n in range(len(self.fields))]
         super().__init__(count, self.fields, self._table(records, np.arange(len(records))))
 
     def _sample(self, count: int) -> list[Any]:
         """A damaged record is left for its batch, where the user may skip it."""
         records, errors = [], []
-        for record_id in sample_ids(count):
+        for ids in sample_ids(count)[:, None]:
             try:
-                records += self._records(np.array([record_id]))
+                self._refuse_none(record := self._records(ids), ids)
+                records += record
             except DataError as error:
                 errors.append(error)
         if not records:
@@ -51,53 +54,62 @@ class MapStyleSource(InMemory):
     def read(self, ids: Ints, fields: Mapping[str, Field]) -> Table:
         return self._table(self._records(ids), ids)
 
-    @on_cpu()
     def _records(self, ids: Ints) -> list[Any]:
-        dataset, wanted, records = self._dataset, ids.tolist(), []
+        # A default device is one of torch's function modes. Asking for those is much quicker than entering `on_cpu`.
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.overrides.has_torch_function((None,)):
+            return self._from_dataset(ids)
+        with on_cpu():
+            return self._from_dataset(ids)
+
+    def _from_dataset(self, ids: Ints) -> list[Any]:
+        dataset, wanted = self._dataset, ids.tolist()
+        unread = iter(wanted)
         in_one_call = callable(getattr(dataset, "__getitems__", None)) and len(wanted) > 1
         try:
-            if in_one_call:
-                records = dataset.__getitems__(wanted)
-            else:
-                for record_id in wanted:
-                    records.append(dataset[record_id])
+            records = dataset.__getitems__(wanted) if in_one_call else [dataset[record_id] for record_id in unread]
         except Exception as error:
-            culprit = f"one of the records {listed(wanted, 5)}" if in_one_call else f"record {wanted[len(records)]}"
+            last = wanted[-1 - length_hint(unread)] if not in_one_call else None
+            culprit = f"one of the records {listed(wanted, 5)}" if in_one_call else f"record {last}"
             if not is_damage(error):
                 error.add_note(f"while reading {culprit} of {self._name}")
                 raise
             raise DataError(f"{self._name} failed on {culprit} with {type(error).__name__}: {error}") from error
         if in_one_call and not (isinstance(records, list) and len(records) == len(wanted)):
             return [self._records(np.array([record_id]))[0] for record_id in wanted]  # It gave a finished batch.
-        for record_id, record in zip(wanted, records, strict=True):
-            if record is None:
-                raise DataError(f'{self.describe(record_id)} is None; pass on_error="skip" to leave such records out')
         return records
 
-    def _table(self, records: list[Any], ids: Ints) -> Table:
-        if (columns := self._plain_columns(records)) is None:
-            flat = [flatten(record, self._paths)[0] for record in records]
-            for record_id, record in zip(ids.tolist(), flat, strict=True):
-                if not record.keys() <= self.fields.keys():
-                    raise ValueError(
-                        f"{self.describe(record_id)} has the fields {listed(record)}, but others have only "
-                        f"{listed(self.fields)}; return the same fields for all records, with None for a missing value"
-                    )
-            columns = {name: [record.get(name, ABSENT) for record in flat] for name in self.fields}
-        return {name: Objects.of(values) for name, values in columns.items()}
+    def _refuse_none(self, records: list[Any], ids: Ints) -> None:
+        for record_id, record in zip(ids.tolist(), records, strict=True):
+            if record is None:
+                raise DataError(f'{self.describe(record_id)} is None; pass on_error="skip" to leave such records out')
 
-    def _plain_columns(self, records: list[Any]) -> dict[str, Any] | None:
+    def _table(self, records: list[Any], ids: Ints) -> Table:
+        if (table := self._plain_table(records)) is not None:
+            return table
+        self._refuse_none(records, ids)
+        flat = [flatten(record, self._paths)[0] for record in records]
+        for record_id, record in zip(ids.tolist(), flat, strict=True):
+            if not record.keys() <= self.fields.keys():
+                raise ValueError(
+                    f"{self.describe(record_id)} has the fields {listed(record)}, but others have only "
+                    f"{listed(self.fields)}; return the same fields for all records, with None for a missing value"
+                )
+        return {name: Objects.of([record.get(name, ABSENT) for record in flat]) for name in self.fields}
+
+    def _plain_table(self, records: list[Any]) -> Table | None:
         """The quick way, for tuples or dicts that have every field and nothing nested."""
-        fields, kinds = self.fields, set(map(type, records))
-        if kinds == {tuple} and list(self._paths.values()) == [(n,) for n in range(len(fields))]:
-            return (
-                dict(zip(fields, zip(*records, strict=True), strict=True))
-                if set(map(len, records)) == {len(fields)}
-                else None
-            )
-        if kinds == {dict} and not self._paths and all(record.keys() == fields.keys() for record in records):
-            return {name: [record[name] for record in records] for name in fields}
-        return None
+        fields, count = self.fields, len(records)
+        kind = tuple if self._are_tuples else None if self._paths else dict
+        # A record that lacks a field fails below, so if the total is right, none has a field too many.
+        if countOf(map(type, records), kind) != count or sum(map(len, records)) != count * len(fields):
+            return None
+        try:
+            if kind is tuple:  # Unlike zip(*records), this makes no object per record for the garbage collector.
+                return {name: Objects.of([record[n] for record in records]) for n, name in enumerate(fields)}
+            return {name: Objects.of([record[name] for record in records]) for name in fields}
+        except LookupError:
+            return None
 
     @property
     def _name(self) -> str:
