@@ -151,4 +151,6 @@ def _is_like_its_cells(name: str, cells: list[str]) -> bool:
             return "a sentence"
         return ending[0] if (ending := re.search(r"\.[a-zA-Z]\w{2,3}$", text)) else re.sub(r"\d+", "0", text)
 
+    if 2 < len(name.split()) < 5 and not name.endswith((".", "?", "!")):  # as in "Text of review"
+        return name in cells
     return name in cells or 2 * [*map(form, cells)].count(form(name)) > len(cells)

@@ -113,7 +113,6 @@ class Choice:
         others = [path for path in listing.kept if stem_of(path) not in stems]
         if self._format is None and listing.is_folder:
             media_folders.check_no_other_media(listing, others, self._split)
-            media_folders.check_no_labels_apart(listing, media)
         others = [path for path in others if not media_folders.is_other_media(path)]
         if self._format is None or (listing.is_folder and len(others) <= len(media)):
             listing.pass_over(others, "no image, sound, video or array has the same stem")
@@ -122,6 +121,7 @@ class Choice:
             splits.keep_named(listing, self._split, files_are_records=True)
         if listing.is_folder:
             completeness.check_no_copies(listing, files_are_records=True)
+            media_folders.check_no_labels_apart(listing, listing.kept if self._format is None else ())
         self.files_are_records = True
 
     def _choose_shards(self) -> None:

@@ -109,8 +109,7 @@ def _find(location: Location, named: Named, try_manifest: bool) -> Found:
         )
     if location.is_local and os.path.isdir(location.url):
         raise FileNotFoundError(f"the folder {location} is empty; check the path")
-    texts = '. If the source is texts and not paths, pass {"text": texts}' * (len(named.locations) > 1)
-    raise FileNotFoundError(f"there is no file or folder at {location}; check the path{texts}")
+    raise FileNotFoundError(f"there is no file or folder at {location}; check the path")
 
 
 def _indexed(folder: Location, named: Named) -> Found | None:

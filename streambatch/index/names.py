@@ -22,6 +22,8 @@ MAX_NAMES = 1_000_000
 """The most names that a brace pattern may stand for."""
 
 WILDCARD = re.compile(r"[*?\[]")
+_PROSE = re.compile(r"(?!pipe:|.*(::|\.\w+$))[^/*{\s]+\s[^/*{]*$")
+"""Several words without a folder, a pattern or an extension."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,10 @@ def _expand(item: object) -> list[str]:
     text = os.fsdecode(item)
     if os.path.lexists(os.path.expanduser(text)):
         return [text]
+    if _PROSE.match(text):
+        raise FileNotFoundError(
+            f'there is no file or folder {text[:60]!r}; strings are taken for paths, so give texts as {{"text": texts}}'
+        )
     if text.startswith("pipe:"):
         url = re.search(r"[a-z][a-z0-9]*://[^\s'\"|]+", text)
         instead = f"'{Location(url[0])}'" if url else "such as 's3://bucket/shard-{000..127}.tar'"

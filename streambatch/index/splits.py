@@ -45,6 +45,11 @@ def keep_declared(listing: Listing, split: str | None) -> bool:
 def keep_named(listing: Listing, split: str | None, *, files_are_records: bool = False) -> None:
     """Keep one of the splits that the names of folders or files show."""
     splits = _by_names(listing, list(listing.kept), files_are_records)
+    # A part of a split, such as "dev-clean", or a file in no split, such as "holdout.jsonl", goes by its own name.
+    if split and split not in _USUAL_NAMES and split not in splits and set(splits) - {_NO_SPLIT}:
+        own = [path for path in listing.kept if split in (*folder_of(path).split("/"), name_of(path).partition(".")[0])]
+        if sum(not set(own).isdisjoint(paths) for paths in splits.values()) == 1:
+            splits[split] = own
     if set(splits) <= {_NO_SPLIT}:
         check_whole(listing.root.name, str(listing.root), split)
     elif split is not None or not (files_are_records and _is_a_class_named_train(splits)):

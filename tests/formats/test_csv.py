@@ -105,6 +105,7 @@ def test_files_may_differ_in_their_columns_and_delimiters(tmp_path):
         (b"0,1\n0.5,6\n", {"0": 0.5, "1": 6}),
         (b"land,2019,2020\na,5,6\n", {"land": "a", "2019": 5, "2020": 6}),
         (b"age,How was it?\n30,It was fine\n", {"age": 30, "How was it?": "It was fine"}),
+        (b"Text of review\nIt was fine\n", {"Text of review": "It was fine"}),
         (b",x\nAlice,1\n", {"Unnamed: 0": "Alice", "x": 1}),
         (b'size\n5" disk; used\n', {"size": '5" disk; used'}),
     ],

@@ -75,6 +75,14 @@ def test_files_in_no_split_are_not_merged_with_train(tmp_path):
     fill(tmp_path, "holdout.jsonl train.jsonl")
     assert files(advised_glob(tmp_path)) == "holdout.jsonl train.jsonl"
     assert files(tmp_path, split="train") == "train.jsonl"
+    assert files(tmp_path, split="holdout") == "holdout.jsonl"
+
+
+def test_a_part_of_a_split_goes_by_its_own_name(tmp_path):
+    fill(tmp_path, "dev-clean/a.jsonl dev-other/a.jsonl en/test.jsonl en/train.jsonl")
+    assert files(tmp_path, split="dev-clean") == "dev-clean/a.jsonl"
+    with pytest.raises(ValueError, match="no split 'en'"):
+        Records(tmp_path, split="en")
 
 
 @pytest.mark.parametrize("shard", ["a.jsonl", "a.parquet"])

@@ -190,7 +190,7 @@ def test_advice_for_what_is_taken_for_paths():
     with pytest.raises(TypeError, match=r"list\(records\).*ShardWriter"):
         sb.Records({"id": number} for number in range(3))
     with pytest.raises(FileNotFoundError, match=r'\{"text": texts\}'):
-        sb.Records(["one text", "and another"])
+        sb.Records(["Is this a text? " * 99, "It is."])
 
 
 @pytest.mark.parametrize("keys", [["a" * 99, "b" * 99], pd.date_range("2020", periods=2)], ids=["long text", "times"])
