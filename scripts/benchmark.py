@@ -65,7 +65,7 @@ def draw(ratios: dict[str, float], file: str) -> None:
 
 
 @main.command(help="Another table: memory and padding, start-up on huge indexes, batch quality, or executors.")
-@click.argument("name", type=click.Choice(["memory", "scale", "quality", "executor"]))
+@click.argument("name", type=click.Choice(["memory", "scale", "quality", "streams", "executor"]))
 @click.pass_obj
 def table(data: Path, name: str) -> None:
     for line in import_module(f"benchmarks.{name}").report(data):

@@ -25,7 +25,8 @@ class BatchStream(IterableDataset[Any]):
         buckets: `"auto"` (as fine as the buffer allows), `"exact"`, inclusive upper bounds, or `None`.
         pad_to_bucket: Pad to the bucket's upper bound, so that batches have few shapes.
         shuffle, seed: Without shuffling, ranks take turns through the stored order.
-        buffer_size: Uncompressed bytes that one worker shuffles and buckets together.
+        contiguous: With `shuffle=False`, each rank and worker gets one stretch of the stored order and reads only that.
+        buffer_size: The most uncompressed bytes that one worker shuffles and buckets together.
         drop_last: Drop batches that are short of their size, and a last step that cannot reach every rank.
         transform: A function from record to record. If it takes `rng`, it gets a seeded numpy `Generator`.
         collate: A `Collate`, or any function of a list of records.
@@ -44,6 +45,7 @@ class BatchStream(IterableDataset[Any]):
         buckets: Literal["auto", "exact"] | Sequence[float] | None = "auto",
         pad_to_bucket: bool = False,
         shuffle: bool = True,
+        contiguous: bool = False,
         seed: int = 0,
         buffer_size: int | str = "256MB",
         drop_last: bool = False,
@@ -66,6 +68,7 @@ class BatchStream(IterableDataset[Any]):
             buckets=buckets,
             pad_to_bucket=pad_to_bucket,
             shuffle=shuffle,
+            contiguous=contiguous,
             seed=seed,
             buffer_size=buffer_size,
             drop_last=drop_last,

@@ -41,6 +41,7 @@ _GOES_WITH = {
 @click.option("--pad-to-bucket", is_flag=True, help="Pad to each bucket's upper bound.")
 @click.option("--concat", is_flag=True, help="Concatenate records instead of padding them.")
 @click.option("--shuffle/--no-shuffle", default=True, show_default=True)
+@click.option("--contiguous", is_flag=True, help="With --no-shuffle, give each worker one stretch of the stored order.")
 @click.option("--even-steps/--no-even-steps", default=True, show_default=True)
 @click.option("--drop-last", is_flag=True)
 @click.option("--lanes", type=_COUNT, help="Pin one order of batches for any topology.")
@@ -95,7 +96,7 @@ def _stream(data: tuple[str, ...], options: dict[str, Any]) -> Any:
         buckets = _numbers("--buckets", buckets)
     length = [_length(text) for text in options["length"]]
     size = _size(options, [field for field, _ in length], buckets)
-    passed_on = ("pad_to_bucket", "shuffle", "seed", "buffer_size", "drop_last", "even_steps", "lanes")
+    passed_on = ("pad_to_bucket", "shuffle", "contiguous", "seed", "buffer_size", "drop_last", "even_steps", "lanes")
     return sb.BatchStream(
         source,
         size,

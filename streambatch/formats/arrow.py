@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from streambatch.core.checksum import checksum
@@ -21,6 +22,7 @@ from streambatch.formats import arrow_messages
 from streambatch.formats.arrow_messages import BATCH, DICTIONARY, FILE_MAGIC, SCHEMA, Message, Read
 from streambatch.formats.arrow_slices import LargeBatch, can_slice
 from streambatch.formats.arrow_tables import (
+    NO_THREADS,
     ArrowTables,
     check_names,
     explained,
@@ -32,6 +34,7 @@ from streambatch.formats.arrow_tables import (
     without_dictionaries,
 )
 from streambatch.formats.base import MAX_BLOCK, Block, Cursor, FetchedBlock, FetchedBlocks, Shard
+from streambatch.formats.compression import Bytes
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.streams import changed
 
@@ -43,7 +46,6 @@ SEEKABLE_BLOCKS = 4
 
 _FILES_REMEMBERED = 256
 _MOST_ROWS = 1 << 40
-_NO_THREADS = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 @dataclass
@@ -85,10 +87,14 @@ class _File:
             raise changed(self.shard, offset)
         return data
 
+    def offset_of(self, chain: int) -> int:
+        """Where the large batch starts that a chain lies in."""
+        return self.notes.large[bisect_right(self.notes.large, chain, key=lambda entry: entry[0]) - 1][1]
+
     def rows(self, offset: int, messages: Any) -> Any:
         """The rows in the bytes of some batches, the first of which lies at `offset`."""
         stream = b"".join([self._schema_message, *self._dictionaries(offset), messages])
-        return pa.ipc.open_stream(stream, options=_NO_THREADS).read_all()
+        return pa.ipc.open_stream(stream, options=NO_THREADS).read_all()
 
     def _dictionaries(self, offset: int) -> list[bytes]:
         parts: dict[int, list[list[int]]] = {}
@@ -130,9 +136,12 @@ class Arrow(ArrowTables):
 
     def open(self, shard: Shard, chain: int) -> Cursor:
         with explained(shard, "Arrow"):
+            return _Slices(self, self._file(shard), chain)
+
+    def decode_copy(self, shard: Shard, block: Block, data: Bytes) -> Table:
+        with explained(shard, "Arrow"):
             file = self._file(shard)
-        _, offset = file.notes.large[bisect_right(file.notes.large, chain, key=lambda entry: entry[0]) - 1]
-        return _Slices(self, file, offset)
+            return self.read(file, file.offset_of(block.chain), data.data, block.offset)
 
     def _decode(self, one: FetchedBlock) -> Table:
         with explained(one.shard, "Arrow"):
@@ -156,11 +165,14 @@ class Arrow(ArrowTables):
 
 
 class _Slices(Cursor):
-    def __init__(self, arrow: Arrow, file: _File, offset: int) -> None:
-        self._arrow, self._file, self._offset = arrow, file, offset
+    def __init__(self, arrow: Arrow, file: _File, chain: int) -> None:
+        self._arrow, self._file, self._offset = arrow, file, file.offset_of(chain)
         self._batch: LargeBatch | None = None
 
     def read(self, block: Block) -> Table:
+        return self._arrow.decode_copy(self._file.shard, block, np.asarray(self.copy(block)))
+
+    def copy(self, block: Block) -> memoryview:
         shard = self._file.shard
         with explained(shard, "Arrow"):
             if self._batch is None:
@@ -171,7 +183,7 @@ class _Slices(Cursor):
             data = self._batch.slice(block.offset, block.records)
             if checksum(data) != block.checksum:
                 raise changed(shard, self._offset)
-            return self._arrow.read(self._file, self._offset, data, block.offset)
+            return memoryview(data).cast("B")
 
     def close(self) -> None:
         self._batch = None

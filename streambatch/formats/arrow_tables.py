@@ -25,6 +25,8 @@ from streambatch.storage import is_storage_failure
 if TYPE_CHECKING:
     from streambatch.index.columns import Columns
 
+NO_THREADS = pa.ipc.IpcReadOptions(use_threads=False)
+
 _MEDIA = {"Image": "image/*", "Audio": "audio/*"}
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 

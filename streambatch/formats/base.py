@@ -1,6 +1,7 @@
 """The one interface that formats implement: list a shard's blocks, and turn blocks into columns."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -79,10 +80,15 @@ class Blocks:
     def take(self, numbers: Ints) -> Self:
         return type(self)(*(column[numbers] for column in vars(self).values()))
 
-    def chain_start(self, number: int) -> int:
-        """The first block of the chain that this block is in."""
-        first = int(np.searchsorted(self.shard, self.shard[number]))
-        return first + int(np.argmax(self.chain[first : number + 1] == self.chain[number]))
+    def chain_around(self, number: int) -> range:
+        """The blocks of the chain that this block is in."""
+
+        def is_in_it(other: int) -> bool:
+            return bool(self.shard[other] == self.shard[number] and self.chain[other] == self.chain[number])
+
+        numbers = range(len(self))
+        first = bisect_left(numbers, True, hi=number, key=is_in_it)
+        return range(first, bisect_left(numbers, True, lo=number, key=lambda other: not is_in_it(other)))
 
     @classmethod
     def of(cls, shards: Sequence[Sequence[Block]]) -> Self:
@@ -138,6 +144,10 @@ class Cursor(ABC):
     def read(self, block: Block) -> Table:
         """Skip forward to a block that lies at or after the cursor, check it, and decode it."""
 
+    def copy(self, block: Block) -> memoryview | None:
+        """Like `read`, but gives bytes that `Format.decode_copy` can decode alone, or None if there are none such."""
+        return None
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -169,6 +179,18 @@ class Format(ABC):
     def open(self, shard: Shard, chain: int) -> Cursor:
         """Start reading a chain. A format whose blocks are all seekable has no need of this."""
         raise DataError(f"the index says that {shard.location} cannot seek; run `streambatch index --force`")
+
+    def decode_copy(self, shard: Shard, block: Block, data: NDArray[np.uint8]) -> Table:
+        """The records in what `Cursor.copy` gave for a block."""
+        raise NotImplementedError
+
+    def copied_fields(self) -> list[str] | None:
+        """The fields that `Cursor.copy` keeps, or None if it keeps all."""
+        return None
+
+    def held_by_cursor(self, raw_size: int, records: int) -> int:
+        """About how many bytes a cursor holds for a chain of this size, where that is more than a few blocks."""
+        return 0
 
     def measurable(self, table: Table) -> Table:
         """What the index should measure of a scanned table: headers in the place of images or audio, say."""

@@ -17,6 +17,7 @@ from streambatch.core.checksum import checksum
 from streambatch.core.columns import Table, join_tables
 from streambatch.core.schema import Field
 from streambatch.formats.arrow_tables import (
+    NO_THREADS,
     ArrowTables,
     check_names,
     explained,
@@ -26,6 +27,7 @@ from streambatch.formats.arrow_tables import (
     without_dictionaries,
 )
 from streambatch.formats.base import Block, Cursor, FetchedBlock, FetchedBlocks, Shard
+from streambatch.formats.compression import Bytes
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.parquet_file import SPAN, CheckedFile, Footer, Footers, digest
 
@@ -37,6 +39,8 @@ SEEKABLE_BLOCKS = 4
 
 _FIRST_ROWS = 16
 _MOST_ROWS = 1 << 16
+_ROWS_PER_PAGE = 1024
+"""Writers put so many rows in a page however large they are."""
 
 
 class Parquet(ArrowTables):
@@ -74,6 +78,18 @@ class Parquet(ArrowTables):
             groups = range(chain, len(footer.rows))
             rows = _Rows(CheckedFile(shard, footer), footer, groups, self.wanted)
             return _Chain(shard, rows, partial(self._table, footer=footer, group=chain))
+
+    def decode_copy(self, shard: Shard, block: Block, data: Bytes) -> Table:
+        with explained(shard, "Parquet"):
+            rows = pa.ipc.open_stream(pa.py_buffer(data), options=NO_THREADS).read_next_batch()
+            return self._table(rows, self._footers.of(shard), block.chain, block.offset)
+
+    def copied_fields(self) -> list[str] | None:
+        return self.wanted
+
+    def held_by_cursor(self, raw_size: int, records: int) -> int:
+        """A page of each column, both stored and decoded."""
+        return 2 * raw_size * min(records, _ROWS_PER_PAGE) // records
 
     def _decode(self, one: FetchedBlock) -> Table:
         shard, block, data = one
@@ -141,13 +157,24 @@ class _Chain(Cursor):
         self._position = 0
 
     def read(self, block: Block) -> Table:
+        rows = self._rows_of(block)
+        with explained(self._shard, "Parquet"):
+            return self._to_table(rows, offset=block.offset)
+
+    def copy(self, block: Block) -> memoryview:
+        rows, sink = self._rows_of(block).replace_schema_metadata(), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, rows.schema) as writer:
+            writer.write_batch(rows)
+        return memoryview(sink.getvalue())
+
+    def _rows_of(self, block: Block) -> Any:
         if block.offset < self._position:
             raise ValueError(f"row {block.offset:,} of a row group of {self._shard.location} lies behind the cursor")
         with explained(self._shard, "Parquet"):
             while self._position < block.offset:
                 self._position += len(self._rows.take(min(block.offset - self._position, max(block.records, 64))))
             self._position += block.records
-            return self._to_table(self._rows.take(block.records), offset=block.offset)
+            return self._rows.take(block.records)
 
     def close(self) -> None:
         self._rows.close()

@@ -13,10 +13,10 @@ from streambatch.core.errors import DataError
 from streambatch.core.ranges import changes
 from streambatch.core.stats import Meter
 from streambatch.formats import raw_frames
-from streambatch.formats.base import SEEKABLE, Block, Blocks, Cursor, FetchedBlocks, Format, Shard
+from streambatch.formats.base import SEEKABLE, Block, Blocks, FetchedBlocks, Format, Shard
+from streambatch.formats.chains import Chains, Copies, Copying
 from streambatch.storage import BlockCache, Location
 
-_OPEN_CHAINS = 40
 _SHARDS_REMEMBERED = 1024
 
 
@@ -123,14 +123,6 @@ def _read_again(location: Location, block: Block, out: memoryview) -> None:
     )
 
 
-class _Chain:
-    """An open chain, with the block that was read last, because the next buffer often starts inside it."""
-
-    def __init__(self, cursor: Cursor) -> None:
-        self.cursor, self.number = cursor, -1
-        self.table: Table = {}
-
-
 class BlockReader:
     """Reads one dataset's blocks. Threads may share it, as long as no two are in the same chain."""
 
@@ -145,8 +137,9 @@ class BlockReader:
         self.format, self.blocks, self.cache, self.meter = format, blocks, cache, meter or Meter()
         self.shard = shard = lru_cache(_SHARDS_REMEMBERED)(shards.__getitem__)
         self.file = lru_cache(_SHARDS_REMEMBERED)(lambda number: shard(number).location.local_file())
-        self._idle: dict[tuple[int, int], _Chain] = {}
-        self._failures: dict[tuple[int, int], tuple[int, int, Exception]] = {}
+        self._chains = Chains(format, shard, blocks, self.meter)
+        self._copies = Copies(format, shard, blocks, self.meter)
+        self.copying: Copying = None
 
     def fetch(self, numbers: Ints) -> Fetch:
         """Start on several blocks that are not in chains."""
@@ -156,43 +149,10 @@ class BlockReader:
         """The records of any one block. Raises `DataError` if it is damaged."""
         if self.blocks.chain[number] == SEEKABLE:
             return Fetch(self, np.array([number])).table()
-        key = self.blocks.shard.item(number), self.blocks.chain.item(number)
-        # After two blocks in a row have failed, the stream itself is broken, and reopening it for each would be slow.
-        failed, in_a_row, error = self._failures.get(key, (-1, 0, ValueError()))
-        if in_a_row > 1 and number >= failed:
-            raise error
-        try:
-            with self.meter.timing("decode"):
-                table = self._follow(key, number)
-        except (DataError, OSError) as error:
-            self._failures[key] = number, in_a_row + (number != failed), error
-            raise
-        self._failures.pop(key, None)
-        return table
-
-    def _follow(self, key: tuple[int, int], number: int) -> Table:
-        chain = self._idle.pop(key, None)
-        if chain and chain.number > number:
-            chain.cursor.close()
-            chain = None
-        chain = chain or _Chain(self.format.open(self.shard(key[0]), key[1]))
-        if chain.number != number:
-            first = chain.number + 1 if chain.number >= 0 else self.blocks.chain_start(number)
-            try:
-                chain.table, chain.number = chain.cursor.read(self.blocks[number]), number
-            except BaseException:
-                chain.cursor.close()
-                raise
-            self.meter.add("bytes_read", int(self.blocks.size[first : number + 1].sum()))
-        table, self._idle[key] = chain.table, chain
-        self._close(list(self._idle)[:-_OPEN_CHAINS])
-        return table
-
-    def _close(self, keys: list[tuple[int, int]]) -> None:
-        for key in keys:
-            if chain := self._idle.pop(key, None):
-                chain.cursor.close()
+        with self.meter.timing("decode"):
+            table = self._copies.read(number, self.copying)
+            return self._chains.read(number) if table is None else table
 
     def close(self) -> None:
-        self._close(list(self._idle))
+        self._chains.close()
         self.file.cache_clear()

@@ -129,6 +129,9 @@ class ByteFormat(Format):
     def open(self, shard: Shard, chain: int) -> Cursor:
         return _StreamCursor(self, RawStream(shard))
 
+    def decode_copy(self, shard: Shard, block: Block, data: Bytes) -> Table:
+        return self.parse(FetchedBlocks.of(FetchedBlock(shard, block, data), raw=True))
+
     def _blocks(self, ahead: Lookahead, block_size: int) -> Iterator[tuple[Block, Table]]:
         counted = 0
         for size, records, table in self.cut(ahead, block_size):
@@ -152,6 +155,9 @@ class _StreamCursor(Cursor):
         self._ahead = Lookahead(stream)
 
     def read(self, block: Block) -> Table:
+        return self._format.decode_copy(self._stream.shard, block, np.asarray(self.copy(block)))
+
+    def copy(self, block: Block) -> memoryview:
         ahead, shard = self._ahead, self._stream.shard
         if block.offset < ahead.offset:
             raise ValueError(f"the block at byte {block.offset:,} of {shard.location} lies behind the cursor")
@@ -161,7 +167,7 @@ class _StreamCursor(Cursor):
         ahead.skip(len(raw))
         if len(raw) != block.raw_size or checksum(raw.data) != block.checksum:
             raise changed(shard, block.offset)
-        return self._format.parse(FetchedBlocks.of(FetchedBlock(shard, block, raw), raw=True))
+        return raw.data
 
     def close(self) -> None:
         self._stream.close()

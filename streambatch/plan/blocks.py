@@ -10,6 +10,7 @@ from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, ramps
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
+from streambatch.plan.position import VERSION
 from streambatch.plan.settings import Settings
 
 _BOOKKEEPING = 160
@@ -23,12 +24,16 @@ _ON_DEMAND_RECORDS = 8192
 
 _JOINED_BYTES = 1_000_000
 _BYTES_PER_OPEN_CHAIN = 8_000_000
+_CHAINS_PER_STEP = 8
+_CHAINS_PER_QUEUE_AND_RANK = 32
+"""A consumer that starts inside a chain reads it from its start, so each rank should go through many in a queue."""
 
 
 class SourceBlocks(NamedTuple):
     """All that planning knows of a source: its `BlockMap`, and how many records of each block are selected.
 
     Sources that select from the same data have the same `dataset`, in which these blocks start at `first_ids`.
+    A source that is `copied` can seek in its chains, because they are read through a copy.
     """
 
     selected: Ints
@@ -38,6 +43,7 @@ class SourceBlocks(NamedTuple):
     random_access: bool = False
     dataset: int = 0
     first_ids: Ints = NOTHING
+    copied: bool = False
 
     @property
     def records(self) -> int:
@@ -51,6 +57,13 @@ class SourceBlocks(NamedTuple):
         # A record counts as at least 3/4 of its size plus its bookkeeping, so that tiny ones cannot overrun the buffer.
         room: Ints = np.maximum(stored, stored * 3 // 4 + _BOOKKEEPING * self.selected)
         return room
+
+    def chains_to_follow(self, version: int) -> Ints:
+        """The chains whose blocks must be drawn front to back, with -1 for all other blocks."""
+        if version == 1:
+            return self.chains
+        lengths = np.diff(changes(self.chains))
+        return np.where(self.copied | np.repeat(lengths == 1, lengths), -1, self.chains)
 
     def large(self) -> Array:
         """Which blocks are one large record that can be fetched alone."""
@@ -67,6 +80,7 @@ class Blocks:
         room: The bytes of a buffer that each block takes.
         chains: Each block's chain, or -1.
         on_demand: Whether large records are fetched only when their batch is due, and so take little room.
+        version: The plan's version.
     """
 
     starts: Ints
@@ -74,13 +88,15 @@ class Blocks:
     room: Ints
     chains: Ints
     on_demand: bool
+    version: int = VERSION
 
     @classmethod
     def of(cls, sources: Sequence[tuple[int, SourceBlocks]], settings: Settings) -> Self:
         """`sources` has each source with its first place."""
         columns, chains_before = [], 0
         for first, source in sources:
-            chains = np.where(source.chains < 0, -1, source.chains + chains_before)
+            chains = source.chains_to_follow(settings.version)
+            chains = np.where(chains < 0, -1, chains + chains_before)
             starts = first + edges_of(source.selected)[:-1]
             arrays = starts, source.selected, source.room(), chains, source.large()
             columns.append([array[source.selected > 0] for array in arrays])
@@ -89,27 +105,33 @@ class Blocks:
 
         if _needs_on_demand(room, large, settings):
             little = max(1, settings.buffer_size // _ON_DEMAND_RECORDS)
-            return cls(starts, counts, np.where(large, np.minimum(room, little), room), chains, True)
+            return cls(starts, counts, np.where(large, np.minimum(room, little), room), chains, True, settings.version)
 
         # Neighbouring large records are drawn as one block, so that one request fetches them.
         joined_bytes = max(1, min(_JOINED_BYTES, settings.buffer_size // 256))
         joined = np.where(large, edges_of(room)[:-1] // joined_bytes, -1 - np.arange(len(room)))
         places_passed_over = starts - edges_of(counts)[:-1]
         firsts = changes(joined, places_passed_over)[:-1]
-        return cls(
-            starts[firsts], np.add.reduceat(counts, firsts), np.add.reduceat(room, firsts), chains[firsts], False
-        )
+        counts, room = np.add.reduceat(counts, firsts), np.add.reduceat(room, firsts)
+        return cls(starts[firsts], counts, room, chains[firsts], False, settings.version)
 
-    def shuffled(self, seed: Seed, buffer_size: int) -> Ints:
+    def shuffled(self, seed: Seed, buffer_size: int, ranks: int = 1, fewest_buffers: int = 1) -> Ints:
         """An order in which every buffer draws evenly from all over the storage, and chains run front to back."""
-        buffers = min(len(self.room), max(1, -(-int(self.room.sum()) // buffer_size)))
+        buffers = min(len(self.room), max(fewest_buffers, -(-int(self.room.sum()) // buffer_size)))
         times = draw.stratified(0, len(self.room), buffers, seed)
         chained = np.flatnonzero(self.chains >= 0)
         if len(chained):
             # Chains wait in a few queues, so that few are open at once. Each queue is spread over the whole epoch.
             chain = np.unique(self.chains[chained], return_inverse=True)[1]
-            turn = draw.permutation(int(chain.max()) + 1, (*seed, "chains"))[chain]
-            queue = turn % min(max(buffer_size // _BYTES_PER_OPEN_CHAIN, 4), 32)
+            count, most_open = int(chain.max()) + 1, min(max(buffer_size // _BYTES_PER_OPEN_CHAIN, 4), 32)
+            turn = draw.permutation(count, (*seed, "chains"))[chain]
+            if self.version == 1:
+                queue = turn % most_open
+            else:  # A queue has neighbouring chains, so that those which are open together lie far apart.
+                queues = max(
+                    min(count // (_CHAINS_PER_QUEUE_AND_RANK * ranks), most_open), -(-_CHAINS_PER_STEP // ranks)
+                )
+                queue = chain * queues // count
             order = np.lexsort((turn, queue))
             queue_sizes = np.diff(changes(queue[order]))
             progress = (ramps(queue_sizes) + 0.5) / np.repeat(queue_sizes, queue_sizes)

@@ -33,8 +33,11 @@ class EndlessOrder:
     An *offset* counts records from the start of cycle 0. Without a `seed`, every cycle is in stored order.
     """
 
-    def __init__(self, blocks: Blocks, seed: Seed | None, buffer_size: int) -> None:
+    def __init__(
+        self, blocks: Blocks, seed: Seed | None, buffer_size: int, ranks: int = 1, fewest_buffers: int = 1
+    ) -> None:
         self.blocks, self.seed, self.buffer_size = blocks, seed, buffer_size
+        self.ranks, self.fewest_buffers = ranks, fewest_buffers
         self.records = int(blocks.counts.sum())
         self._cycles: dict[int, Cycle] = {}
         self._latest_block = (-1, -1), NOTHING
@@ -48,7 +51,7 @@ class EndlessOrder:
             if self.seed is None:
                 order = np.arange(len(blocks.counts))
             else:
-                order = blocks.shuffled((*self.seed, number), self.buffer_size)
+                order = blocks.shuffled((*self.seed, number), self.buffer_size, self.ranks, self.fewest_buffers)
             self._cycles[number] = Cycle(order, edges_of(blocks.counts[order]), edges_of(blocks.room[order]))
         return self._cycles[number]
 
@@ -104,17 +107,24 @@ class Buffers:
 
     Args:
         orders, spans: The epoch takes the records of `orders[i]` between the two offsets in `spans[i]`.
+        fewest: The least number of buffers.
         multiple: All buffers but the last hold a multiple of this many records.
         repeat_unit: What to add to a place for each cycle that its source has finished in this epoch.
         version: The plan's version.
     """
 
     def __init__(
-        self, orders: Sequence[EndlessOrder], spans: Sequence[Span], multiple: int, repeat_unit: int, version: int
+        self,
+        orders: Sequence[EndlessOrder],
+        spans: Sequence[Span],
+        fewest: int,
+        multiple: int,
+        repeat_unit: int,
+        version: int,
     ) -> None:
         self.orders, self.spans, self.repeat_unit = orders, spans, repeat_unit
         self.records = sum(stop - start for start, stop in spans)
-        cuts = np.concatenate([self._cuts_by_room(), self._cuts_before_repeats(version)]) // multiple * multiple
+        cuts = np.concatenate([self._cuts_by_room(fewest), self._cuts_before_repeats(version)]) // multiple * multiple
         edges = np.unique(np.concatenate([[0], cuts, [self.records]]))
         self.sizes: Ints = np.diff(edges)
         self._offsets = self._offsets_after(edges)
@@ -157,8 +167,12 @@ class Buffers:
         room: Ints = np.sum([order.room_before(offsets) for order, offsets in rows], axis=0)
         return room[1:] - room[:1]
 
-    def _cuts_by_room(self) -> Ints:
+    def _cuts_by_room(self, fewest: int) -> Ints:
         order = self.orders[0]
+        if fewest > 1:  # Buffers with equally many records end about where the consumers' shares do.
+            edges = np.array([self.records * cut // fewest for cut in range(fewest + 1)])
+            if np.diff(self._room_after(edges)).max() <= order.buffer_size:
+                return edges[1:-1]
         if list(self.spans) == [(0, order.records)]:  # one whole cycle can be cut between blocks
             _, possible, room = order.cycle(0)
         else:
@@ -167,7 +181,7 @@ class Buffers:
             possible = np.array([self.records * step // steps for step in range(steps + 1)])
             room = self._room_after(possible)
         total = int(room[-1])
-        count = min(-(-total // order.buffer_size), 2 * len(possible))
+        count = min(max(-(-total // order.buffer_size), fewest), 2 * len(possible))
         return possible[np.searchsorted(room, np.array([total * cut // count for cut in range(1, count)], np.int64))]
 
     def _cuts_before_repeats(self, version: int) -> Ints:

@@ -17,6 +17,7 @@ from streambatch.plan.groups import UnevenError, WholeEpoch
 from streambatch.plan.layout import Layout
 from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.shares import DealContext, Shares
+from streambatch.plan.sharing import Sharing
 
 logger = logging.getLogger("streambatch")
 
@@ -31,13 +32,14 @@ class Dealer:
         self._epochs_differ = self.settings.shuffle or records.mixture is not None
         self._batches_stay_whole = self.settings.drop_last and self.settings.has_set_sizes
         self._layouts: dict[tuple[int, int, int], Layout] = {}
+        self._records_for: dict[int, SelectedRecords] = {}
         self._targets: dict[int, int] = {}
 
     def __call__(self, epoch: int, ranks: int) -> Deal:
         layout, total = self._layout_and_total(epoch, ranks)
         context = DealContext(self.records, epoch, layout.waiting)
         groups = WholeEpoch(layout.counts, layout.batches)
-        if self.settings.shuffle and not self.settings.lanes:
+        if self.settings.has_shares and not self.settings.lanes:
             return ContiguousDeal(context, groups, total, ranks)
         count = self.settings.lanes if self.settings.shuffle and self.settings.lanes else 1
         resized = groups.resized(total, (*context.seed, "margin"))
@@ -64,8 +66,19 @@ class Dealer:
         key = (epoch, attempt, ranks) if self._epochs_differ else first
         if key not in self._layouts:
             self._layouts = {first: self._layouts[first]} if first in self._layouts else {}
-            self._layouts[key] = self._lay_out(self.records, epoch, (self.settings.seed, epoch, attempt), ranks)
+            self._layouts[key] = self._lay_out(self._shared(ranks), epoch, (self.settings.seed, epoch, attempt), ranks)
         return self._layouts[key]
+
+    def _shared(self, ranks: int) -> SelectedRecords:
+        """The records with buffers that suit so many ranks. One buffer is counted to learn how large batches are."""
+        if ranks not in self._records_for:
+            records = self.records.shared_by(Sharing.of(self.settings, ranks, batch_size=1))
+            if records.fewest_buffers(0) > 1:
+                whole = self._lay_out(self.records, 0, (self.settings.seed, 0, 0), ranks)
+                batch_size = whole.buffers.sizes.item(0) // max(1, whole.count(0))
+                records = self.records.shared_by(Sharing.of(self.settings, ranks, batch_size))
+            self._records_for[ranks] = records
+        return self._records_for[ranks]
 
     def _target(self, ranks: int) -> int:
         """The number of batches for every epoch: the most that the first few need, and a margin."""

@@ -126,6 +126,7 @@ class Planner:
             "collate": _brief(repr(collating if settings.size.counts_padding else [])),
             "buckets": _brief(repr(settings.buckets)),
             **{name: getattr(settings, name) for name in plain},
+            **({"contiguous": True} if settings.contiguous else {}),
         }
 
     def fingerprint(self, position: Position) -> str:

@@ -1,8 +1,9 @@
 """What planning knows about a stream's records."""
 
+import copy
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from streambatch.plan.buffers import Buffers, EndlessOrder
 from streambatch.plan.draw import Seed
 from streambatch.plan.mixing import EpochSpans, MixtureWeights
 from streambatch.plan.settings import Settings
+from streambatch.plan.sharing import Sharing
 from streambatch.plan.together import StoredBlocks
 
 Batches: TypeAlias = list[Ints]
@@ -26,6 +28,8 @@ class SelectedRecords:
     that which piece of the record it is, and above that which repeat. Most often it is simply the place. Items do not
     leave the planner.
     """
+
+    sharing: Sharing | None = None
 
     def __init__(
         self,
@@ -53,13 +57,27 @@ class SelectedRecords:
         else:
             self.blocks = [Blocks.of(together, settings) for together in _shuffled_together(placed, settings.shuffle)]
 
+    def shared_by(self, sharing: Sharing | None) -> Self:
+        """The same records, with buffers that suit those who share them."""
+        records = copy.copy(self)
+        records.sharing = sharing
+        return records
+
+    def fewest_buffers(self, epoch: int) -> int:
+        if self.sharing is None:
+            return 1
+        spans = self._spans.of(epoch) if self._spans else [(0, int(blocks.counts.sum())) for blocks in self.blocks]
+        return self.sharing.buffers(self.settings.buffer_size, self.blocks, [stop - start for start, stop in spans])
+
     def buffers(self, epoch: int, seed: Seed, multiple: int = 1) -> Buffers:
         """An epoch's buffers. A mixture's follow from the number of the epoch, and all others from `seed`."""
+        fewest = self.fewest_buffers(epoch)
         if self._spans:
             orders, spans = self._spans.orders, self._spans.of(epoch)
         else:
             seeds = [(*seed, "runs"), *((*seed, "source", number) for number in range(1, len(self.blocks)))]
-            orders = list(map(self._order, self.blocks, seeds))
+            ranks = self.sharing.ranks if self.sharing else 1
+            orders = [self._order(blocks, one, ranks, fewest) for blocks, one in zip(self.blocks, seeds, strict=False)]
             spans = [(0, order.records) for order in orders]
         cycles = max((stop - start) // order.records + 2 for order, (start, stop) in zip(orders, spans, strict=True))
         if cycles * self._repeat_unit >= 1 << 63:
@@ -69,10 +87,12 @@ class SelectedRecords:
             )
         if self._stored:
             orders, spans = self._stored.join(orders, spans, seed, self._repeat_unit)
-        return Buffers(orders, spans, multiple, self._repeat_unit, self.settings.version)
+        return Buffers(orders, spans, fewest, multiple, self._repeat_unit, self.settings.version)
 
-    def _order(self, blocks: Blocks, seed: Seed) -> EndlessOrder:
-        return EndlessOrder(blocks, seed if self.settings.shuffle else None, self.settings.buffer_size)
+    def _order(self, blocks: Blocks, seed: Seed, ranks: int = 1, fewest_buffers: int = 1) -> EndlessOrder:
+        """Only an order that ends with its epoch may depend on the ranks, since states hold offsets into the others."""
+        order_seed = seed if self.settings.shuffle else None
+        return EndlessOrder(blocks, order_seed, self.settings.buffer_size, ranks, fewest_buffers)
 
     def places(self, items: Ints) -> Ints:
         return items if self._items_are_places else items & (self.piece_unit - 1)

@@ -43,9 +43,15 @@ class Settings:
     even_steps: bool = True
     lanes: int | None = None
     version: int = VERSION
+    contiguous: bool = False
 
     def __post_init__(self) -> None:
         self.size.check(self)
+        if self.contiguous and (self.shuffle or self.lanes):
+            raise ValueError(
+                "contiguous=True gives each rank and worker one stretch of the stored order; "
+                "pass shuffle=False with it, and no lanes"
+            )
         if self.pad_to_bucket and (self.bounds is None or any(field.concat for field in self.length_fields)):
             raise ValueError('pad_to_bucket needs mode="stack" and explicit buckets, such as buckets=[128, 256, 512]')
 
@@ -55,6 +61,11 @@ class Settings:
             if problem := self.size.too_long(self, field):
                 record = describe(int(column.argmax()))
                 raise ValueError(f"{record} has a {field.name!r} length of {field.longest:,.10g}{problem}")
+
+    @property
+    def has_shares(self) -> bool:
+        """Whether each consumer or lane has buffers of its own. Otherwise all take turns through the stored order."""
+        return self.shuffle or self.contiguous
 
     @property
     def bounds(self) -> tuple[float, ...] | None:

@@ -46,7 +46,10 @@ class StoredBlocks:
 
     def __init__(self, sources: Sequence[SourceBlocks]) -> None:
         datasets = [np.full(len(source.selected), source.dataset) for source in sources]
-        rows = [(one.selected, one.counts, one.sizes, one.room(), one.chains, one.first_ids) for one in sources]
+        rows = [
+            (one.selected, one.counts, one.sizes, one.room(), np.where(one.copied, -1, one.chains), one.first_ids)
+            for one in sources
+        ]
         columns = map(np.concatenate, zip(*rows, strict=True))
         self.selected, self.counts, self.sizes, self.room, chains, first_ids = columns
         self.datasets, self.edges = np.concatenate(datasets), edges_of(self.selected)

@@ -16,7 +16,7 @@ from streambatch.read.load import Load
 from streambatch.read.needs import LoadPlanner, Need, Needs, size_of
 from streambatch.read.table_builder import TableBuilder
 from streambatch.read.threads import Job, ReadingThreads, log_skipped
-from streambatch.sources.base import Reader
+from streambatch.sources.base import BlockMap, Reader
 
 _BYTES_AT_ONCE = 2_000_000
 
@@ -56,6 +56,8 @@ class ReadAhead:
         self._planner, self._threads, self._meter = planner, threads, meter
         self._sources = planner.subsets.sources
         self._readers = [source.open(meter) for source in self._sources]
+        for source in planner.copied:
+            self._readers[source].use_copies("all")
         # Large local records are read quickly, and stay in the memory that they were read into.
         self._large_and_local = planner.on_demand and not planner.subsets.is_remote
 
@@ -100,6 +102,8 @@ class ReadAhead:
         blocks, edges = need.block_map, changes(need.blocks)
         numbers, ids = need.blocks[edges[:-1]], need.ids[need.fetched]
         chains, bytes_before = blocks.chains[numbers], edges_of(blocks.sizes[numbers])
+        if source not in self._planner.copied and _chains_left_open(blocks, numbers) > 1:
+            self._readers[source].use_copies("costly")
         total = bytes_before.item(-1)
         count = -(-total // self._threads.job_size(copies=not self._large_and_local))
         job_of_block = np.where(chains < 0, bytes_before[:-1] * count // max(1, total), 0)
@@ -138,3 +142,10 @@ class ReadAhead:
             except DataError as error:
                 log_skipped(1, error)
         return [(where[list(readable)], join_tables(list(readable.values())))] if readable else []
+
+
+def _chains_left_open(blocks: BlockMap, numbers: Ints) -> int:
+    """How many chains go on after the last of these increasing blocks that lies in them."""
+    lasts = numbers[changes(blocks.chains[numbers])[1:] - 1]
+    lasts = lasts[(blocks.chains[lasts] >= 0) & (lasts + 1 < len(blocks.chains))]
+    return int(np.count_nonzero(blocks.chains[lasts] == blocks.chains[lasts + 1]))

@@ -1,7 +1,7 @@
 """Works out which records a consumer holds for each load, and which of them it must fetch. No I/O happens here."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, pairwise, starmap
 
 import numpy as np
@@ -57,12 +57,19 @@ class LoadPlanner:
     Attributes:
         on_demand: Whether records are so large that a load is a few batches, rather than all from one buffer.
         repeats: Whether a record may be needed again after its batch, as in a mixture.
+        too_few_chains: The sources whose blocks are planned as if all could seek, with their uncompressed bytes.
     """
 
     subsets: Subsets
     buffer_size: int
     on_demand: bool
     repeats: bool
+    too_few_chains: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def copied(self) -> Collection[int]:
+        """The sources that are read through a copy. A little data is as well read from its start for each load."""
+        return self.too_few_chains if sum(self.too_few_chains.values()) * 4 > self.buffer_size else ()
 
     def has_room(self, sizes: Sequence[int]) -> bool:
         """Whether to start another load while loads of these sizes are in memory or on their way."""

@@ -68,7 +68,7 @@ class Agreement:
                 f"{start.steps} of epoch {start.epoch}, but rank {other} at step {theirs['place'][1]} of epoch "
                 f"{theirs['epoch']}. Call set_epoch and load_state_dict alike on every rank. {_LONE_RANK}"
             )
-        if not self._identity["shuffle"] or self._identity["lanes"]:
+        if not (self._identity["shuffle"] or self._identity.get("contiguous")) or self._identity["lanes"]:
             return  # the order does not depend on the workers
         self._workers_key, self._workers_differ = f"{key}/workers differ", theirs["workers"] != workers
         if not self._workers_differ:

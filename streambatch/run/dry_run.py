@@ -92,7 +92,7 @@ def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
         for source, need in needs.items():
             blocks, numbers = need.block_map, np.unique(need.blocks)
             sizes = blocks.fetched_sizes
-            seekable = blocks.chains[numbers] < 0
+            seekable = (blocks.chains[numbers] < 0) | (source in planner.copied)
             read += int(sizes[numbers[seekable]].sum())
             for number in numbers[~seekable].tolist():  # a chain is read from its start, or from where it was left
                 start = int(np.argmax(blocks.chains == blocks.chains[number]))

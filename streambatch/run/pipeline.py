@@ -28,12 +28,13 @@ class Pipeline:
     assembler: Assembler
     skip: bool
     identity: dict[str, Any]
+    too_few_chains: dict[int, int]
 
     @cached_property
     def loads(self) -> LoadPlanner:
         planner, shared = self.planner, len(self.subsets.sources) < len(self.subsets.parts)
         repeats = planner.mixture is not None or shared
-        return LoadPlanner(self.subsets, planner.settings.buffer_size, planner.on_demand, repeats)
+        return LoadPlanner(self.subsets, planner.settings.buffer_size, planner.on_demand, repeats, self.too_few_chains)
 
     def parcel_size(self, position: Position) -> int:
         """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""

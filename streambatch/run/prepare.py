@@ -11,6 +11,7 @@ from streambatch.plan.blocks import SourceBlocks
 from streambatch.plan.planner import Planner
 from streambatch.plan.settings import LengthField, Settings, buckets_of
 from streambatch.plan.sizes import batch_size_of
+from streambatch.read.copies import sources_to_copy
 from streambatch.records import Records
 from streambatch.run.assemble import Assembler
 from streambatch.run.length_fields import named_lengths, usable_lengths, with_made_lengths
@@ -28,6 +29,7 @@ def prepare(
     buckets: Any,
     pad_to_bucket: bool,
     shuffle: bool,
+    contiguous: bool,
     seed: int,
     buffer_size: int | str,
     drop_last: bool,
@@ -62,6 +64,7 @@ def prepare(
         bounds if names else None,
         pad_to_bucket=one_of("pad_to_bucket", pad_to_bucket, (True, False)),
         shuffle=one_of("shuffle", shuffle, (True, False)),
+        contiguous=one_of("contiguous", contiguous, (True, False)),
         seed=whole_number("seed", seed, least=None),
         buffer_size=byte_size("buffer_size", buffer_size),
         drop_last=one_of("drop_last", drop_last, (True, False)),
@@ -69,11 +72,13 @@ def prepare(
         lanes=None if lanes is None else whole_number("lanes", lanes),
     )
     settings.check_lengths(lengths, subsets.describe)
-    blocks = list(map(_blocks_of, subsets.parts, subsets.source_of_part.tolist()))
+    copied, datasets = sources_to_copy(subsets) if settings.has_shares else {}, subsets.source_of_part.tolist()
+    blocks = [_blocks_of(part, n)._replace(copied=n in copied) for part, n in zip(subsets.parts, datasets, strict=True)]
     planner = Planner(settings, blocks, lengths, mixture.weights)
     refuse_undecodable(subsets)
     assembler = Assembler(subsets, mixture.fields, planner, transform, collate, skip, isinstance(source, Mixture))
-    return Pipeline(subsets, planner, assembler, skip, {"data": _data_identity(subsets, planner), **planner.identity()})
+    identity = {"data": _data_identity(subsets, planner), **planner.identity()}
+    return Pipeline(subsets, planner, assembler, skip, identity, copied)
 
 
 def _alone(source: Any) -> Mixture:

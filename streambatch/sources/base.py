@@ -13,6 +13,7 @@ from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.ranges import edges_of
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
+from streambatch.formats.chains import Copying
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,9 @@ class Reader(ABC):
     def request(self, ids: Ints) -> Request:
         """Like `read`, but returns at once. A remote source starts fetching here, well before the result is needed."""
         return Request(partial(self.read, ids))
+
+    def use_copies(self, copying: Copying) -> None:  # noqa: B027
+        """From now on, read these chains through a seekable copy. A reader that wraps another passes this on."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of files and connections."""

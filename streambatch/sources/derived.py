@@ -22,6 +22,7 @@ from streambatch.core.errors import DataError, is_damage
 from streambatch.core.ranges import changes
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
+from streambatch.formats.chains import Copying
 from streambatch.sources.base import BlockMap, Reader, Request, Source
 from streambatch.sources.subset import Subset
 
@@ -67,6 +68,9 @@ class _DerivedReader(Reader):
         distinct, rows = np.unique(base_ids, return_inverse=True)
         request = self._base.request(distinct)
         return Request(lambda: make(take(request.result(), rows)), request.cancel)
+
+    def use_copies(self, copying: Copying) -> None:
+        self._base.use_copies(copying)
 
     def close(self) -> None:
         self._base.close()

@@ -11,6 +11,7 @@ import numpy as np
 from streambatch.core.columns import Ints, Table, join_tables
 from streambatch.core.ranges import changes, runs_of
 from streambatch.formats.base import SEEKABLE, Blocks, Shard
+from streambatch.formats.chains import Copying
 from streambatch.index.listing import map_requests
 from streambatch.index.model import Index
 from streambatch.sources.base import BlockMap, Reader, Request
@@ -86,6 +87,7 @@ class PagedReader(Reader):
         self._pages, self._reader_of = pages, reader_of
         self._readers: dict[int, Reader] = {}
         self._lock = threading.RLock()
+        self._copying: Copying = None
 
     def read(self, ids: Ints) -> Table:
         return self.request(ids).result()
@@ -101,10 +103,14 @@ class PagedReader(Reader):
             lambda: join_tables([one.result() for one in requests]), lambda: [one.cancel() for one in requests]
         )
 
+    def use_copies(self, copying: Copying) -> None:
+        self._copying = copying
+
     def _reader(self, number: int) -> Reader:
         with self._lock:
             reader = self._readers.pop(number, None) or self._reader_of(*self._pages.get([number]))
             self._readers[number] = reader
+            reader.use_copies(self._copying)
             if len(self._readers) > _PAGES_KEPT:
                 self._readers.pop(next(iter(self._readers))).close()
         return reader

@@ -14,6 +14,7 @@ from streambatch.core.ranges import changes, edges_of, run_of
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats.base import SEEKABLE
+from streambatch.formats.chains import Copying
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
 from streambatch.index import appended
@@ -142,6 +143,9 @@ class _ShardReader(Reader):
             return table
         wanted_per_block = np.diff(ids.searchsorted(first_ids), append=len(ids))
         return take(table, ids - np.repeat(first_ids - first_rows[:-1], wanted_per_block))
+
+    def use_copies(self, copying: Copying) -> None:
+        self._reader.copying = copying
 
     def close(self) -> None:
         self._reader.close()

@@ -5,6 +5,7 @@ from functools import cached_property
 from streambatch.core.columns import Array, Ints, Table
 from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.stats import Meter
+from streambatch.formats.chains import Copying
 from streambatch.sources.base import BlockMap, Reader, Request, Source
 
 
@@ -71,6 +72,9 @@ class _ViewReader(Reader):
     def request(self, ids: Ints) -> Request:
         request = self._base.request(ids)
         return Request(lambda: self._view.convert(request.result(), ids), request.cancel)
+
+    def use_copies(self, copying: Copying) -> None:
+        self._base.use_copies(copying)
 
     def close(self) -> None:
         self._base.close()

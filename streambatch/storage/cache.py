@@ -68,13 +68,14 @@ class BlockCache:
         data = entry[_CHECKSUM_BYTES:]
         return data if entry[:_CHECKSUM_BYTES] == _named_checksum(name, data) else None
 
-    def put_named(self, name: str, data: bytes) -> None:
-        self._write(self._named_path(name), _named_checksum(name, data) + data)
+    def put_named(self, name: str, data: bytes) -> bool:
+        """Returns false if the cache cannot be written."""
+        return self._write(self._named_path(name), _named_checksum(name, data) + data)
 
-    def _write(self, path: Path, data: bytes | bytearray | memoryview) -> None:
+    def _write(self, path: Path, data: bytes | bytearray | memoryview) -> bool:
         size = memoryview(data).nbytes
         if _pages(size) * _PAGE > self.limit:
-            return
+            return False
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
@@ -86,6 +87,8 @@ class BlockCache:
             with suppress(OSError):
                 path.unlink()
             _warn_once(self.folder, error.strerror)
+            return False
+        return True
 
     def _path(self, checksum: int, size: int) -> Path:
         name = f"{checksum:016x}-{size}.block"

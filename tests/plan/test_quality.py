@@ -102,10 +102,10 @@ def test_a_mixture_has_one_length_and_its_shares_in_every_buffer():
 
 
 def test_chains_are_read_front_to_back_and_several_at_once():
-    drawn = buffers(planner(LENGTHS[:8000], 10, block=10, chain=100, buffer=1000))
+    drawn = buffers(planner(LENGTHS[:24_000], 10, block=10, chain=100, buffer=1000))
     order = np.concatenate([np.sort(places) for places in drawn])
-    assert all((np.diff(order[order // 1000 == chain]) > 0).all() for chain in range(8))
-    assert len(drawn) == 8 and all(len(set(places // 1000)) >= 4 for places in drawn)
+    assert all((np.diff(order[order // 1000 == chain]) > 0).all() for chain in range(24))
+    assert len(drawn) == 24 and all(len(set(places // 1000)) >= 8 for places in drawn)
 
 
 def test_large_records_are_bucketed_among_many_more_than_a_buffer_holds():

@@ -17,6 +17,7 @@ from streambatch.plan.groups import BatchGroups, Undelivered, UnevenError, Whole
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import Settings
 from streambatch.plan.shares import DealContext, NextBatches
+from streambatch.plan.sharing import Sharing
 from streambatch.plan.sizes.base import BatchSize
 
 
@@ -45,7 +46,7 @@ class Listed(BatchSize):
 
     def _first_deal(self, records: SelectedRecords, epoch: int, ranks: int) -> Deal:
         context = DealContext(records, epoch)
-        buffers = records.buffers(epoch, context.seed)
+        buffers = records.shared_by(Sharing.of(records.settings, ranks, max(self.sizes))).buffers(epoch, context.seed)
         return _ListedDeal(
             context, WholeEpoch(buffers.sizes, lambda buffer: [buffers.items(buffer)]), self.sizes, ranks
         )
@@ -86,12 +87,12 @@ class _ListedDeal(Deal):
         return _Share(self.context, self.groups, 0, sizes, 0)
 
     def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
-        if self.context.settings.shuffle:
+        if self.context.settings.has_shares:
             return [self._share(rank, workers, step % workers).feed(step // workers, 1)]
         return [self._stored_order().feed(step * self.ranks + rank, workers * self.ranks)]
 
     def after(self, workers: int, steps: int, ranks: int) -> Deal:
-        if self.context.settings.shuffle:
+        if self.context.settings.has_shares:
             taken, parts = turns(steps, workers).tolist(), []
             for rank, worker in np.ndindex(self.ranks, workers):
                 # With as many ranks as before, each keeps its own records, so ranks need not agree on their workers.

@@ -1,0 +1,166 @@
+"""Reads the blocks of chains: front to back through cursors, or in any order through a copy in the user's cache."""
+
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Literal, TypeAlias
+
+import numpy as np
+import xxhash
+import zstandard
+
+from streambatch.core.columns import Table
+from streambatch.core.errors import DataError
+from streambatch.core.stats import Meter
+from streambatch.formats.base import Blocks, Cursor, Format, Shard
+from streambatch.storage import BlockCache, cache_folder
+from streambatch.storage.user_cache import locked
+
+Copying: TypeAlias = Literal["all", "costly"] | None
+"""Which chains are read through a copy: all, those that take much memory while they are open, or none."""
+
+COPIES_SIZE = 20_000_000_000
+"""The most that all copies take together. The blocks that were used longest ago leave first."""
+
+_OPEN_CHAINS = 40
+_COSTLY_CURSOR = 32_000_000
+_LOCKS = 64
+
+
+class _OpenChain:
+    """A cursor with the block that it read last, because the next buffer often starts inside that."""
+
+    def __init__(self, cursor: Cursor, first: int) -> None:
+        self.cursor, self.number = cursor, first - 1
+        self.table: Table = {}
+
+
+class Chains:
+    """Follows one dataset's chains. Threads may share it, as long as no two are in the same chain."""
+
+    def __init__(self, format: Format, shard: Callable[[int], Shard], blocks: Blocks, meter: Meter) -> None:
+        self._format, self._shard, self._blocks, self._meter = format, shard, blocks, meter
+        self._idle: dict[int, _OpenChain] = {}
+        self._finished: tuple[int, Table] = -1, {}
+        self._failures: dict[int, tuple[int, int, Exception]] = {}
+
+    def read(self, number: int) -> Table:
+        numbers = self._blocks.chain_around(number)
+        # After two blocks in a row have failed, the stream itself is broken, and reopening it for each would be slow.
+        failed, in_a_row, error = self._failures.get(numbers.start, (-1, 0, ValueError()))
+        if in_a_row > 1 and number >= failed:
+            raise error
+        try:
+            table = self._follow(numbers, number)
+        except (DataError, OSError) as error:
+            self._failures[numbers.start] = number, in_a_row + (number != failed), error
+            raise
+        self._failures.pop(numbers.start, None)
+        return table
+
+    def _follow(self, numbers: range, number: int) -> Table:
+        finished, table = self._finished
+        if finished == number:
+            return table
+        chain = self._idle.pop(numbers.start, None)
+        if chain and chain.number > number:
+            chain.cursor.close()
+            chain = None
+        if chain is None:
+            shard = self._shard(self._blocks.shard.item(number))
+            chain = _OpenChain(self._format.open(shard, self._blocks.chain.item(number)), numbers.start)
+        if chain.number != number:
+            passed = self._blocks.size[chain.number + 1 : number + 1]
+            try:
+                chain.table, chain.number = chain.cursor.read(self._blocks[number]), number
+            except BaseException:
+                chain.cursor.close()
+                raise
+            self._meter.add("bytes_read", int(passed.sum()))
+        table = chain.table
+        if number == numbers[-1]:
+            chain.cursor.close()
+            self._finished = number, table
+        else:
+            self._idle[numbers.start] = chain
+            self._close(list(self._idle)[:-_OPEN_CHAINS])
+        return table
+
+    def _close(self, firsts: list[int]) -> None:
+        for first in firsts:
+            if chain := self._idle.pop(first, None):
+                chain.cursor.close()
+
+    def close(self) -> None:
+        self._close(list(self._idle))
+        self._finished = -1, {}
+
+
+class Copies:
+    """Keeps each block of a chain as an entry of its own in a cache that all of a user's processes share.
+
+    The first process to miss a block copies its whole chain, while others that need the same chain wait.
+    """
+
+    def __init__(self, format: Format, shard: Callable[[int], Shard], blocks: Blocks, meter: Meter) -> None:
+        self._format, self._shard, self._blocks, self._meter = format, shard, blocks, meter
+        self._cache = BlockCache(cache_folder("copies-1"), COPIES_SIZE)
+        self._names: dict[int, str] = {}
+        self._tried: set[int] = set()
+        self._one_at_a_time = threading.Lock()  # an open chain can take several times its size in memory
+
+    def read(self, number: int, copying: Copying) -> Table | None:
+        """None if the chain is not one to copy, if there is no room, or if it is damaged before this block."""
+        if copying is None:
+            return None
+        numbers = self._blocks.chain_around(number)
+        if len(numbers) == 1 or (copying == "costly" and not self._is_costly(numbers)):
+            return None
+        entry = self._cache.get_named(self._name(numbers, number))
+        if entry is None and numbers.start not in self._tried:
+            self._tried.add(numbers.start)
+            entry = self._copy_for(numbers, number)
+        if entry is None:
+            return None
+        shard = self._shard(self._blocks.shard.item(number))
+        data = np.frombuffer(bytearray(zstandard.decompress(entry)), np.uint8)
+        return self._format.decode_copy(shard, self._blocks[number], data)
+
+    def _is_costly(self, numbers: range) -> bool:
+        chain = slice(numbers.start, numbers.stop)
+        size, records = int(self._blocks.raw_size[chain].sum()), int(self._blocks.records[chain].sum())
+        return self._format.held_by_cursor(size, records) > _COSTLY_CURSOR
+
+    def _name(self, numbers: range, number: int) -> str:
+        """It follows from the chain's content and the wanted fields, so a copy is never stale and serves any epoch."""
+        if numbers.start not in self._names:
+            blocks, format, chain = self._blocks, self._format, slice(numbers.start, numbers.stop)
+            content = [column[chain].tobytes() for column in (blocks.checksum, blocks.offset, blocks.raw_size)]
+            notes = self._shard(blocks.shard.item(number)).notes
+            kind = repr((type(format).__name__, blocks.chain.item(number), format.copied_fields())).encode()
+            self._names[numbers.start] = xxhash.xxh3_128_hexdigest(b"".join([*content, notes, kind]))
+        return f"{self._names[numbers.start]}/{number - numbers.start}"
+
+    def _copy_for(self, numbers: range, number: int) -> bytes | None:
+        name = self._name(numbers, number)
+        turn = self._cache.folder / f"turn-{int(name[:4], 16) % _LOCKS}"
+        with suppress(OSError):  # the cache reports a folder that it cannot write
+            self._cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            turn.mkdir(exist_ok=True)
+        with self._one_at_a_time, locked(turn, wait=True):
+            if entry := self._cache.get_named(name):
+                return entry
+            with suppress(DataError):  # reading the chain itself reports it, for just the blocks that it affects
+                self._copy(numbers)
+            return self._cache.get_named(name)
+
+    def _copy(self, numbers: range) -> None:
+        blocks, compressor = self._blocks, zstandard.ZstdCompressor(level=1)
+        shard = self._shard(blocks.shard.item(numbers.start))
+        with closing(self._format.open(shard, blocks.chain.item(numbers.start))) as cursor:
+            for number in numbers:
+                if (data := cursor.copy(blocks[number])) is None:
+                    return
+                self._meter.add("bytes_read", blocks.size.item(number))
+                if not self._cache.put_named(self._name(numbers, number), compressor.compress(data)):
+                    return
