@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from streambatch.plan.sizes import Pack as Pack
     from streambatch.plan.sizes import TokenBudget as TokenBudget
     from streambatch.records import Records as Records
+    from streambatch.schedule import Schedule as Schedule
     from streambatch.stream import BatchStream as BatchStream
     from streambatch.writer import ShardWriter as ShardWriter
     from streambatch.writer import commit as commit
@@ -34,6 +35,7 @@ _HOMES = {
     "Pack": "plan.sizes",
     "TokenBudget": "plan.sizes",
     "Records": "records",
+    "Schedule": "schedule",
     "BatchStream": "stream",
     "DataError": "core.errors",
     "StorageError": "core.errors",

@@ -87,6 +87,10 @@ class DataLoader(AcceptedByFabric):
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
 
+    def seek(self, step: int) -> None:
+        """The next batch is that of this step of the run or epoch, counted from 0, also in a loop that is running."""
+        self.dataset.progress.seek(step, self.num_workers or 1)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as plain JSON. Every rank has the same."""
         return self.dataset.progress.state_dict()
@@ -95,7 +99,7 @@ class DataLoader(AcceptedByFabric):
         """Go on from a saved position, on any number of ranks and workers."""
         progress = self.dataset.progress
         progress.load(loaded := progress.read(state))
-        self.sampler.counted_on = {leg.ranks for leg in loaded.position.legs}
+        self.sampler.counted_on = {leg.ranks for leg in loaded.position.all_legs}
 
     def stats(self) -> Stats:
         """Figures for the pass under way, or else the last one. Printing them tells whether the loader keeps up."""

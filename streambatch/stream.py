@@ -12,6 +12,7 @@ from streambatch.run.other_loaders import OtherLoaders, refuse_second_sharding
 from streambatch.run.prepare import prepare
 from streambatch.run.progress import Progress
 from streambatch.run.topology import Ranks
+from streambatch.schedule import Schedule
 
 
 class BatchStream(IterableDataset[Any]):
@@ -20,7 +21,8 @@ class BatchStream(IterableDataset[Any]):
     Args:
         source: `Records`, a `mix`, or what `Records` takes.
         batch_size: Records per batch on each rank; a list with a size per step; a dict with a size per bucket, keyed
-            by upper bound; a `TokenBudget`; or a `Pack`.
+            by upper bound; a `TokenBudget`; or a `Pack`. With `steps`, also a `Schedule` of those.
+        steps: One run of exactly so many steps on every rank, in which each source goes round as often as it takes.
         length: What to bucket and budget by: a field, `(field, axis)`, or a list of two.
         buckets: `"auto"` (as fine as the buffer allows), `"exact"`, inclusive upper bounds, or `None`.
         pad_to_bucket: Pad to the bucket's upper bound, so that batches have few shapes.
@@ -39,8 +41,9 @@ class BatchStream(IterableDataset[Any]):
     def __init__(
         self,
         source: Any,
-        batch_size: BatchSizeLike,
+        batch_size: BatchSizeLike | Schedule[BatchSizeLike],
         *,
+        steps: int | None = None,
         length: str | tuple[str, int] | Sequence[str | tuple[str, int]] | None = None,
         buckets: Literal["auto", "exact"] | Sequence[float] | None = "auto",
         pad_to_bucket: bool = False,
@@ -64,6 +67,7 @@ class BatchStream(IterableDataset[Any]):
         self.pipeline = prepare(
             source,
             batch_size,
+            steps=steps,
             length=length,
             buckets=buckets,
             pad_to_bucket=pad_to_bucket,
@@ -89,6 +93,10 @@ class BatchStream(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         refuse_second_sharding()
         self._other_loaders.set_epoch(epoch)
+
+    def seek(self, step: int) -> None:
+        """For a stream that is iterated directly: the next batch is that of this step, counted from 0."""
+        self.progress.seek(step, workers=1)
 
     def __len__(self) -> int:
         """This rank's number of batches. In an epoch resumed on other ranks: the steps taken plus the steps left."""

@@ -63,6 +63,7 @@ class BatchBase:
     _other_lengths: Mapping[str, list[float]] = MappingProxyType({})
     _record_ids: Numbers | None = None
     _sources: Numbers | None = None
+    _source_names: tuple[str, ...] = ()
 
     @cached_property
     def lengths(self) -> dict[str, torch.Tensor]:
@@ -79,6 +80,13 @@ class BatchBase:
     def sources(self) -> torch.Tensor | None:
         """In a mixture, the number of the source that each record came from."""
         return None if self._sources is None else _tensor(self._sources)
+
+    @property
+    def source_names(self) -> list[str] | None:
+        """In a mixture of named sources, the name of the one that each record came from."""
+        if self._sources is None or not self._source_names:
+            return None
+        return [self._source_names[source] for source in _tensor(self._sources).tolist()]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return assembled, (self._plain(), vars(self), type(self))

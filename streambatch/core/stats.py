@@ -2,9 +2,10 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 
 @dataclass
@@ -13,7 +14,7 @@ class Stats:
 
     `elapsed` and `waited` are seconds in the training loop. The stages' seconds are summed over all workers and
     threads, so together they can exceed `elapsed`. `real` and `padded` count positions of the `length` field, or
-    without one, of every array field.
+    without one, of every array field. `sources` has the records from each source of a mixture, by name or number.
     """
 
     batches: int = 0
@@ -28,6 +29,7 @@ class Stats:
     decode: float = 0.0
     transform: float = 0.0
     collate: float = 0.0
+    sources: Counter[str | int] = field(default_factory=Counter)
 
     @property
     def padding(self) -> float:
@@ -42,18 +44,20 @@ class Stats:
         return max(("fetch", "decode", "transform", "collate"), key=lambda stage: getattr(self, stage))
 
     def add(self, other: "Stats") -> None:
-        for field in fields(self):
-            setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
+        for name in (one.name for one in fields(self)):
+            if amount := getattr(other, name):
+                setattr(self, name, getattr(self, name) + amount)
 
     def __str__(self) -> str:
         verdict = f"the loader is the bottleneck, mostly in {self.bottleneck}" if self.bottleneck else "it keeps up"
+        shares = [f"{source!r} {records / self.records:.1%}" for source, records in sorted(self.sources.items())]
         return (
             f"waited {self.waited:.2f} s of {self.elapsed:.2f} s for batches: {verdict}\n"
             f"fetch {self.fetch:.2f} s, decode {self.decode:.2f} s, transform {self.transform:.2f} s, "
             f"collate {self.collate:.2f} s\n"
             f"{self.batches:,} batches, {self.records:,} records, {self.skipped:,} skipped, "
             f"{self.bytes_read / 1e6:,.1f} MB read, {self.padding:.1%} padding"
-        )
+        ) + (f"\nrecords by source: {', '.join(shares)}" if shares else "")
 
 
 class Meter:

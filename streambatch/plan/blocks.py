@@ -141,8 +141,7 @@ class Blocks:
 
 def _needs_on_demand(room: Ints, large: Array, settings: Settings) -> bool:
     """Whether nearly all the data is in large records, of which a buffer would hold too few to bucket them well."""
-    # A record that is split lies in many batches, and fetching it for each would read it many times.
-    if not settings.length_fields or settings.buckets is None or settings.splits:
+    if not settings.may_fetch_on_demand:
         return False
     total = int(room.sum())
     too_few = settings.buffer_size * len(room) < total * _ON_DEMAND_RECORDS // 4

@@ -32,6 +32,20 @@ class Deal(ABC):
     def after(self, workers: int, steps: int, ranks: int) -> "Deal":
         """Deal to `ranks` ranks what is left after `steps` steps with `workers` workers each."""
 
+    def delivered(self, workers: int, steps: int) -> Iterator[Batches]:
+        """All ranks' batches of the first so many steps, in any order."""
+        for rank, worker in np.ndindex(self.ranks, workers):
+            count = len(range(worker, min(steps, self.steps(rank)), workers))
+            yield from _first_batches(self.feeds(rank, workers, worker) if count else [], count)
+
+
+def _first_batches(feeds: list[Iterator[NextBatches]], count: int) -> Iterator[Batches]:
+    for feed, left in zip(feeds, turns(count, max(1, len(feeds))).tolist(), strict=False):
+        while left > 0:
+            batches = next(feed).batches[:left]
+            left -= len(batches)
+            yield batches
+
 
 def evened(settings: Settings, batches: int, ranks: int) -> int:
     """How many batches there must be for the ranks to take the steps they are promised."""
@@ -114,15 +128,22 @@ class OrderedDeal(Deal):
         return [found[number] for number in numbers]
 
     def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
-        """A feed for each lane that the consumer's batches come from."""
-        mine = range(step * self.ranks + rank, self._total, workers * self.ranks)
+        return self._feeds(range(step * self.ranks + rank, self._total, workers * self.ranks))
+
+    def _feeds(self, mine: range) -> list[Iterator[NextBatches]]:
+        """A feed for each lane that these batches of the global order come from."""
         lanes = len(self.lanes) // math.gcd(len(self.lanes), mine.step)
         feeds: list[Iterator[NextBatches]] = []
         for numbers in (mine[feed::lanes] for feed in range(min(lanes, len(mine)))):
-            body = self._body[numbers.start :: numbers.step]
+            body = self._body[numbers.start : numbers.stop : numbers.step]
             tail = [self._tail[number - len(self._body)] for number in numbers[len(body) :]]
             feeds.append(chain(self._feed(body), [NextBatches(tail)] if tail else []))
         return feeds
+
+    def delivered(self, workers: int, steps: int) -> Iterator[Batches]:
+        """They are the start of the global order, so each buffer is cut once and not for every consumer."""
+        count = min(steps * self.ranks, self._total)
+        return _first_batches(self._feeds(range(count)), count)
 
     def after(self, workers: int, steps: int, ranks: int) -> Deal:
         taken = steps * self.ranks

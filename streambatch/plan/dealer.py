@@ -46,8 +46,14 @@ class Dealer:
         lanes = Shares(context, resized, turns(total, count), np.zeros(count, np.int64))
         return OrderedDeal(lanes, range(total), [], ranks)
 
+    def count(self, epoch: int, ranks: int) -> int:
+        """The batches of the epoch's first shuffle, before any are split or dropped."""
+        return self._layout(epoch, 0, ranks).total
+
     def _layout_and_total(self, epoch: int, ranks: int) -> tuple[Layout, int]:
         """A shuffle of the epoch that can be brought to the target, and the number of batches to bring it to."""
+        if self.records.is_one_round:
+            return self._layout(epoch, 0, ranks), self.count(epoch, ranks)
         if ranks not in self._targets:
             self._targets[ranks] = self._target(ranks)
         target = self._targets[ranks]

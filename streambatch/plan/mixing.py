@@ -1,8 +1,9 @@
 """Which records of each source an epoch of a weighted mixture takes."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -20,18 +21,26 @@ MOST_REPEATS = 1_000_000
 
 @dataclass(frozen=True)
 class MixtureWeights:
-    """A weighted mixture: `epoch_size` records per epoch, with a weight for each source, by records or by length."""
+    """A weight for each source, by records or by length, and the records per epoch, which is 0 with `steps=`."""
 
     weights: tuple[float, ...]
     epoch_size: int
     by_length: bool = False
+    names: tuple[str, ...] = field(default=(), compare=False)
+
+    def rounded(self) -> Self:
+        """With the weights in single precision, in which a state can hold many. The largest is then below 1."""
+        scaled = np.ldexp(self.weights, -math.frexp(max(self.weights))[1])
+        return replace(self, weights=tuple(np.where(scaled > 0, scaled.clip(2.0**-100), 0).astype(np.float32).tolist()))
 
     def used(self) -> dict[int, float]:
         """The weights above zero, by the number of their source."""
         return {source: weight for source, weight in enumerate(self.weights) if weight}
 
     def identity(self) -> str:
-        """The text by which states name this mixture. Stored states have it, so it cannot change."""
+        """The text by which states name this mixture. For epochs, it is that of version 1."""
+        if not self.epoch_size:
+            return f"weights {list(self.weights)}{' by length' * self.by_length}"
         return f"Recipe(weights={tuple(self.used().values())}, size={self.epoch_size}, by_length={self.by_length})"
 
     def check(self, records: Sequence[int]) -> None:
@@ -42,14 +51,14 @@ class MixtureWeights:
                 f"epoch_size={self.epoch_size:,} is above the limit of {most:,} for these sources; use more epochs of "
                 "a smaller size, since each goes on where the last left off"
             )
-        if self.by_length:  # the number of records from each source depends on lengths, so `EpochSpans` checks it
+        if self.by_length:  # the number of records from each source depends on lengths, so `ByLength` checks it
             return
         used = self.used()
         for source, quota in zip(used, quotas_of(list(used.values()), self.epoch_size), strict=True):
             if not quota:
                 enough = math.ceil(sum(used.values()) / min(used.values()))
                 raise ValueError(
-                    f"with epoch_size={self.epoch_size}, source {source} would never be drawn; "
+                    f"with epoch_size={self.epoch_size}, {source_name(source, self.names)} would never be drawn; "
                     f"raise its weight, or make the epoch at least {enough:,} records"
                 )
             self.check_repeats(source, quota, records[source])
@@ -58,9 +67,14 @@ class MixtureWeights:
         if drawn > MOST_REPEATS * records:
             raise ValueError(
                 f"with epoch_size={self.epoch_size:,}, an epoch would go {drawn / records:,.0f} times through the "
-                f"{records:,} records of source {source}, and the limit is {MOST_REPEATS:,} times; lower its weight, "
-                "or use more epochs of a smaller epoch_size"
+                f"{records:,} records of {source_name(source, self.names)}, and the limit is {MOST_REPEATS:,} times; "
+                "lower its weight, or use more epochs of a smaller epoch_size"
             )
+
+
+def source_name(source: int, names: Sequence[str]) -> str:
+    """How messages name one of a mixture's sources."""
+    return f"source {names[source]!r}" if names else f"source {source}"
 
 
 def quotas_of(weights: Sequence[float], size: int) -> list[int]:
@@ -73,33 +87,39 @@ def quotas_of(weights: Sequence[float], size: int) -> list[int]:
     return quotas
 
 
-class EpochSpans:
-    """Where each epoch starts and stops in the endless order of each source that has a weight."""
+def shares_of_records(mixture: MixtureWeights, mean_length: Callable[[int], float]) -> list[float]:
+    """The weights above zero as weights of records. `mean_length` takes the number of a source."""
+    return [weight / mean_length(source) if mixture.by_length else weight for source, weight in mixture.used().items()]
 
-    def __init__(self, mixture: MixtureWeights, orders: Sequence[EndlessOrder], lengths: Sequence[SharedArray]) -> None:
-        self.mixture, self.orders, self.weights = mixture, orders, list(mixture.used().values())
-        self._starts: dict[int, list[int]] = {}
-        if not mixture.by_length:
-            return
-        if not lengths:
-            raise ValueError('a mixture with by="length" needs BatchStream(length=...) to say what to count')
-        self._sums = [_LengthSums(order, lengths[0]) for order in orders]
+
+def divide(records: int, weights: Sequence[int]) -> list[int]:
+    """How many of the first so many records come from each source. No source's part shrinks as `records` grows."""
+    total, parts = sum(weights), []
+    for weight in weights:
+        parts.append(records * weight // total if weight else 0)
+        records, total = records - parts[-1], total - weight
+    return parts
+
+
+class ByLength:
+    """Holds the sources to their weights by length exactly, where all their `orders` are taken from the start."""
+
+    def __init__(self, mixture: MixtureWeights, orders: Sequence[EndlessOrder], lengths: SharedArray) -> None:
+        self.orders, self.weights = orders, list(mixture.used().values())
+        self._sums = [_LengthSums(order, lengths) for order in orders]
+        self._known: dict[int, list[int]] = {}
         # The records that each source gives, on average, while it gives as much length as its weight.
         rates = [w * sums.order.records / sums.per_cycle for sums, w in zip(self._sums, self.weights, strict=True)]
         self._rate = math.fsum(rates)
         for source, order, rate in zip(mixture.used(), orders, rates, strict=True):
             mixture.check_repeats(source, mixture.epoch_size * rate / self._rate, order.records)
 
-    def of(self, epoch: int) -> list[tuple[int, int]]:
-        """Each source's two offsets. It goes on where the epoch before left it."""
-        for one in {epoch, epoch + 1} - self._starts.keys():
-            if self.mixture.by_length:
-                self._starts[one] = self._offsets_by_length(one * self.mixture.epoch_size)
-            else:
-                self._starts[one] = [quota * one for quota in quotas_of(self.weights, self.mixture.epoch_size)]
-        return list(zip(self._starts[epoch], self._starts[epoch + 1], strict=True))
+    def offsets(self, records: int) -> list[int]:
+        if records not in self._known:
+            self._known[records] = self._offsets(records)
+        return self._known[records]
 
-    def _offsets_by_length(self, records: int) -> list[int]:
+    def _offsets(self, records: int) -> list[int]:
         """How many of the first `records` come from each source, if the source furthest behind always goes next.
 
         All sources then have given about the same length per unit of weight. Bisection finds that length, and the
@@ -128,7 +148,9 @@ class _LengthSums:
     def __init__(self, order: EndlessOrder, lengths: SharedArray) -> None:
         self.order, self.lengths = order, lengths
         blocks = zip(order.blocks.starts.tolist(), order.blocks.counts.tolist(), strict=True)
-        self._per_block = np.array([_whole(lengths.array[start : start + count]).sum() for start, count in blocks])
+        self._per_block = np.array(
+            [whole_lengths(lengths.array[start : start + count]).sum() for start, count in blocks]
+        )
         self.per_cycle = int(self._per_block.sum())
         self._latest_cycle = -1, NOTHING
         self._latest_block = (-1, -1), NOTHING
@@ -155,11 +177,11 @@ class _LengthSums:
 
     def _before_records(self, cycle: int, turn: int) -> Ints:
         if self._latest_block[0] != (cycle, turn):
-            sums = edges_of(_whole(self.lengths.array[self.order.shuffled_block(cycle, turn)]))
+            sums = edges_of(whole_lengths(self.lengths.array[self.order.shuffled_block(cycle, turn)]))
             self._latest_block = (cycle, turn), self._before_blocks(cycle).item(turn) + sums
         return self._latest_block[1]
 
 
-def _whole(lengths: Array) -> Ints:
+def whole_lengths(lengths: Array) -> Ints:
     """Lengths as integers, which add up alike on every processor. Each counts at least 1, so that the sum grows."""
     return np.maximum((lengths * 1000 if lengths.dtype.kind == "f" else lengths).astype(np.int64), 1)

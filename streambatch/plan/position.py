@@ -1,7 +1,10 @@
-"""Where in which epoch a run is."""
+"""How far a stream has got, and under which recipes it got there."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
+
+if TYPE_CHECKING:
+    from streambatch.plan.recipe import Recipe
 
 VERSION = 2
 """Of states and of the plans that they stand for. Version 1 is planned only to finish an epoch that it began."""
@@ -15,21 +18,70 @@ class Leg(NamedTuple):
     steps: int
 
 
-@dataclass(frozen=True)
-class Position:
-    """With the index and the settings, this decides which records remain. It holds one leg per topology."""
+Legs: TypeAlias = tuple[Leg, ...]
 
-    epoch: int = 0
-    legs: tuple[Leg, ...] = ()
-    version: int = VERSION
+
+class Mark(NamedTuple):
+    """Where a round starts in its phase. It could be worked out again, but only by counting all the rounds before.
+
+    Attributes:
+        turn: The steps of the earlier rounds, or with `lanes` their batches.
+        drawn: The records of the earlier rounds.
+        shortened: Whether one of them was made shorter so as to end with its recipe.
+    """
+
+    turn: int = 0
+    drawn: int = 0
+    shortened: bool = False
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The time under one recipe. It starts where the phase before ended, and ends in `epoch` after these `legs`.
+
+    `finished` says that nothing more was to come in that epoch.
+    """
+
+    recipe: "Recipe"
+    epoch: int
+    legs: Legs
+    finished: bool = False
+    mark: Mark | None = field(default=None, compare=False)
 
     @property
     def steps(self) -> int:
-        return sum(leg.steps for leg in self.legs)
+        return steps_of(self.legs)
+
+
+@dataclass(frozen=True)
+class Position:
+    """With the index and the stream's arguments, this decides which records remain.
+
+    Attributes:
+        legs, mark, version: Those of the present phase, in this epoch.
+        phases: The earlier phases that still make a difference.
+        numbers: Each source's number in the order in which they joined the stream, if that is not their own order.
+    """
+
+    epoch: int = 0
+    legs: Legs = ()
+    version: int = VERSION
+    phases: tuple[Phase, ...] = ()
+    numbers: tuple[int, ...] = ()
+    mark: Mark | None = field(default=None, compare=False)
+
+    @property
+    def all_legs(self) -> Legs:
+        """The legs of all phases in this epoch."""
+        return (*(leg for phase in self.phases if phase.epoch == self.epoch for leg in phase.legs), *self.legs)
+
+    @property
+    def steps(self) -> int:
+        return steps_of(self.all_legs)
 
     def on(self, ranks: int, workers: int) -> Self:
         """The same position with a last leg, perhaps an empty one, on this topology."""
-        legs = tuple(leg for leg in self.legs if leg.steps)
+        legs = taken(self.legs)
         if not legs or legs[-1][:2] != (ranks, workers):
             legs += (Leg(ranks, workers, 0),)
         return replace(self, legs=legs)
@@ -37,3 +89,23 @@ class Position:
     def advanced(self, steps: int) -> Self:
         *earlier, last = self.legs
         return replace(self, legs=(*earlier, last._replace(steps=last.steps + steps)))
+
+
+def steps_of(legs: Legs) -> int:
+    return sum(leg.steps for leg in legs)
+
+
+def taken(legs: Legs) -> Legs:
+    """The legs that have steps."""
+    return tuple(leg for leg in legs if leg.steps)
+
+
+def divided(legs: Legs, steps: int) -> tuple[Legs, Legs]:
+    """The first so many steps, and the others. Those end with the last leg, even if it has no step left."""
+    before, after = [], []
+    for leg in legs:
+        early = min(leg.steps, steps)
+        before.append(leg._replace(steps=early))
+        after.append(leg._replace(steps=leg.steps - early))
+        steps -= early
+    return taken(tuple(before)), (*taken(tuple(after[:-1])), *after[-1:])

@@ -1,21 +1,26 @@
 """What planning knows about a stream's records."""
 
 import copy
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self, TypeAlias
 
 import numpy as np
 
 from streambatch.core.columns import Array, Ints
+from streambatch.core.ranges import edges_of
 from streambatch.core.shared_array import SharedArray
 from streambatch.plan.blocks import Blocks, SourceBlocks
-from streambatch.plan.buffers import Buffers, EndlessOrder
+from streambatch.plan.buffers import Buffers, EndlessOrder, Span
 from streambatch.plan.draw import Seed
-from streambatch.plan.mixing import EpochSpans, MixtureWeights
+from streambatch.plan.mixing import MixtureWeights, whole_lengths
+from streambatch.plan.pieces import Pieces, numbered
 from streambatch.plan.settings import Settings
 from streambatch.plan.sharing import Sharing
 from streambatch.plan.together import StoredBlocks
+
+Spans: TypeAlias = list[tuple[EndlessOrder, Span]]
+"""The records of a round: some orders, and the two offsets between which it takes each."""
 
 Batches: TypeAlias = list[Ints]
 """An array of items for each batch."""
@@ -27,35 +32,50 @@ class SelectedRecords:
     Planning shuffles, sorts and cuts arrays of *items*. An item is one integer that holds a record's place, above
     that which piece of the record it is, and above that which repeat. Most often it is simply the place. Items do not
     leave the planner.
+
+    Args:
+        blocks: In a weighted mixture, those of each source that has a weight.
+        pieces: What earlier recipes have left of some records. Their places come after those of all records.
     """
 
+    is_one_round = False
+    """Whether these are the records of a single round, so that no other must have as many batches."""
+
     sharing: Sharing | None = None
+    _spans_of: Callable[[int], Spans] | None = None
 
     def __init__(
         self,
         settings: Settings,
         sources: Sequence[SourceBlocks],
-        lengths: Sequence[Array],
+        lengths: Sequence[SharedArray],
         mixture: MixtureWeights | None,
+        blocks: list[Blocks] | None,
+        pieces: Pieces,
     ) -> None:
-        self.settings, self.mixture = settings, mixture
-        self.length_columns = [SharedArray(column) for column in lengths]
-        counts = [source.records for source in sources]
-        self.epoch_size = mixture.epoch_size if mixture else sum(counts)
-        self.piece_unit = 1 << sum(counts).bit_length()
-        self._repeat_unit = self.piece_unit << (settings.most_pieces - 1).bit_length()
+        self.settings, self.mixture, self.length_columns, self._pieces = settings, mixture, lengths, pieces
+        self.edges = edges_of(np.array([source.records for source in sources]))
+        self._records = self.edges.item(-1)
+        self.epoch_size = (mixture and mixture.epoch_size) or self._records
+        self.piece_unit = 1 << (self._records + len(pieces.places)).bit_length()
+        self.repeat_unit = self.piece_unit << (settings.most_pieces - 1).bit_length()
         self._items_are_places = mixture is None and not settings.splits
+        may_join = settings.shuffle and settings.version > 1 and not len(pieces.places)
+        self._stored = StoredBlocks.if_shared(sources) if may_join else None
+        placed = list(zip(self.edges.tolist(), sources, strict=False))
+        self.blocks = blocks or [Blocks.of(some, settings) for some in _shuffled_together(placed, settings.shuffle)]
 
-        placed = list(zip(accumulate(counts, initial=0), sources, strict=False))
-        self._stored = StoredBlocks.if_shared(sources) if settings.shuffle and settings.version > 1 else None
-        self._spans = None
-        if mixture:
-            mixture.check(counts)
-            self.blocks = [Blocks.of([placed[source]], settings) for source in mixture.used()]
-            orders = [self._order(blocks, (settings.seed, "source", n)) for n, blocks in enumerate(self.blocks)]
-            self._spans = EpochSpans(mixture, orders, self.length_columns)
-        else:
-            self.blocks = [Blocks.of(together, settings) for together in _shuffled_together(placed, settings.shuffle)]
+    def with_epochs(self, spans_of: Callable[[int], Spans]) -> Self:
+        """The same, where each epoch takes the records that a function gives for its number."""
+        records = copy.copy(self)
+        records._spans_of, records._items_are_places = spans_of, False
+        return records
+
+    def with_only(self, spans: Spans) -> Self:
+        """The same, for one round that takes these records."""
+        records = self.with_epochs(partial(_always, spans))
+        records.is_one_round, records.epoch_size = True, sum(stop - start for _, (start, stop) in spans)
+        return records
 
     def shared_by(self, sharing: Sharing | None) -> Self:
         """The same records, with buffers that suit those who share them."""
@@ -66,46 +86,90 @@ class SelectedRecords:
     def fewest_buffers(self, epoch: int) -> int:
         if self.sharing is None:
             return 1
-        spans = self._spans.of(epoch) if self._spans else [(0, int(blocks.counts.sum())) for blocks in self.blocks]
-        return self.sharing.buffers(self.settings.buffer_size, self.blocks, [stop - start for start, stop in spans])
+        sources, taken = self.blocks, [int(blocks.counts.sum()) for blocks in self.blocks]
+        if spans := self._spans_of and self._spans_of(epoch):
+            sources, taken = [order.blocks for order, _ in spans], [stop - start for _, (start, stop) in spans]
+        return self.sharing.buffers(self.settings.buffer_size, sources, taken)
 
     def buffers(self, epoch: int, seed: Seed, multiple: int = 1) -> Buffers:
-        """An epoch's buffers. A mixture's follow from the number of the epoch, and all others from `seed`."""
+        """An epoch's buffers. Those of a plain epoch follow from `seed`, and all others from the epoch's number."""
         fewest = self.fewest_buffers(epoch)
-        if self._spans:
-            orders, spans = self._spans.orders, self._spans.of(epoch)
+        if self._spans_of:
+            orders, spans = map(list, zip(*self._spans_of(epoch), strict=True))
         else:
             seeds = [(*seed, "runs"), *((*seed, "source", number) for number in range(1, len(self.blocks)))]
             ranks = self.sharing.ranks if self.sharing else 1
             orders = [self._order(blocks, one, ranks, fewest) for blocks, one in zip(self.blocks, seeds, strict=False)]
             spans = [(0, order.records) for order in orders]
         cycles = max((stop - start) // order.records + 2 for order, (start, stop) in zip(orders, spans, strict=True))
-        if cycles * self._repeat_unit >= 1 << 63:
+        if cycles * self.repeat_unit >= 1 << 63:
             raise ValueError(
                 f"an epoch cannot number {self.settings.most_pieces:,} pieces and {cycles - 1:,} repeats for each of "
                 "so many records; use longer rows or a smaller epoch_size"
             )
         if self._stored:
-            orders, spans = self._stored.join(orders, spans, seed, self._repeat_unit)
-        return Buffers(orders, spans, fewest, multiple, self._repeat_unit, self.settings.version)
+            orders, spans = self._stored.join(orders, spans, seed, self.repeat_unit)
+        return Buffers(orders, spans, fewest, multiple, self.repeat_unit, self.settings.version)
 
-    def _order(self, blocks: Blocks, seed: Seed, ranks: int = 1, fewest_buffers: int = 1) -> EndlessOrder:
-        """Only an order that ends with its epoch may depend on the ranks, since states hold offsets into the others."""
+    def _order(self, blocks: Blocks, seed: Seed, ranks: int, fewest_buffers: int) -> EndlessOrder:
+        """A plain epoch's order may depend on the ranks, since no other epoch goes on with it."""
         order_seed = seed if self.settings.shuffle else None
         return EndlessOrder(blocks, order_seed, self.settings.buffer_size, ranks, fewest_buffers)
 
-    def places(self, items: Ints) -> Ints:
+    def _own_places(self, items: Ints) -> Ints:
         return items if self._items_are_places else items & (self.piece_unit - 1)
+
+    def _left_pieces(self, items: Ints) -> tuple[Ints, Pieces]:
+        """Which of these items are pieces that an earlier recipe left, and those pieces."""
+        numbers = self._own_places(items) - self._records
+        where = np.flatnonzero(numbers >= 0)
+        return where, self._pieces.only(numbers[where])
+
+    def places(self, items: Ints) -> Ints:
+        """The places of these items' records."""
+        places = self._own_places(items)
+        if len(self._pieces.places):
+            where, pieces = self._left_pieces(items)
+            places[where] = pieces.places
+        return places
 
     def pieces_and_repeats(self, items: Ints) -> tuple[Ints, Ints]:
         if self._items_are_places:
             return np.zeros(len(items), np.int64), np.zeros(len(items), np.int64)
-        return (items & (self._repeat_unit - 1)) // self.piece_unit, items // self._repeat_unit
+        return (items & (self.repeat_unit - 1)) // self.piece_unit, items // self.repeat_unit
+
+    def pieces_of_records(self, items: Ints) -> Ints:
+        """Which piece of its whole record each item is."""
+        numbers, _ = self.pieces_and_repeats(items)
+        if len(self._pieces.places):
+            where, pieces = self._left_pieces(items)
+            starts, sizes = self.settings.size.piece_spans(self.lengths(items[where])[0], numbers[where])
+            numbers[where] = numbered(pieces.starts + starts, sizes)
+        return numbers
+
+    def as_pieces(self, items: Ints) -> Pieces:
+        """The tokens of its record that each item stands for, whatever its piece number."""
+        stops = self.lengths(items)[0].astype(np.int64)
+        found = Pieces(self.places(items), np.zeros_like(stops), stops, np.ones_like(stops))
+        where, pieces = self._left_pieces(items)
+        for column, values in zip(found, pieces, strict=True):
+            column[where] = values
+        return found
 
     def lengths(self, items: Ints) -> list[Array]:
-        """For each length field, the lengths of these items' whole records."""
+        """For each length field, these items' lengths before the size splits them."""
         places = self.places(items)
-        return [column.array.take(places) for column in self.length_columns]
+        lengths = [column.array.take(places) for column in self.length_columns]
+        if len(self._pieces.places):
+            where, pieces = self._left_pieces(items)
+            lengths[0][where] = pieces.lengths(self.settings.size.added_length)
+        return lengths
+
+    def mean_length(self, source: int) -> float:
+        start, stop = self.edges[source : source + 2].tolist()
+        lengths = self.length_columns[0].array[start:stop]
+        some = (lengths[first : first + (1 << 20)] for first in range(0, len(lengths), 1 << 20))
+        return sum(int(whole_lengths(part).sum()) for part in some) / len(lengths)
 
     def room(self, items: Ints) -> Ints:
         """About how many bytes of a buffer each of these records takes."""
@@ -115,6 +179,10 @@ class SelectedRecords:
             here = (block >= 0) & (places < blocks.starts[block] + blocks.counts[block])
             room[here] = blocks.room[block[here]] // blocks.counts[block[here]]
         return room
+
+
+def _always(spans: Spans, epoch: int) -> Spans:
+    return spans
 
 
 def _shuffled_together(placed: list[tuple[int, SourceBlocks]], shuffle: bool) -> list[list[tuple[int, SourceBlocks]]]:

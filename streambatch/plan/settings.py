@@ -98,6 +98,11 @@ class Settings:
         """Whether some record is split into pieces."""
         return self.most_pieces > 1
 
+    @property
+    def may_fetch_on_demand(self) -> bool:
+        """Only bucketing gains by it. A record that is split lies in many batches, and would be read for each."""
+        return bool(self.length_fields) and self.buckets is not None and not self.splits
+
     def bucket_width(self, field: LengthField, lengths: Array) -> Array:
         """These lengths, raised to their buckets' bounds under `pad_to_bucket`."""
         if not self.pad_to_bucket or self.bounds is None:

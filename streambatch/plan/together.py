@@ -95,11 +95,13 @@ class StoredBlocks:
             cycle, within = divmod(offset, size)
             times = 1 if within or not isinstance(order, EndlessOrder) else max(1, (stop - offset) // size)
             end = min(stop, (cycle + 1) * size)
-            places = np.sort(order.places(offset, end)[cycle])
-            entries = runs_of(self.edges, places)
-            edges = changes(entries, places - np.arange(len(places)))
-            firsts, same = edges[:-1], np.ones(len(edges) - 1, np.int64)
-            yield _Runs(entries[firsts], places[firsts], np.diff(edges), same * (cycle - start // size), same * times)
+            for number, found in order.places(offset, end).items():  # what a change has left may be of several cycles
+                places = np.sort(found)
+                entries = runs_of(self.edges, places)
+                edges = changes(entries, places - np.arange(len(places)))
+                firsts, same = edges[:-1], np.ones(len(edges) - 1, np.int64)
+                repeats = same * (number - start // size)
+                yield _Runs(entries[firsts], places[firsts], np.diff(edges), repeats, same * times)
             offset += (end - offset) * times
 
     def _saves_reading(self, runs: _Runs, factor: float) -> bool:

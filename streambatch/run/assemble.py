@@ -11,6 +11,7 @@ from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats.codecs import media_kind
 from streambatch.plan.planner import Feed, Planner
+from streambatch.plan.settings import Settings
 from streambatch.read.ahead import ReadAhead
 from streambatch.read.load import Load
 from streambatch.run.batch_maker import BatchMaker, Task
@@ -36,21 +37,21 @@ class Assembler:
         subsets: Subsets,
         fields: Mapping[str, Field],
         planner: Planner,
+        settings: Settings,
         transform: Callable[..., Any] | None,
         collate: Callable[..., Any],
         skip: bool,
         mixed: bool,
     ) -> None:
-        self.planner, settings = planner, planner.settings
+        self.planner = planner
         sources = [part.source for part in subsets.parts]
-        self.decoder = Decoder(sources, fields, transform, settings.seed, "skip" if skip else "raise")
+        self.decoder = Decoder(sources, fields, transform, settings.seed, "skip" if skip else "raise", subsets.names)
         sample = Sample(self.decoder, subsets, planner.lengths)
         options = collate if isinstance(collate, Collate) else Collate()
         shaper = Shaper(subsets, settings, planner.lengths, sample, options)
         self.maker = BatchMaker(self.decoder, shaper, sample, collate, mixed)
         if not self.maker.needs_records:  # or the user's own code may yet mend the records
-            weights = planner.mixture.weights if planner.mixture else [1] * len(sources)
-            drawn = [part for part, weight in zip(subsets.parts, weights, strict=True) if weight and len(part)]
+            drawn = [subsets.parts[source] for source in planner.drawn_sources]
             refuse_unbatchable(Subsets(drawn), fields, settings, options)
         self._may_go_together = not (self.maker.needs_records or settings.pad_to_bucket)
 
@@ -61,9 +62,9 @@ class Assembler:
         has_user_code = self.maker.needs_records or any(source.runs_user_code for source in self.decoder.sources)
         return not (has_media or has_user_code)
 
-    def skip_limit(self, consumers: int) -> SkipLimit:
-        """A new count, for one pass of one of so many consumers."""
-        return SkipLimit.of(self.decoder.sources, self.planner.epoch_size, consumers)
+    def skip_limit(self, records: int, consumers: int) -> SkipLimit:
+        """A new count, for one of so many consumers in a pass over so many records."""
+        return SkipLimit.of(self.decoder.sources, records, consumers)
 
     def in_turn(
         self,

@@ -208,7 +208,8 @@ class BatchMaker:
         self, batches: Iterable[Any], paths: Paths, task: Task, meter: Meter, start: float, skipped: int = 0
     ) -> Iterator[Any]:
         """Tell each batch which records it has, count it, and give it the form of those records."""
-        load = task.load
+        load, names = task.load, self.decoder.names
+        sources = (np.array(names, object)[load.sources] if names else load.sources).tolist() if self.mixed else []
         for span, batch, record_ids in zip(load.spans, batches, each_span(load.ids, load.spans), strict=True):
             stats = meter.own
             if isinstance(batch, BatchBase):
@@ -216,10 +217,14 @@ class BatchMaker:
                 beside["_record_ids"], beside["skipped"] = record_ids, skipped
                 if self.mixed:
                     beside["_sources"] = load.sources[span].tobytes()
+                    if names:
+                        beside["_source_names"] = names
                 self._measure(batch, task.lengths, span, stats)
             if paths:
                 batch = nested(batch, paths)
             stats.records += span.stop - span.start
+            if sources:
+                stats.sources.update(sources[span])
             stats.collate += time.perf_counter() - start
             yield batch
             start = time.perf_counter()

@@ -51,6 +51,7 @@ class Decoder:
         sources: The source of each member of the mixture.
         fields: What the members' fields have in common.
         on_error: "ignore" skips without a warning.
+        names: The members' names, if they have any.
     """
 
     sources: Sequence[Source]
@@ -58,6 +59,7 @@ class Decoder:
     transform: Callable[..., Any] | None
     seed: int
     on_error: Literal["raise", "skip", "ignore"]
+    names: Sequence[str] = ()
 
     @cached_property
     def paths(self) -> Paths:
@@ -81,7 +83,9 @@ class Decoder:
         return takes_rng(self.transform)
 
     def describe(self, load: Load, position: int) -> str:
-        return self.sources[load.sources.item(position)].describe(load.ids.item(position))
+        source = load.sources.item(position)
+        record = self.sources[source].describe(load.ids.item(position))
+        return f"{record} of source {self.names[source]!r}" if self.names else record
 
     def table(self, load: Load, copy: bool = False) -> tuple[Ints, Table]:
         """One table with nothing left to decode. With `copy`, its values share no memory with the load."""

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from streambatch.core.stats import Meter, Stats
-from streambatch.run.progress import Progress
+from streambatch.run.progress import Pass, Progress
 from streambatch.run.runners import Runner
 
 
@@ -26,26 +26,35 @@ class Delivery:
     def batches(self) -> Generator[Any, None, None]:
         """The start is settled when the first batch is asked for, because Lightning calls `set_epoch` after `iter`."""
         progress, runner = self._progress, self._runner
-        current = progress.begin(progress.upcoming(), runner.workers, stride=runner.stride)
-        left = 0 if current.origin.finished else progress.pipeline.planner.steps_left(current.start, current.rank)
-        steps = len(range(runner.first, left, runner.stride))
-        stats, meter = figures = Stats(), Meter()
+        current, figures = progress.begin(progress.upcoming(), runner.workers, stride=runner.stride), (Stats(), Meter())
         try:
-            with closing(runner.batches(current.start, current.rank, meter)) as batches:
-                started = perf_counter()
-                for step in range(1, steps + 1):
-                    asked = perf_counter()
-                    batch = next(batches)
-                    now = perf_counter()
-                    stats.batches, stats.elapsed = step, now - started
-                    stats.waited += now - asked
-                    progress.count(current)
-                    if step > 1 or progress.shown is current:  # a peek does not replace the figures of a pass
-                        self._figures = figures
-                    if step == steps:  # some trainers never ask for more
-                        batches.close()
-                        progress.finish(current)
-                    yield batch
+            yield from self._batches_of(current, figures)
+            while current.sought:
+                current = progress.go_on(runner.workers)
+                yield from self._batches_of(current, figures)
             progress.run_out(current)
         finally:
             progress.leave(current)
+
+    def _batches_of(self, current: Pass, figures: tuple[Stats, Meter]) -> Generator[Any, None, None]:
+        """Until the pass ends, or `seek` is called."""
+        progress, runner, (stats, meter) = self._progress, self._runner, figures
+        left = 0 if current.origin.finished else progress.pipeline.planner.steps_left(current.start, current.rank)
+        steps = len(range(runner.first, left, runner.stride))
+        with closing(runner.batches(current.start, current.rank, meter)) as batches:
+            started = perf_counter() - stats.elapsed
+            for step in range(1, steps + 1):
+                asked = perf_counter()
+                batch = next(batches)
+                now = perf_counter()
+                stats.batches, stats.elapsed = stats.batches + 1, now - started
+                stats.waited += now - asked
+                progress.count(current)
+                if step > 1 or progress.shown is current:  # a peek does not replace the figures of a pass
+                    self._figures = figures
+                if step == steps:  # some trainers never ask for more
+                    batches.close()
+                    progress.finish(current)
+                yield batch
+                if current.sought:
+                    return

@@ -80,7 +80,7 @@ def dry_run(pipeline: Pipeline, ranks: int, workers: int, epoch: int, done: Call
 
 def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
     """A feed's figures per batch, the bytes it reads, and the most bytes of records that it holds."""
-    planner, figures, read, most = pipeline.loads, [], 0, 0
+    planner, figures, read, most = pipeline.loads(Position()), [], 0, 0
     held: list[int] = []
     reached: dict[tuple[int, int], int] = {}
     for load, needs in planner.loads(feed):

@@ -1,6 +1,6 @@
 """Which fields a stream buckets and budgets by, and their lengths."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,8 @@ from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.index.columns import narrowest
 from streambatch.mixture import Mixture
+from streambatch.plan.mixing import source_name
 from streambatch.plan.sizes import BatchSize, Pack
-from streambatch.records import Records
 from streambatch.run.made_length import MadeLength
 from streambatch.run.sample import generators_set_aside
 from streambatch.sources.base import Source
@@ -58,18 +58,11 @@ def with_made_lengths(
                 measured = with_measured([parts[n] for n in numbers], MadeLength(name, axis, transform, skip))
             for number, part in zip(numbers, measured, strict=True):
                 if len(parts[number]) and not len(part):
-                    which = f" of source {number}" if len(parts) > 1 else ""
+                    which = f" of {source_name(number, mixture.names)}" if len(parts) > 1 else ""
                     raise ValueError(f"the transform returned None for every record{which}; have it return the record")
                 parts[number] = part
-    return _with_sources(mixture, [records._of(part) for records, part in zip(mixture.sources, parts, strict=True)])
-
-
-def _with_sources(mixture: Mixture, sources: Sequence[Records]) -> Mixture:
-    """An epoch that had as many records as all sources together goes on having that."""
-    weights = mixture.weights
-    if weights and weights.epoch_size == sum(map(len, mixture.sources)):
-        weights = replace(weights, epoch_size=sum(map(len, sources)))
-    return replace(mixture, sources=tuple(sources), weights=weights)
+    sources = tuple(records._of(part) for records, part in zip(mixture.sources, parts, strict=True))
+    return replace(mixture, sources=sources)
 
 
 def _has_length(source: Source, name: str, axis: int, size: BatchSize) -> bool:

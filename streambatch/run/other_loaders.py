@@ -9,7 +9,6 @@ from typing import Any
 from torch.utils.data import default_collate, get_worker_info
 
 from streambatch.collate.batch import BATCHED_AGAIN
-from streambatch.plan.position import Position
 from streambatch.run.delivery import Delivery
 from streambatch.run.progress import Progress
 from streambatch.run.runners import Inline, InTorchWorker
@@ -58,8 +57,9 @@ class OtherLoaders:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """torchdata loads in `iter(loader)`, so a `set_epoch` that the user wrote after loading has come before."""
         progress, worker = self._progress, get_worker_info()
-        state, chosen = progress.read(saved), progress.chosen
-        later = chosen if chosen and not chosen.position.legs and chosen.position.epoch > state.position.epoch else None
+        state, chosen = progress.read(saved, may_change=worker is None), progress.chosen
+        is_later = chosen and not chosen.position.steps and chosen.position.epoch > state.position.epoch
+        later = progress.start_of(chosen.position.epoch, state) if chosen and is_later else None
         if worker is None:
             progress.move_to(later if later and not state.is_within_epoch else state)
             return
@@ -73,15 +73,17 @@ class OtherLoaders:
             )
         left = 0 if state.finished else progress.pipeline.planner.steps_left(state.position.on(ranks, workers), rank)
         has_batches = (worker.id - self._first_worker) % workers < left
-        if later and has_batches and (workers > 1 or legs):
+        if later and has_batches and (workers > 1 or state.position.steps):
             raise ValueError(
                 f"this state is from within epoch {epoch}, but the stream is set to epoch {later.position.epoch}; "
                 f"call set_epoch({epoch}) to finish it, or do not load the state"
             )
         if later:  # torchdata goes on with the worker after the one that gave the last batch
-            steps = progress.pipeline.planner.steps_left(Position(epoch).on(ranks, workers), rank)
+            steps = progress.pipeline.planner.steps_left(
+                progress.start_of(epoch, state).position.on(ranks, workers), rank
+            )
             self._first_worker = (self._first_worker + steps) % workers
-        self._watcher.resume_in_worker(later or state, has_batches or later is not None)
+        self._watcher.resume_in_worker(later or state, has_batches or later is not None, worker.id == 0)
 
 
 def refuse_second_sharding() -> None:

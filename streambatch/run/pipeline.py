@@ -4,7 +4,6 @@ import atexit
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from streambatch.core import memory
@@ -15,7 +14,10 @@ from streambatch.read.ahead import ReadAhead
 from streambatch.read.needs import LoadPlanner
 from streambatch.read.threads import ReadingThreads
 from streambatch.run.assemble import Assembler
+from streambatch.run.catalog import SourceCatalog
 from streambatch.run.pools import Parallel
+from streambatch.run.skips import SkipLimit
+from streambatch.schedule import Schedule
 from streambatch.sources.subset import Subsets
 
 _PARCEL_BYTES = 8_000_000
@@ -23,18 +25,25 @@ _PARCEL_BYTES = 8_000_000
 
 @dataclass(frozen=True)
 class Pipeline:
-    subsets: Subsets
+    catalog: SourceCatalog
     planner: Planner
-    assembler: Assembler
+    assemblers: Schedule[Assembler]
     skip: bool
     identity: dict[str, Any]
-    too_few_chains: dict[int, int]
 
-    @cached_property
-    def loads(self) -> LoadPlanner:
+    @property
+    def subsets(self) -> Subsets:
+        return self.catalog.subsets
+
+    @property
+    def assembler(self) -> Assembler:
+        """That of the first batch size."""
+        return self.assemblers[0]
+
+    def loads(self, position: Position) -> LoadPlanner:
         planner, shared = self.planner, len(self.subsets.sources) < len(self.subsets.parts)
-        repeats = planner.mixture is not None or shared
-        return LoadPlanner(self.subsets, planner.settings.buffer_size, planner.on_demand, repeats, self.too_few_chains)
+        repeats = planner.mixture is not None or shared or bool(position.phases)
+        return LoadPlanner(self.subsets, planner.settings.buffer_size, planner.on_demand, repeats, self.catalog.copied)
 
     def parcel_size(self, position: Position) -> int:
         """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""
@@ -42,27 +51,44 @@ class Pipeline:
             return 1
         samples = [source.some_blocks() for source in self.subsets.sources]
         record = max(blocks.sizes.sum() // max(1, blocks.counts.sum()) for blocks in samples)
-        batches = self.planner.steps(position, 0) * position.legs[0].ranks
-        return min(max(_PARCEL_BYTES * batches // max(1, int(record) * self.planner.epoch_size), 1), 64)
+        records, batches = self.planner.records_and_batches(position)
+        return min(max(_PARCEL_BYTES * batches // max(1, int(record) * records), 1), 64)
 
     def batches(
         self, position: Position, rank: int, worker: int, meter: Meter, parallel: Parallel | None = None
     ) -> Generator[Any, None, None]:
         """The batches of the worker that is asked `worker`-th after `position`, and then in turn with the others."""
         ranks, workers, _ = position.legs[-1]
-        count = len(range(worker, self.planner.steps_left(position, rank), workers))
-        if not count:
+        steps = range(position.steps + worker, self.planner.steps(position, rank), workers)
+        if not steps:
             return
-        threads = ReadingThreads(self.loads, workers, self.skip)
-        skips = self.assembler.skip_limit(ranks * workers)
+        skips = self.assembler.skip_limit(self.planner.records_and_batches(position)[0], ranks * workers)
+        for assembler, stop in zip(self.assemblers.values, [*self.assemblers.steps[1:], steps.stop], strict=True):
+            some = range(steps.start, min(stop, steps.stop), workers)
+            if some:
+                yield from self._of_one_size(assembler, position, rank, some, meter, skips, parallel)
+                steps = steps[len(some) :]
+
+    def _of_one_size(
+        self,
+        assembler: Assembler,
+        position: Position,
+        rank: int,
+        steps: range,
+        meter: Meter,
+        skips: SkipLimit,
+        parallel: Parallel | None,
+    ) -> Generator[Any, None, None]:
+        loads = self.loads(position)
+        threads = ReadingThreads(loads, steps.step, self.skip)
         with ExitStack() as stack:
             atexit.register(stack.close)  # a pass still open at the end would be closed when its modules are gone
             stack.callback(atexit.unregister, stack.close)
             stack.callback(memory.release_spare)
             feeds = []
-            for feed in self.planner.feeds(position, rank, worker):
-                reader = ReadAhead(self.loads, threads, meter)
+            for feed in self.planner.feeds(position, rank, steps.start - position.steps, steps.stop):
+                reader = ReadAhead(loads, threads, meter)
                 stack.callback(reader.close)
                 feeds.append((reader, feed))
             stack.callback(threads.close)
-            yield from self.assembler.in_turn(feeds, count, position.epoch, meter, skips, parallel)
+            yield from assembler.in_turn(feeds, len(steps), position.epoch, meter, skips, parallel)

@@ -3,16 +3,20 @@
 An iterator is only a peek until it delivers a second batch or runs out. Then it is a pass, and moves the epoch on.
 """
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from streambatch.core.arguments import whole_number
-from streambatch.plan.position import Position
+from streambatch.plan.position import Position, taken
+from streambatch.plan.timeline import Timeline
 from streambatch.run.agreement import Agreement
 from streambatch.run.pipeline import Pipeline
 from streambatch.run.state import State, from_json, to_json
 from streambatch.run.topology import Ranks
+
+logger = logging.getLogger("streambatch")
 
 _MOST_PEEKS = 32
 
@@ -40,6 +44,7 @@ class Pass:
     is_peek: bool = True
     is_open: bool = True
     end: Position | None = None
+    sought: bool = False
 
 
 class Progress:
@@ -87,13 +92,33 @@ class Progress:
         """Where a new iterator starts."""
         if self._chosen:
             return self._chosen
-        if self._pass:
-            return State(Position(self._pass.start.epoch + 1))
-        return State(Position(self._loaded_end.position.epoch + 1 if self._loaded_end else 0))
+        current, reached = self._pass, self._reached()
+        if current and self._timeline.steps and current.exact and not current.end and current.stride == 1:
+            return reached  # a run goes on where its loop was left
+        if current or self._loaded_end:
+            return self.start_of(reached.position.epoch + 1)
+        return reached
+
+    def _reached(self) -> State:
+        """The latest position that was chosen, loaded or delivered."""
+        if self._chosen is None and (current := self._pass):
+            return self._state_of(current) if current.exact else State(current.origin.position)
+        return self._chosen or self._loaded_end or State(Position())
+
+    def start_of(self, epoch: int, reached: State | None = None) -> State:
+        """The start of an epoch, given what has been `reached` so far."""
+        position = (reached or self._reached()).position
+        return State(self._timeline.at_epoch(position, epoch, lambda: self.ranks.get()[1]))
+
+    @property
+    def _timeline(self) -> Timeline:
+        return self.pipeline.planner.timeline
 
     def length(self) -> int:
         """The steps of this rank in the epoch that is under way or next."""
         rank, ranks = self.ranks.get()
+        if self._timeline.steps:
+            return self._timeline.steps
         position = self.under_way.start if self.under_way else self.upcoming().position
         position = position.on(ranks, position.legs[-1].workers if position.legs else 1)
         return self.pipeline.planner.steps(position, rank)
@@ -116,7 +141,7 @@ class Progress:
             state = self.upcoming()
         else:
             raise RuntimeError(NO_CHECKPOINTS)
-        return to_json(state, self.pipeline.identity, self._plan(state))
+        return to_json(state, self.pipeline)
 
     def _state_of(self, current: Pass) -> State:
         if current.end:
@@ -124,35 +149,57 @@ class Progress:
         is_own = current.origin.rank is not None or (not current.is_peek and self._agreement.workers_differ())
         return State(current.start.advanced(current.batches * current.stride), rank=current.rank if is_own else None)
 
-    def _plan(self, state: State) -> str | None:
-        """Between epochs, no record depends on the plan staying the same."""
-        return self.pipeline.planner.fingerprint(state.position) if state.is_within_epoch else None
-
     # What the user asks for
 
     def set_epoch(self, epoch: int) -> None:
         """A position in this epoch, whether loaded or under way, stays. Trainers call this after they have loaded."""
         epoch = whole_number("epoch", epoch, least=0)
         loaded, shown = self._chosen or self._loaded_end, self.shown
-        self.move_to(loaded if loaded and loaded.position.epoch == epoch else State(Position(epoch)))
+        self.move_to(loaded if loaded and loaded.position.epoch == epoch else self.start_of(epoch))
         if shown and shown.is_open and not shown.end and shown.start.epoch == epoch:
             self._show(shown)
 
-    def read(self, saved: Mapping[str, Any]) -> State:
-        """Check that a stored state belongs to this stream."""
-        state, plan = from_json(saved, self.pipeline.identity)
-        if plan is not None and plan != self._plan(state):
+    def seek(self, step: int, workers: int) -> None:
+        """The step is one of the present epoch. After a run has ended, that is still the run's own."""
+        step, shown = whole_number("step", step, least=0), self.shown
+        if shown and shown.is_open and shown.exact:
+            state = self._state_of(shown)
+        else:
+            state = self._reached() if self._timeline.steps else self.upcoming()
+        planner, position = self.pipeline.planner, state.position.on(self.ranks.get()[1], workers)
+        if step > (steps := planner.steps(position, 0)):
+            raise ValueError(f"cannot seek step {step:,}, as there are only {steps:,}; they count from 0")
+        position = planner.at_step(position, step)
+        self.move_to(State(replace(position, legs=taken(position.legs)), rank=state.rank if position.legs else None))
+        if shown and shown.is_open:
+            shown.sought = True
+
+    def read(self, saved: Mapping[str, Any], *, may_change: bool = True) -> State:
+        """Check that a stored state belongs to this stream, and log what has changed since."""
+        state, changes = from_json(saved, self.pipeline)
+        if changes and not may_change:
             raise ValueError(
-                f"this state was saved under another plan of epoch {state.position.epoch}, so going on from it would "
-                "lose some records and repeat others; finish the epoch with the version of streambatch that saved it, "
-                f"or call set_epoch({state.position.epoch + 1}) instead of loading it"
+                f"{'; '.join(changes)}, and only sb.DataLoader can resume with changes, since with torchdata's loader "
+                "no worker knows how far the others had got; restore the settings"
             )
+        if changes and self._is_first_rank():
+            step, epoch = state.position.steps, state.position.epoch
+            logger.warning("from step %d of epoch %d on, the stream has changed: %s", step, epoch, "; ".join(changes))
         return state
 
+    def _is_first_rank(self) -> bool:
+        try:
+            return self.ranks.get()[0] == 0
+        except ValueError:  # the ranks have yet to be started
+            return True
+
     def load(self, state: State) -> None:
-        """After a finished epoch comes the next, unless `set_epoch` asks for the finished one, which is then empty."""
+        """After a finished epoch comes the next, unless `set_epoch` asks for the finished one, which is then empty.
+
+        A finished run is always empty, or a job that is restarted after its last step would take all its steps again.
+        """
         self.move_to(state)
-        if state.finished:
+        if state.finished and not self._timeline.steps:
             self._chosen, self._loaded_end = None, state
 
     def move_to(self, state: State) -> None:
@@ -174,11 +221,18 @@ class Progress:
         self._agreement.check_settings(rank, ranks)
         return Pass(origin, position.on(ranks, workers), rank, stride, exact)
 
+    def go_on(self, workers: int) -> Pass:
+        """A running loop goes on from where `seek` has put it, which is no peek however soon it is left."""
+        current = replace(self.begin(self.upcoming(), workers), is_peek=False)
+        self._chosen = None
+        self._show(current)
+        return current
+
     def count(self, current: Pass) -> None:
         """A batch is about to be handed out."""
         global _steps_in_process
         number = current.batches + 1
-        if number == 1:
+        if number == 1 and current.is_peek:
             self._count_peek()
         else:
             if not number & (number - 1):  # at steps 2, 4, 8 and so on, which costs next to nothing
@@ -196,7 +250,7 @@ class Progress:
         else:
             current.end = start.advanced(self.pipeline.planner.steps_left(start, 0))
         if current is self._pass and self._chosen:  # set_epoch or load was called during the pass
-            if self._chosen == State(Position(start.epoch)):
+            if self._chosen.position.epoch == start.epoch and not self._chosen.position.steps:
                 self._chosen = None
             else:
                 self._pass = None

@@ -1,11 +1,20 @@
 """The stored form of a position: what `state_dict` gives and `load_state_dict` takes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from streambatch.core.arguments import whole_number
-from streambatch.plan.position import VERSION, Leg, Position
+from streambatch.plan.position import VERSION, Phase, Position
+from streambatch.plan.recipe import Recipe
+from streambatch.run import history
+from streambatch.run.catalog import StoredSource
+from streambatch.run.pipeline import Pipeline
+
+_FIXED = ("seed", "shuffle", "lanes", "contiguous")
+"""The settings that cannot change, since they would change the order of what is left."""
 
 
 @dataclass(frozen=True)
@@ -24,46 +33,125 @@ class State:
         return self.position.steps > 0 and not self.finished
 
 
-def to_json(state: State, identity: Mapping[str, Any], plan: str | None) -> dict[str, Any]:
-    position = state.position
+def to_json(state: State, pipeline: Pipeline) -> dict[str, Any]:
+    planner, sources = pipeline.planner, pipeline.catalog.stored
+    position = planner.settled(state.position)
+    if position.numbers:
+        sources = [sources[position.numbers.index(number)] for number in range(len(sources))]
+    present = Phase(planner.timeline.recipe(position), position.epoch, (), mark=position.mark)
     return {
         "version": VERSION,
         "epoch": position.epoch,
         "steps": position.steps,
         "finished": state.finished,
-        "legs": [list(leg) for leg in position.legs if leg.steps],
-        "identity": dict(identity),
-        "plan": plan,
-        "plan_version": position.version,
+        "legs": [list(leg) for leg in position.legs],
+        "identity": dict(pipeline.identity),
+        # Between epochs, no record depends on the plan staying the same.
+        "plan": planner.fingerprint(position) if state.is_within_epoch else None,
         "rank": state.rank,
+        "sources": [list(source) for source in sources],
+        **history.phases_to_json([*position.phases, present], [source.records for source in sources]),
     }
 
 
-def from_json(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> tuple[State, str | None]:
-    """The state and its plan's fingerprint, which the states of version 0.1.0 lack."""
+def from_json(saved: Mapping[str, Any], pipeline: Pipeline) -> tuple[State, list[str]]:
+    """The state from which this stream goes on, and what has changed since it was saved."""
     version = saved.get("version") if isinstance(saved, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ValueError(f"this state has format version {version}, newer than {VERSION}; upgrade streambatch")
-    try:
-        legs = tuple(
-            Leg(whole_number("ranks", ranks), whole_number("workers", workers), whole_number("steps", steps))
-            for ranks, workers, steps in saved["legs"]
-        )
-        planned_by = 1 if version == 1 else whole_number("plan_version", saved["plan_version"])
-        position = Position(whole_number("epoch", saved["epoch"], least=0), legs, planned_by)
+    with _reading():
+        position = Position(whole_number("epoch", saved["epoch"], least=0), history.legs_from_json(saved["legs"]))
         rank = None if saved.get("rank") is None else whole_number("rank", saved["rank"], least=0)
-        state, saved_identity = State(position, bool(saved["finished"]), rank), dict(saved["identity"])
+        finished, identity = bool(saved["finished"]), dict(saved["identity"])
         whole_number("version", version)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"this is not a state from streambatch's state_dict(): {error!r}") from None
-    differences = [
-        f"{name} was {saved_identity.get(name)!r} and is now {value!r}"
-        for name, value in identity.items()
-        if saved_identity.get(name) != value
-    ]
-    if differences:
+    changes = {
+        name: f"{name} was {identity[name]!r} and is now {value!r}"
+        for name, value in pipeline.identity.items()
+        if identity.setdefault(name, False if name == "contiguous" else None) != value
+    }
+    if fixed := [changes[name] for name in changes if name in _FIXED]:
+        raise _other_data("; ".join(fixed))
+    read = _read_released if version == 1 else _read_history
+    try:
+        position, recipe = read(saved, position, pipeline, changes)
+    except history.UnknownRecipeError as error:
         raise ValueError(
-            f"this state belongs to other data or settings: {'; '.join(differences)}. Restore them, or start "
-            "an epoch afresh with set_epoch() instead of loading it"
+            f"{error}, which is too long or too special for a state to hold, so it cannot change on resuming; restore "
+            "it, or start an epoch afresh with set_epoch() instead of loading the state"
+        ) from None
+    if saved.get("plan") not in (None, pipeline.planner.fingerprint(position, recipe) if saved.get("plan") else ""):
+        raise ValueError(
+            f"this state was saved under another plan of epoch {position.epoch}, so going on from it would lose some "
+            "records and repeat others; finish the epoch with the version of streambatch that saved it, or call "
+            f"set_epoch({position.epoch + 1}) instead of loading it"
         )
-    return state, saved.get("plan")
+    return _resumed(State(position, finished, rank), recipe, pipeline), list(changes.values())
+
+
+def _resumed(state: State, recipe: Recipe, pipeline: Pipeline) -> State:
+    planner, steps = pipeline.planner, pipeline.planner.timeline.steps
+    position = planner.resumed(state.position, recipe, state.finished)
+    if state.rank is not None and position.legs != state.position.legs:
+        raise ValueError(
+            f"this state holds only for rank {state.rank}, as the ranks had different numbers of workers, so the data "
+            f"and settings cannot change; restore them, or go on with set_epoch({position.epoch + 1})"
+        )
+    if steps is None:
+        return replace(state, position=position)
+    if state.finished and recipe.until is None:
+        return State(planner.timeline.at_epoch(position, position.epoch + 1, lambda: 1))
+    if position.steps > steps:
+        raise ValueError(f"this state has taken {position.steps:,} steps, which is more than steps={steps:,}; raise it")
+    return replace(state, position=position, finished=position.steps == steps)
+
+
+def _read_history(
+    saved: Mapping[str, Any], position: Position, pipeline: Pipeline, changes: Mapping[str, str]
+) -> tuple[Position, Recipe]:
+    catalog = pipeline.catalog
+    with _reading():
+        stored = [StoredSource(name, digest, whole_number("size", size, 0)) for name, digest, size in saved["sources"]]
+    try:
+        sources = catalog.recognise(stored)
+    except LookupError as error:
+        raise _other_data("; ".join([*([changes["data"]] if "data" in changes else []), error.args[0]])) from None
+    if "data" in changes and "length" not in changes and stored == catalog.stored and sources == sorted(sources):
+        raise _other_data(f"{changes['data']}, as the records' lengths differ")
+    sizes = [recipe.settings.size for recipe in pipeline.planner.timeline.recipes]
+    with _reading():
+        *phases, last = history.phases_from_json(saved, sources, [one.records for one in stored], sizes)
+    joined = sources + sorted(set(range(len(catalog.stored))) - set(sources))
+    numbers = () if joined == sorted(joined) else tuple(map(joined.index, range(len(joined))))
+    return replace(position, phases=tuple(phases), numbers=numbers, mark=last.mark), last.recipe
+
+
+def _read_released(
+    saved: Mapping[str, Any], position: Position, pipeline: Pipeline, changes: Mapping[str, str]
+) -> tuple[Position, Recipe]:
+    """A state of version 1 has one recipe, and names its data only as a whole."""
+    catalog, identity = pipeline.catalog, saved["identity"]
+    with _reading():
+        recipe = history.released_recipe(identity, pipeline.planner.timeline.recipes[0], pipeline.identity)
+    fields = recipe.settings.length_fields
+    if identity["data"] != (data := catalog.identity(fields)):
+        raise _other_data(
+            f"data was {identity['data']!r} and is now {data!r}; to add data to a state of version 1, load it on the "
+            "records that it had, as in records[:N], and save it again"
+        )
+    fields = tuple(replace(field, longest=catalog.longest(field.name, field.axis)) for field in fields)
+    return position, replace(recipe, settings=replace(recipe.settings, length_fields=fields))
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, zlib.error) as error:
+        raise ValueError(f"this is not a state from streambatch's state_dict(): {error!r}") from None
+
+
+def _other_data(differences: str) -> ValueError:
+    return ValueError(
+        f"this state belongs to other data or settings: {differences}. Restore them, or start an epoch afresh with "
+        "set_epoch() instead of loading it"
+    )

@@ -6,8 +6,10 @@ call stack, and from then on hears of each batch that it returns.
 """
 
 import ctypes
+import pickle
 import traceback
 import weakref
+import zlib
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
@@ -20,17 +22,33 @@ from streambatch.run.progress import NO_CHECKPOINTS, Pass, Progress
 from streambatch.run.state import State
 from streambatch.storage import system
 
+_MOST_BYTES = 1 << 18
+
 
 class _Shared(ctypes.Structure):
     """What the main process and the workers of one of torch's iterators tell each other about its present pass."""
 
     _fields_ = (
-        ("epoch", ctypes.c_int64),
+        ("size", ctypes.c_int64),
+        ("pickled", ctypes.c_ubyte * _MOST_BYTES),  # the start of the pass's epoch, in the first `size` bytes
         ("used", ctypes.c_bool),  # the stream may lie inside the loader's dataset, which only the workers find out
-        ("resumed", ctypes.c_bool),  # torchdata gave the workers a state, and `epoch` is that state's
+        ("resumed", ctypes.c_bool),  # torchdata gave the workers a state, and `start` is that state's
         ("has_batches", ctypes.c_bool),  # and some of that epoch is left
         ("has_steps", ctypes.c_bool),  # and some of it has been delivered
     )
+
+    @property
+    def start(self) -> Position:
+        position: Position = pickle.loads(zlib.decompress(memoryview(self.pickled)[: self.size]))
+        return position
+
+    @start.setter
+    def start(self, position: Position) -> None:
+        data = zlib.compress(pickle.dumps(position))
+        if len(data) > _MOST_BYTES:
+            raise RuntimeError("this stream has had too many changes for torch's own loader; use sb.DataLoader")
+        ctypes.memmove(self.pickled, data, len(data))
+        self.size = len(data)
 
 
 class _KnownToWorkers(State):
@@ -71,12 +89,14 @@ class Watcher:
         """Take the epoch from the main process: this copy of the stream may be many passes old."""
         if self._shared is not None:
             self._shared.used = True
-            self._progress.move_to(State(Position(self._shared.epoch)))
+            self._progress.move_to(State(self._shared.start))
 
-    def resume_in_worker(self, state: State, has_batches: bool) -> None:
+    def resume_in_worker(self, state: State, has_batches: bool, is_first: bool) -> None:
         self._progress.move_to(state)
         if (shared := self._shared) is not None:
-            shared.epoch, shared.used, shared.resumed = state.position.epoch, True, True
+            if is_first:
+                shared.start = self._progress.start_of(state.position.epoch).position
+            shared.used = shared.resumed = True
             if has_batches:
                 shared.has_batches = True
             if state.position.steps:
@@ -97,14 +117,14 @@ class _Watch:
         self.stop()
         if progress := self._progress():
             self._origin, self._resumed = progress.upcoming(), False
-            self.shared.epoch, self.shared.used = self._origin.position.epoch, False
+            self.shared.start, self.shared.used = self._origin.position, False
 
     def note_resume(self) -> None:
         """Move the stream to the epoch that torchdata has loaded into the workers."""
         shared = self.shared
         if shared.resumed and (progress := self._progress()):
             kind = _KnownToWorkers if shared.has_batches and shared.has_steps else State
-            self._origin, self._resumed = kind(Position(shared.epoch), finished=not shared.has_batches), True
+            self._origin, self._resumed = kind(shared.start, finished=not shared.has_batches), True
             progress.load(self._origin)
             shared.resumed = False
 
@@ -112,7 +132,7 @@ class _Watch:
         if not self.shared.used or not (progress := self._progress()):
             return
         if self._pass is None:
-            if self._origin.position.legs:
+            if self._origin.position.steps:
                 raise RuntimeError(NO_CHECKPOINTS)
             if isinstance(self._origin, _KnownToWorkers) and not self._resumed:
                 raise RuntimeError(

@@ -43,7 +43,7 @@ def groups_of_batches(
     """
     seeders = _prepare_process(os.getpid())
     ranks, workers, _ = start.legs[-1]
-    first = sum(leg.ranks * leg.steps for leg in start.legs) + turn * ranks + rank
+    first = sum(leg.ranks * leg.steps for leg in start.all_legs) + turn * ranks + rank
     with closing(made_on_cpu(pipeline.batches(start, rank, turn, meter, parallel))) as batches:
         for number in count(first, size * workers * ranks):
             for name, seed_with in seeders.items():

@@ -137,8 +137,8 @@ class Subsets:
     Members that select from the same source, such as filters of one dataset, are read together.
     """
 
-    def __init__(self, parts: Sequence[Subset]) -> None:
-        self.parts = tuple(parts)
+    def __init__(self, parts: Sequence[Subset], names: Sequence[str] = ()) -> None:
+        self.parts, self.names = tuple(parts), tuple(names)
         self.edges = edges_of(np.array([len(part) for part in parts]))
         keys = [part.source.opened_as or id(part.source) for part in parts]
         firsts, self.source_of_part = np.unique([keys.index(key) for key in keys], return_inverse=True)
@@ -194,7 +194,8 @@ class Subsets:
 
     def describe(self, place: int) -> str:
         numbers, ids = self.identify(np.array([place]))
-        return self.parts[numbers.item()].describe(ids.item())
+        record = self.parts[numbers.item()].describe(ids.item())
+        return f"{record} of source {self.names[numbers.item()]!r}" if self.names else record
 
 
 def _positions_from(selection: range, ids: Ints) -> Ints:

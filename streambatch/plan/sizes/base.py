@@ -53,6 +53,14 @@ class BatchSize(ABC):
     def dealer(self, records: SelectedRecords) -> Callable[[int, int], Deal]:
         """A function from an epoch and a number of ranks to the epoch's first deal. It must be fit to pickle."""
 
+    def from_step(self, step: int) -> "BatchSize":
+        """The size for batches that are planned from this step on, as if it were their first."""
+        return self
+
+    def step_sizes(self, settings: Settings) -> tuple[int, ...] | None:
+        """The records in a batch at each step, if that is known without their lengths. The last size repeats."""
+        return None
+
     def piece_counts(self, lengths: Array) -> Ints:
         """How many piece numbers records of these lengths may have, which is at least their number of pieces."""
         return np.ones(len(lengths), np.int64)

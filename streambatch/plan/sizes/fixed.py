@@ -25,6 +25,9 @@ class Fixed(SameAtEveryStep):
     def __repr__(self) -> str:
         return repr(self.size)
 
+    def step_sizes(self, settings: Settings) -> tuple[int, ...] | None:
+        return None if settings.has_set_buckets else (self.size,)
+
     def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
         if records.settings.has_set_buckets:
             return BucketLayout(records, epoch, seed, self._sizes_for)

@@ -41,6 +41,12 @@ class Listed(BatchSize):
         if settings.lanes:
             raise ValueError("listed batch sizes depend on the number of ranks, so lanes= cannot pin their order")
 
+    def from_step(self, step: int) -> BatchSize:
+        return Listed(self.sizes[step:] or self.sizes[-1:])
+
+    def step_sizes(self, settings: Settings) -> tuple[int, ...]:
+        return self.sizes
+
     def dealer(self, records: SelectedRecords) -> Callable[[int, int], Deal]:
         return partial(self._first_deal, records)
 

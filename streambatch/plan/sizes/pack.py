@@ -12,6 +12,7 @@ from streambatch.core.ranges import ramps, reach_of_sums, split_by
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
 from streambatch.plan.layout import Layout
+from streambatch.plan.pieces import spans_of
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import LengthField, Settings
 from streambatch.plan.sizes.base import SameAtEveryStep
@@ -87,6 +88,9 @@ class Pack(SameAtEveryStep):
         """Split pieces count from 0. A cut piece's number is where its row ends, counted from the record's start."""
         stops = pieces + 1 if self.cut else (pieces + 1) * self.length
         starts = np.maximum(stops - self.length, 0)
+        if pieces.min(initial=0) < 0:  # left by an earlier recipe
+            left_starts, left_sizes = spans_of(pieces)
+            starts, stops = np.where(pieces < 0, (left_starts, left_starts + left_sizes), (starts, stops))
         return starts, np.maximum(np.minimum(lengths.astype(np.int64) + self.added_length, stops) - starts, 0)
 
     def positions(self, settings: Settings, field: LengthField, records: Ints, longest: Array, real: Array) -> Array:

@@ -1,0 +1,118 @@
+"""The course of a stream without `steps=`: a round for each epoch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from streambatch.plan.course import Course, Cursor, Round, advanced
+from streambatch.plan.deal import Deal
+from streambatch.plan.groups import UnevenError
+from streambatch.plan.mixing import ByLength, divide, quotas_of, shares_of_records
+from streambatch.plan.orders import Orders
+from streambatch.plan.position import Legs, Phase
+from streambatch.plan.queues import Joined, Queue
+from streambatch.plan.recipe import Recipe
+from streambatch.plan.selected import Spans
+
+
+class Epochs(Course):
+    """If the phase starts within an epoch, its first round is the rest of that, and whole epochs follow."""
+
+    def __init__(self, orders: Orders, recipe: Recipe, cursor: Cursor) -> None:
+        super().__init__(orders, recipe, cursor)
+        self._first_whole = cursor.epoch + (cursor.step > 0 or cursor.finished)
+        self._latest: tuple[int, Round] | None = None
+        self._rest_size = 0
+        if mixture := recipe.mixture:
+            if cursor.step and not cursor.finished:
+                self._rest_size = max(0, mixture.epoch_size - cursor.delivered)
+            self._divide = self._divider()
+            self.records = self.records.with_epochs(self._spans_of_whole)
+
+    def _divider(self) -> Callable[[int], list[int]]:
+        """A function that says how many of the phase's first so many records come from each source."""
+        mixture, queues = self.recipe.mixture, self.queues.values()
+        assert mixture is not None
+        if mixture.by_length and not any(queue.parts or queue.offset for queue in queues):
+            return ByLength(mixture, [queue.order for queue in queues], self.records.length_columns[0]).offsets
+        self._quotas = quotas_of(shares_of_records(mixture, self.records.mean_length), mixture.epoch_size)
+        return self._by_quotas
+
+    def _by_quotas(self, records: int) -> list[int]:
+        return divide(records, self._quotas)
+
+    @cached_property
+    def _dealer(self) -> Callable[[int, int], Deal]:
+        return self.settings.size.dealer(self.records)
+
+    def _draw(self, epoch: int) -> tuple[dict[int, Queue], dict[int, int]]:
+        """The queues at the start of this phase's round in an epoch, and how many records it takes from each."""
+        if mixture := self.recipe.mixture:
+            stop = self._rest_size + (epoch + 1 - self._first_whole) * mixture.epoch_size
+            start = stop - mixture.epoch_size if epoch >= self._first_whole else 0
+            before, after = (dict(zip(self.queues, self._divide(drawn), strict=True)) for drawn in (start, stop))
+            return advanced(self.queues, before), {index: after[index] - before[index] for index in before}
+        if epoch >= self._first_whole:  # a plain epoch is the cycle of that number, whatever came before
+            queues = {index: Queue.of((), queue.order, epoch) for index, queue in self.queues.items()}
+            return queues, {index: queue.order.records for index, queue in queues.items()}
+        # A source that has not started yet is delivered whole.
+        counts = {i: q.begun or (0 if q.offset else q.order.records) for i, q in self.queues.items()}
+        return self.queues, dict.fromkeys(counts, 0) if self.cursor.finished else counts
+
+    def _spans_of_whole(self, number: int) -> Spans:
+        return self._spans(*self._draw(self._first_whole + number))
+
+    def round(self, epoch: int) -> Round | None:
+        """None if an earlier phase has left nothing of the epoch."""
+        if self._latest is None or self._latest[0] != epoch:
+            if epoch >= self._first_whole:
+                number = epoch - self._first_whole if self.recipe.mixture else epoch
+                self._latest = epoch, Round(self.records, self._dealer, number)
+            else:
+                queues, counts = self._draw(epoch)
+                if not any(counts.values()):
+                    return None
+                spans = None if self.recipe.mixture or self.settings.shuffle else self._one_after_another(counts)
+                self._latest = epoch, self._single_round(queues, counts, epoch, self.cursor.step, spans)
+        return self._latest[1]
+
+    def _one_after_another(self, counts: Mapping[int, int]) -> Spans:
+        """In stored order, the sources of a plain epoch are not interleaved."""
+        queues = self.queues.items()
+        parts = [part._replace(cycle=part.cycle - q.cycle) for index, q in queues for part in q.head(counts[index])]
+        joined = Joined(parts, max((queue.order for _, queue in queues), key=lambda order: order.records), 0)
+        return [(joined, joined.span)]
+
+    def deal(self, epoch: int, legs: Legs) -> Deal | None:
+        """The deal for the last of the phase's legs in an epoch."""
+        current, ranks = self.round(epoch), legs[-1].ranks
+        if current is None:
+            return None
+        is_fresh, records = epoch >= self._first_whole and len(legs) == 1, current.records.epoch_size
+        try:
+            deal = current.deal(legs)
+        except UnevenError:
+            what = f"{records:,} records" if is_fresh else f"what is left of epoch {epoch}"
+            raise ValueError(
+                f"{what} cannot be split into the same number of batches on {ranks} ranks; pass drop_last=True to "
+                "leave out the last step, or even_steps=False to let ranks differ"
+                + ("" if is_fresh else ". The state loads with either")
+            ) from None
+        if is_fresh and self.settings.drop_last and not deal.steps(0):
+            raise ValueError(
+                f"the epoch is empty: with drop_last=True, {records:,} records do not fill a batch on each of {ranks} "
+                "rank(s); use a smaller batch_size or drop_last=False"
+            )
+        return deal
+
+    def end(self, phase: Phase) -> Cursor:
+        queues, counts = self._draw(phase.epoch)
+        before = self.cursor.delivered if phase.epoch == self.cursor.epoch else 0
+        if phase.finished:
+            return self._cursor_after(phase, advanced(queues, counts), {})
+        current = self.round(phase.epoch) if phase.steps else None
+        if current is None:
+            return replace(self._cursor_after(phase, queues, {}), delivered=before)
+        left = current.rest(phase.legs, queues, counts)
+        delivered = sum(counts.values()) - sum(part.records for parts in left.values() for part in parts)
+        return replace(self._cursor_after(phase, advanced(queues, counts), left), delivered=before + max(0, delivered))

@@ -1,0 +1,142 @@
+"""Works out what a round had not delivered when the recipe changed: its records, less those of the steps taken."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import NOTHING, changes, edges_of, expand, run_of
+from streambatch.plan.pieces import Pieces
+from streambatch.plan.queues import Part
+from streambatch.plan.selected import SelectedRecords
+from streambatch.plan.settings import Settings
+
+_AT_ONCE = 1 << 17
+
+
+class _Runs(NamedTuple):
+    """Numbers as runs of consecutive ones, so that a whole block takes no more memory than one record."""
+
+    starts: Ints
+    counts: Ints
+
+    @classmethod
+    def of(cls, numbers: Ints) -> Self:
+        if not len(numbers):
+            return cls(NOTHING, NOTHING)
+        edges = changes(numbers - np.arange(len(numbers)))
+        return cls(numbers[edges[:-1]], np.diff(edges))
+
+
+class Left:
+    """An order of some places, each of which takes the same share of `room`."""
+
+    def __init__(self, places: Ints, room: int) -> None:
+        self._starts, counts = _Runs.of(places)
+        self._edges, self._room = edges_of(counts), room
+
+    def places(self, start: int, stop: int) -> dict[int, Ints]:
+        first, last = run_of(self._edges, start), run_of(self._edges, stop - 1)
+        edges = self._edges[first : last + 2]
+        within = edges.clip(start, stop)
+        return {0: expand(self._starts[first : last + 1] + (within - edges)[:-1], np.diff(within))}
+
+    def room_before(self, offsets: Ints) -> Ints:
+        return offsets * self._room // self._edges.item(-1)
+
+
+class LeftPieces(Left):
+    """An order of pieces. Its places are their numbers, which the shift of its `Part` turns into places."""
+
+    def __init__(self, pieces: Pieces, room: int) -> None:
+        super().__init__(np.arange(len(pieces.places)), room)
+        self.pieces = pieces
+
+
+def carried_over(parts: Iterable[Part], shift: int, settings: Settings, first_place: int) -> Iterator[Part]:
+    """Parts as a recipe with these settings takes them, in which their source's places are higher by `shift`.
+
+    Pieces get the places from `first_place` on. A size that cannot split records delivers their records whole.
+    """
+    for part in parts:
+        if not isinstance(part.order, LeftPieces):
+            yield part._replace(shift=part.shift + shift)
+            continue
+        room = part.room_before(np.array([part.records])).item()
+        pieces = part.order.pieces.only(slice(part.start, part.stop))
+        pieces = pieces.only(pieces.stops - pieces.starts + settings.size.added_length > 0)
+        pieces = pieces._replace(places=pieces.places + shift)
+        if len(pieces.places) and settings.splits:
+            yield Part(LeftPieces(pieces, room), 0, len(pieces.places), part.cycle, first_place)
+            first_place += len(pieces.places)
+        elif len(pieces.places):
+            places = pieces.places[changes(pieces.places)[:-1]]
+            yield Part(Left(places, room), 0, len(places), part.cycle)
+
+
+class Delivered:
+    """The items of a round that have been delivered, in whole or in part. They are given a few batches at a time."""
+
+    def __init__(self, records: SelectedRecords, items: Iterable[Ints]) -> None:
+        self._records = records
+        runs, spans = [_Runs(NOTHING, NOTHING)], [np.zeros((3, 0), np.int64)]
+        for some in items:
+            whole, partial = self._sorted_out(self._spans(some)) if records.settings.splits else (np.sort(some), None)
+            runs.append(_Runs.of(whole))
+            spans += [] if partial is None else [partial]
+        whole, self._partial = self._sorted_out(np.concatenate(spans, axis=1))
+        starts, counts = map(np.concatenate, zip(*runs, _Runs.of(whole), strict=True))
+        order = np.argsort(starts)
+        self._starts, self._stops = starts[order], np.concatenate([[-1], (starts + counts)[order]])
+
+    def _spans(self, items: Ints) -> Ints:
+        """Three rows: the items without their piece numbers, and where their pieces start and stop."""
+        records = self._records
+        pieces, _ = records.pieces_and_repeats(items)
+        starts, sizes = records.settings.size.piece_spans(records.lengths(items)[0], pieces)
+        return np.array([items - pieces * records.piece_unit, starts, starts + sizes], np.int64)
+
+    def _full(self, items: Ints) -> Ints:
+        return self._records.lengths(items)[0].astype(np.int64) + self._records.settings.size.added_length
+
+    def _sorted_out(self, spans: Ints) -> tuple[Ints, Ints]:
+        """The items whose pieces are all here, and the spans of the others. Both are in increasing order."""
+        if not spans.size:
+            return NOTHING, spans
+        items, starts, stops = spans = spans[:, np.lexsort((spans[1], spans[0]))]
+        edges = changes(items)
+        whole = np.add.reduceat(stops - starts, edges[:-1]) >= self._full(items[edges[:-1]])
+        return items[edges[:-1]][whole], spans[:, np.repeat(~whole, np.diff(edges))]
+
+    def rest(self, parts: Sequence[Part]) -> list[Part]:
+        """What is left of the parts that the round took from one source."""
+        left = []
+        for whole_part in parts:
+            # In two halves at least, since an order shuffles a block only when it is asked for some of it.
+            size = min(_AT_ONCE, -(-whole_part.records // 2))
+            for part in (whole_part.between(start, start + size) for start in range(0, whole_part.records, size)):
+                left += self._rest_of(part, (part.cycle - parts[0].cycle) * self._records.repeat_unit)
+        return left
+
+    def _rest_of(self, part: Part, repeat: int) -> Iterator[Part]:
+        items = part.places() + repeat
+        room = part.room_before(np.array([part.records])).item()
+        items = items[items >= self._stops[np.searchsorted(self._starts, items, "right")]]
+        first, stop = (np.searchsorted(self._partial[0], items, side) for side in ("left", "right"))
+        in_pieces = (first < stop) | isinstance(part.order, LeftPieces)
+        if count := int(np.count_nonzero(in_pieces)):
+            pieces = self._gaps(items[in_pieces], first[in_pieces], (stop - first)[in_pieces])
+            yield Part(LeftPieces(pieces, room * count // part.records), 0, len(pieces.places), part.cycle)
+        if count := len(items) - count:
+            yield Part(Left(items[~in_pieces] - repeat, room * count // part.records), 0, count, part.cycle)
+
+    def _gaps(self, items: Ints, first: Ints, counts: Ints) -> Pieces:
+        """The tokens before, between and after the delivered spans, of which item i has `counts[i]` from `first[i]`."""
+        _, starts, stops = self._partial[:, expand(first, counts)]
+        edges, full = edges_of(counts), self._full(items)
+        starts, stops = np.insert(stops, edges[:-1], 0), np.insert(starts, edges[1:], full)
+        around = self._records.as_pieces(np.repeat(items, counts + 1))
+        last = around.last * (stops == np.repeat(full, counts + 1))
+        gaps = Pieces(around.places, around.starts + starts, np.minimum(around.starts + stops, around.stops), last)
+        return gaps.only((starts < stops) | np.repeat(counts == 0, counts + 1))

@@ -1,0 +1,233 @@
+"""The course of a stream with `steps=`: one round after another, each planned when it is reached.
+
+A round ends where a source's cycle does, so that no record is repeated before all have come, and where the recipe does,
+so that its weights hold exactly. Its size is limited, so that planning it takes no longer for more data.
+"""
+
+import math
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from streambatch.core.columns import Ints
+from streambatch.plan import draw
+from streambatch.plan.course import Course, Cursor, Round, advanced
+from streambatch.plan.dealer import Dealer
+from streambatch.plan.groups import UnevenError
+from streambatch.plan.mixing import divide, shares_of_records
+from streambatch.plan.orders import Orders
+from streambatch.plan.position import Leg, Legs, Mark, Phase, divided, steps_of
+from streambatch.plan.queues import Queue
+from streambatch.plan.recipe import Recipe
+
+MOST_RECORDS = 1 << 23
+"""In a round, unless one step needs more."""
+
+_MOST_STEPS = 1 << 16
+_RECORDS_TO_BUCKET = 4096
+_BATCHES_PER_SPLIT = 1000
+_TRIES_TO_FIT = 12
+_ROUNDS_KEPT = 3
+
+
+class Placed(NamedTuple):
+    """A round, with the marks of its start and of its end."""
+
+    round: Round
+    start: Mark
+    end: Mark
+
+
+class Rounds(Course):
+    """Rounds are planned for a number of ranks. With `lanes` that is 1, and the real ranks take the batches in turn."""
+
+    def __init__(self, orders: Orders, recipe: Recipe, cursor: Cursor, ranks: int) -> None:
+        super().__init__(orders, recipe, cursor)
+        assert recipe.mixture is not None
+        assert recipe.until is not None
+        self._ranks = 1 if self.settings.lanes else ranks
+        self._turns = math.inf if self.settings.lanes else recipe.until - cursor.step
+        shares = shares_of_records(recipe.mixture, self.records.mean_length)
+        self._weights = [max(1, int(share / max(shares) * 2**53)) for share in shares]
+        self._sizes = self.settings.size.from_step(cursor.step).step_sizes(self.settings)
+        self._marks = [Mark()]
+        self._kept: dict[Mark, Placed] = {}
+
+    def legs_in(self, legs: Legs, rank: int = 0) -> Legs:
+        """The phase's legs as its rounds count them, up to a rank's next batch."""
+        return (Leg(1, 1, rank + sum(leg.ranks * leg.steps for leg in legs)),) if self.settings.lanes else legs
+
+    def start_at(self, turn: int, hint: Mark | None = None) -> Mark:
+        """The start of the round that has this turn. It is found by going on from the nearest that is known."""
+        if hint:
+            self._note(hint)
+        if self._sizes:  # then a round starts at every multiple of `_most_turns`
+            skipped = turn - turn % self._most_turns
+            self._note(Mark(skipped, self._records_in(skipped)))
+        mark = self._marks[bisect_right(self._marks, turn, key=lambda mark: mark.turn) - 1]
+        while mark.turn < turn and (end := self._end_of(mark)).turn <= turn:
+            self._note(mark := end)
+        return mark
+
+    def _note(self, mark: Mark) -> None:
+        if self._marks[bisect_right(self._marks, mark.turn, key=lambda mark: mark.turn) - 1].turn != mark.turn:
+            insort(self._marks, mark)
+
+    def _end_of(self, start: Mark) -> Mark:
+        return self._end_by_sizes(start) if self._sizes else self.round(start).end
+
+    def round(self, start: Mark) -> Placed:
+        if start not in self._kept:
+            if self._sizes:
+                end = self._end_by_sizes(start)
+                placed = Placed(self._round_of(start, end.drawn - start.drawn), start, end)
+            else:
+                placed = self._counted(start)
+            self._kept = {**dict(list(self._kept.items())[1 - _ROUNDS_KEPT :]), start: placed}
+        return self._kept[start]
+
+    def first_cycles(self, start: Mark) -> Ints:
+        """The cycle that each member is in at the start of a round."""
+        queues = self._queues_at(start.drawn)
+        return np.array([queues[index].cycle if index in queues else 0 for index in range(len(self.recipe.members))])
+
+    def end(self, phase: Phase) -> Cursor:
+        legs = self.legs_in(phase.legs)
+        start = self.start_at(steps_of(legs), phase.mark)
+        queues = self._queues_at(start.drawn)
+        if start.turn == steps_of(legs):
+            return self._cursor_after(phase, queues, {}, start)
+        current, _, end = self.round(start)
+        counts = self._counts(start.drawn, end.drawn)
+        left = current.rest(divided(legs, start.turn)[1], queues, counts)
+        return self._cursor_after(phase, advanced(queues, counts), left, start)
+
+    # Which records a round takes
+
+    def _counts(self, start: int, stop: int) -> dict[int, int]:
+        """How many of the phase's records from `start` to `stop` come from each member."""
+        pairs = zip(self.queues, divide(start, self._weights), divide(stop, self._weights), strict=True)
+        return {index: after - before for index, before, after in pairs}
+
+    def _queues_at(self, drawn: int) -> dict[int, Queue]:
+        return advanced(self.queues, self._counts(0, drawn))
+
+    def _round_of(self, start: Mark, records: int) -> Round:
+        number = draw.derive((self.cursor.epoch, self.cursor.step, start.turn))
+        counts = self._counts(start.drawn, start.drawn + records)
+        return self._single_round(self._queues_at(start.drawn), counts, number, self.cursor.step + start.turn)
+
+    @cached_property
+    def _ends_rounds(self) -> list[bool]:
+        """For each member, whether rounds end with its cycles.
+
+        Not if it goes round so quickly that its cycles fit into the buffers that are open at once, and rounds would be
+        too short to mix the larger sources or to bucket well.
+        """
+        orders, total = [queue.order for queue in self.queues.values()], sum(self._weights)
+        periods = [order.records * total // weight for order, weight in zip(orders, self._weights, strict=True)]
+        slowest = min(max(periods), MOST_RECORDS)
+        room = sum(
+            order.room_before(np.array([order.records])).item() * slowest // max(1, period)
+            for order, period in zip(orders, periods, strict=True)
+        )
+        held = self._ranks * self.settings.buffer_size * slowest // room if room else slowest
+        wanted = max(slowest // 8, _RECORDS_TO_BUCKET if self.settings.length_fields else 0)
+        return [period >= min(held, wanted, slowest) for period in periods]
+
+    def _until_a_cycle_ends(self, drawn: int) -> int:
+        """How many records a round may take after the phase's first `drawn`."""
+        queues: Mapping[int, Queue] = self._queues_at(drawn)
+        before = divide(drawn, self._weights)
+        rows = enumerate(zip(queues.values(), self._ends_rounds, strict=True))
+        limits = [(n, before[n] + queue.rest_of_cycle) for n, (queue, ends_rounds) in rows if ends_rounds]
+
+        def overruns(records: int) -> bool:
+            after = divide(drawn + records, self._weights)
+            return any(after[n] > limit for n, limit in limits)
+
+        return bisect_left(range(1, MOST_RECORDS + 1), True, key=overruns)
+
+    # Sizes that say how many records each step takes
+
+    @cached_property
+    def _most_turns(self) -> int:
+        assert self._sizes
+        return min(max(MOST_RECORDS // (self._ranks * max(self._sizes)), 1), _MOST_STEPS)
+
+    def _records_in(self, turns: int) -> int:
+        """The records of the phase's first so many turns."""
+        assert self._sizes
+        return self._ranks * (sum(self._sizes[:turns]) + self._sizes[-1] * max(0, turns - len(self._sizes)))
+
+    def _end_by_sizes(self, start: Mark) -> Mark:
+        """Whole steps. If a cycle ends within a step, that step is a round by itself."""
+        most = start.drawn + self._until_a_cycle_ends(start.drawn)
+        ends = range(start.turn + 1, (start.turn // self._most_turns + 1) * self._most_turns + 1)
+        turn = ends[max(0, bisect_right(ends, most, key=self._records_in) - 1)]
+        shortened, turn = start.shortened or turn > self._turns, int(min(turn, self._turns))
+        return Mark(turn, self._records_in(turn), shortened)
+
+    # Sizes whose batches must be counted
+
+    def _counted(self, start: Mark) -> Placed:
+        """The round's last step is filled by splitting batches. Where that would be felt, it is left to the next."""
+        ranks, turns_left = self._ranks, self._turns - start.turn
+        records = self._until_a_cycle_ends(start.drawn)
+        current, batches = self._count(start, records)
+        if self.settings.drop_last:  # its batches must stay whole, so those of an incomplete step are dropped
+            while batches < ranks:
+                records = self._more(records)
+                current, batches = self._count(start, records)
+            return Placed(current, start, Mark(start.turn + batches // ranks, start.drawn + records, start.shortened))
+
+        shortened = batches > turns_left * ranks
+        if shortened or batches <= ranks or -batches % ranks * _BATCHES_PER_SPLIT > batches:
+            turns = int(min(turns_left, max(1, batches // ranks)))
+            records = self._records_for(turns * ranks, start, records, batches)
+            current, batches = self._count(start, records)
+        while not self._can_fill_last_step(current, records, batches):
+            records += 1
+            current, batches = self._count(start, records)
+        end = Mark(start.turn - (-batches // ranks), start.drawn + records, start.shortened or shortened)
+        return Placed(current, start, end)
+
+    def _count(self, start: Mark, records: int) -> tuple[Round, int]:
+        current = self._round_of(start, records)
+        assert isinstance(current.dealer, Dealer)
+        return current, current.dealer.count(current.number, self._ranks)
+
+    def _more(self, records: int) -> int:
+        if records >= MOST_RECORDS:
+            raise ValueError(
+                f"with drop_last=True, {records:,} records do not fill a batch on each of {self._ranks} rank(s); use "
+                "a larger buffer_size, wider buckets or drop_last=False"
+            )
+        return 2 * records
+
+    def _records_for(self, wanted: int, start: Mark, records: int, batches: int) -> int:
+        """About the most records that make at most `wanted` batches, given that `records` make `batches`."""
+        low, high = 0 if self.settings.splits else wanted, MOST_RECORDS + wanted  # `low` fits, and `high` does not
+        for _ in range(_TRIES_TO_FIT):
+            low, high = (max(low, records), high) if batches <= wanted else (low, records)
+            # A round of one step goes on until its batches are full, as nothing else may ever fill them.
+            is_near = wanted > self._ranks and 0 <= (wanted - batches) * _BATCHES_PER_SPLIT * 2 <= wanted
+            if is_near or high - low <= 1 + low // _BATCHES_PER_SPLIT:
+                break
+            guess = records * (2 * wanted - 1) // max(1, 2 * batches - 1)
+            records = guess if low < guess < high else min((low + high) // 2, 2 * low + 1)
+            batches = self._count(start, records)[1]
+        return max(low, records if batches <= wanted else 1)
+
+    def _can_fill_last_step(self, current: Round, records: int, batches: int) -> bool:
+        missing = -batches % self._ranks
+        if not missing or records >= batches + missing:
+            return True
+        try:
+            current.deal((Leg(self._ranks, 1, 0),))
+        except UnevenError:
+            return False
+        return True

@@ -1,0 +1,116 @@
+"""A stream's sources as planning and states know them: their blocks, their lengths and what tells them apart."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from streambatch.core.checksum import checksum
+from streambatch.core.columns import Array
+from streambatch.core.shared_array import SharedArray
+from streambatch.plan.blocks import SourceBlocks
+from streambatch.plan.recipe import Member
+from streambatch.plan.settings import LengthField
+from streambatch.read.copies import sources_to_copy
+from streambatch.run.length_fields import usable_lengths
+from streambatch.sources.subset import Subset, Subsets
+
+
+class StoredSource(NamedTuple):
+    """What a state holds of a source."""
+
+    name: str | None
+    digest: str
+    records: int
+
+
+class SourceCatalog:
+    """Answers for any of the first records of any sources, since earlier recipes may have had fewer of both."""
+
+    def __init__(self, subsets: Subsets, may_copy: bool) -> None:
+        self.subsets, self.names, self._may_copy = subsets, subsets.names, may_copy
+        self.copied = sources_to_copy(subsets) if may_copy else {}
+        self.members = tuple(Member(source, source, len(part)) for source, part in enumerate(subsets.parts))
+        self._blocks: dict[tuple[int, int, int], SourceBlocks] = {}
+        self._lengths: dict[tuple[object, ...], SharedArray] = {}
+
+    def _records(self, source: int, start: int, stop: int) -> Subset:
+        part = self.subsets.parts[source]
+        return part if stop - start == len(part) else part.narrowed(slice(start, stop))
+
+    def blocks(self, source: int, start: int, stop: int) -> SourceBlocks:
+        if (source, start, stop) not in self._blocks:
+            subset = self._records(source, start, stop)
+            blocks = subset.blocks()
+            numbers, selected = subset.by_block(blocks)
+            columns = blocks.counts[numbers], blocks.sizes[numbers], blocks.chains[numbers]
+            dataset = self.subsets.source_of_part.item(source)
+            # Whether it is planned as a copy must not depend on records or sources that were added later.
+            is_all = len(subset) == self.subsets.edges[-1]
+            copied = bool(self.copied if is_all else self._may_copy and sources_to_copy(Subsets([subset])))
+            self._blocks[source, start, stop] = SourceBlocks(
+                selected, *columns, subset.source.random_access, dataset, blocks.edges[numbers], copied=copied
+            )
+        return self._blocks[source, start, stop]
+
+    def lengths(self, members: Sequence[Member], name: str, axis: int) -> SharedArray:
+        key = tuple((member.source, member.records) for member in members), name, axis
+        if key not in self._lengths:
+            parts = [self._records(member.source, 0, member.records) for member in members]
+            subsets = Subsets(parts, [self.names[member.source] for member in members] if self.names else ())
+            self._lengths[key] = SharedArray(usable_lengths(subsets, name, axis))
+        return self._lengths[key]
+
+    def all_lengths(self, name: str, axis: int) -> Array:
+        return self.lengths(self.members, name, axis).array
+
+    def longest(self, name: str, axis: int) -> float:
+        longest: float = self.all_lengths(name, axis).max().item()
+        return longest
+
+    def identity(self, fields: Sequence[LengthField]) -> str:
+        """Names all the records, with these lengths. States of version 1 have it, so it cannot change."""
+        lengths = [checksum(self.all_lengths(field.name, field.axis).data) for field in fields]
+        digests = [*(part.digest() for part in self.subsets.parts), *lengths]
+        return f"{self.subsets.edges[-1]} records #{checksum(repr(digests).encode()):016x}"
+
+    @cached_property
+    def stored(self) -> list[StoredSource]:
+        names = self.names or [None] * len(self.members)
+        parts = zip(names, self.subsets.parts, strict=True)
+        return [StoredSource(name, _short(part.digest()), len(part)) for name, part in parts]
+
+    def recognise(self, stored: Sequence[StoredSource]) -> list[int]:
+        """Which of today's sources each of a state's is: that of its name, or else the first with its records.
+
+        Raises `LookupError` for one that is missing.
+        """
+        by_name = {name: source for source, name in enumerate(self.names)}
+        taken = {by_name[one.name] for one in stored if one.name in by_name}
+        found = []
+        for number, one in enumerate(stored):
+            free = (source for source in range(len(self.members)) if source not in taken)
+            candidates = [by_name[one.name]] if one.name in by_name else free
+            source = next((source for source in candidates if self._starts_with(source, one)), None)
+            if source is None:
+                which = f"source {number if one.name is None else repr(one.name)}"
+                raise LookupError(
+                    f"the {one.records:,} records of {which if len(stored) > 1 or one.name else 'its source'} are not "
+                    "among today's. Records may be appended to a source, and a source may be added or given a weight "
+                    "of zero, but none may be changed or taken away"
+                )
+            taken.add(source)
+            found.append(source)
+        return found
+
+    def _starts_with(self, source: int, stored: StoredSource) -> bool:
+        """Whether the source's first records are those, as the data is today or as it was before an append."""
+        if stored.records > self.members[source].records:
+            return False
+        subset = self._records(source, 0, stored.records)
+        selection = subset.digest().removeprefix(subset.source.fingerprint)
+        versions = [subset.source.fingerprint, *subset.source.earlier_versions()]
+        return any(_short(version + selection) == stored.digest for version in versions)
+
+
+def _short(digest: str) -> str:
+    return f"{checksum(digest.encode()):016x}"[:12]
