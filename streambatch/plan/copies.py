@@ -1,84 +1,110 @@
 """Keeps apart the copies of a record that a buffer holds more than once, as it does when a small source is repeated.
 
-Copies have one length, so sorting would fill a batch with them.
+Copies have one length, so sorting would fill a batch with them. Instead, the sorted records are divided into stretches
+that hold several times as many records as any of theirs has copies, and each stretch is shuffled.
 """
+
+from bisect import bisect_left
+from collections.abc import Callable
 
 import numpy as np
 
 from streambatch.core.columns import Array, Ints
-from streambatch.core.ranges import changes, ramps
+from streambatch.core.ranges import NOTHING, changes, edges_of, ramps
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
 from streambatch.plan.selected import SelectedRecords
-from streambatch.plan.sorting import by_length, mean_length
+from streambatch.plan.sorting import by_length, histogram, mean_length
 
 _LEAST_SPACING = 5
 """Whatever the padding, one record makes up at most about a fifth of a batch, unless it is more of the whole buffer."""
 
-_SPARE_LENGTH = 0.035
+_SPARE_LENGTH = 0.025
 """Copies are spread further among records whose lengths differ by up to this fraction."""
 
 
-def has_copies(records: SelectedRecords, items: Ints) -> bool:
-    if records.settings.version == 1 or records.mixture is None or not records.pieces_and_repeats(items)[1].any():
-        return False
-    places = np.sort(records.places(items))
-    return bool((places[1:] == places[:-1]).any())
+class Copies:
+    """The records that are among `items` more than once. With none, the methods are plain shuffles and sorts."""
+
+    def __init__(self, records: SelectedRecords, items: Ints) -> None:
+        self.records, self.items = records, items
+        self._repeated, self._counts = NOTHING, NOTHING
+        if records.settings.version > 1 and records.mixture and records.pieces_and_repeats(items)[1].any():
+            places, counts = np.unique(records.places(items), return_counts=True)
+            self._repeated, self._counts = places[counts > 1], counts[counts > 1]
+
+    def shuffled(self, seed: Seed) -> Ints:
+        """A random order of the items, with each record's copies spread evenly over it."""
+        if not len(self._repeated):
+            return draw.permutation(len(self.items), seed)
+        return self.shuffled_within(np.arange(len(self.items)), np.zeros_like(self.items), seed)
+
+    def shuffled_within(self, order: Ints, keys: Array, seed: Seed) -> Ints:
+        """Sort an order of the items by these keys, with ties at random and copies spread evenly among them."""
+        if not len(self._repeated):
+            return order[draw.random_order(keys, seed)]
+        places = self.records.places(self.items[order])
+        by_record = np.lexsort((places, keys))
+        counts = np.diff(changes(keys[by_record], places[by_record]))
+        whole = 1 << 30  # Of n copies, each goes to a random point in another n-th of the whole.
+        progress = (ramps(counts) * whole + draw.below(whole, len(order), seed)) // np.repeat(counts, counts)
+        at_random = by_record[draw.stable_order(progress)]
+        return order[at_random[draw.stable_order(keys[at_random])]]
+
+    def by_length(self, batch_sizes: int | Ints, seed: Seed | None) -> Ints:
+        """The order of `sorting.by_length`, with each record's copies spread over a stretch of it."""
+        lengths = self.records.lengths(self.items)
+        order = by_length(lengths, batch_sizes, seed)
+        if not len(self._repeated):
+            return order
+        order, ones = order[::-1], np.ones_like(order)
+        places = self.records.places(self.items[order])
+        found = np.searchsorted(self._repeated, places).clip(max=len(self._repeated) - 1)
+        copies = np.where(self._repeated[found] == places, self._counts[found], 1)
+        cheap_until = _cheap_until(np.sort(lengths[0]), mean_length(lengths[0])) if len(lengths) == 1 else ones
+        firsts = _stretches(ones, copies, np.broadcast_to(batch_sizes, len(order))[order], cheap_until)
+        return self.shuffled_within(order, firsts, (*(seed or ()), "copies"))[::-1]
+
+    def raised_lengths(self, batch_sizes: Callable[[list[Array]], Ints]) -> Array:
+        """Each item's length, raised to the longest in its stretch. It works on a histogram, which is far quicker."""
+        lengths = self.records.lengths(self.items)[0]
+        if not len(self._repeated):
+            return lengths
+        distinct, counts = histogram(lengths)
+        copies = np.ones_like(counts)
+        np.maximum.at(copies, np.searchsorted(distinct, self.records.lengths(self._repeated)[0]), self._counts)
+        cheap_until = _cheap_until(distinct, mean_length(lengths))
+        firsts = _stretches(counts[::-1], copies[::-1], batch_sizes([distinct[::-1]]), cheap_until)
+        raised: Array = np.empty_like(lengths)
+        raised[draw.stable_order(lengths)[::-1]] = np.repeat(distinct[::-1][firsts], counts[::-1])
+        return raised
 
 
-def shuffled(records: SelectedRecords, items: Ints, seed: Seed) -> Ints:
-    """A random order of these items, with each record's copies spread evenly over it."""
-    if not has_copies(records, items):
-        return draw.permutation(len(items), seed)
-    return _spread(records.places(items), np.zeros_like(items), seed)
-
-
-def sorted_by_length(records: SelectedRecords, items: Ints, batch_sizes: int | Ints, seed: Seed | None) -> Ints:
-    """The order of `by_length`, with each record's copies spread over a stretch of it."""
-    lengths = records.lengths(items)
-    order = by_length(lengths, batch_sizes, seed)
-    if not has_copies(records, items):
-        return order
-    order = order[::-1]  # Padding matters most among the longest records, so the stretches start there.
-    places, sizes = records.places(items)[order], np.broadcast_to(batch_sizes, len(items))[order]
-    _, record, copies = np.unique(places, return_inverse=True, return_counts=True)
-    cheap_until = _cheap_until(lengths[0]) if len(lengths) == 1 else np.zeros_like(order)
-    stretches = _stretches(copies[record], sizes, cheap_until)
-    return order[_spread(places, stretches, seed or ())][::-1]
-
-
-def _cheap_until(lengths: Array) -> Ints:
-    """For each position from the longest record down, how far a stretch that starts there can go with little padding.
+def _cheap_until(ascending: Array, mean: float) -> Ints:
+    """For each length from the longest down, where a stretch that starts there must stop to have little padding.
 
     The mean length has a part in that, because padding a short record costs little even if its length doubles.
     """
-    ascending = np.sort(lengths).astype(np.float64)
-    shortest = ascending - _SPARE_LENGTH * (ascending + mean_length(lengths)) / 2
-    return len(lengths) - np.searchsorted(ascending, shortest)[::-1]
+    lengths = ascending.astype(np.float64)
+    return len(lengths) - np.searchsorted(lengths, lengths - _SPARE_LENGTH * (lengths + mean) / 2)[::-1]
 
 
-def _stretches(copies: Ints, sizes: Ints, cheap_until: Ints) -> Ints:
-    """Divide an order into stretches that are long enough for their copies. Returns each position's stretch."""
-    count, starts, stop = len(copies), np.zeros(len(copies), np.int64), 0
-    repeated = np.flatnonzero(copies > 1)
-    following = repeated[np.minimum(np.searchsorted(repeated, np.arange(count)), len(repeated) - 1)]
-    starts[copies == 1] = 1  # a record outside the stretches is one by itself, and so stays where it is
-    while stop < count and (start := following.item(stop)) >= stop:
-        most, before, stop, size = 1, stop, start + 1, sizes.item(start)
+def _stretches(counts: Ints, copies: Ints, batch_sizes: Ints, cheap_until: Ints) -> Ints:
+    """For each entry, the first entry of its stretch. An entry that needs no stretch is one by itself.
+
+    Entry i stands for `counts[i]` items, of which one record has up to `copies[i]`. The longest come first, because
+    padding costs most there.
+    """
+    firsts, edges = np.arange(len(counts)), edges_of(counts).tolist()
+    repeated, stop = np.flatnonzero(copies > 1).tolist(), 0
+    while (following := bisect_left(repeated, stop)) < len(repeated):
+        start = repeated[following]
+        most, stop, size = 1, start + 1, batch_sizes.item(start)
         while (found := int(copies[start:stop].max())) > most:
-            most = found
-            # Once the copies are a batch apart, more room gains nothing.
-            stop = max(start + most * min(_LEAST_SPACING, size), min(start + most * size, cheap_until.item(start)))
-        # The last stretch may have to begin earlier, and then joins any stretch that it reaches into.
-        start = max(0, min(start, count - most * min(_LEAST_SPACING, size)))
-        starts[start], starts[start + 1 : stop] = starts[start] or start >= before, 0
-    return np.cumsum(starts)
-
-
-def _spread(places: Ints, stretches: Ints, seed: Seed) -> Ints:
-    """Shuffle each stretch. If it has n copies of a record, each n-th of it gets one."""
-    order = np.lexsort((places, stretches))
-    copies = np.diff(changes(stretches[order], places[order]))
-    whole = 1 << 30
-    progress = (ramps(copies) * whole + draw.below(whole, len(order), (*seed, "copies"))) // np.repeat(copies, copies)
-    return order[np.argsort(stretches[order] * whole + progress, kind="stable")]
+            most, least = found, found * min(_LEAST_SPACING, size)
+            a_batch_apart = bisect_left(edges, edges[start] + most * size)  # more room than that gains nothing
+            stop = max(bisect_left(edges, edges[start] + least), min(a_batch_apart, cheap_until.item(start)))
+        if stop > len(counts):  # The last stretch must begin earlier, and joins any stretch that it reaches into.
+            start = firsts.item(max(0, bisect_left(edges, edges[-1] - least + 1) - 1))
+        firsts[start:stop] = start
+    return firsts

@@ -7,6 +7,7 @@ import pytest
 from support.plans import MadeUp, flat, planned, planner, token_lengths
 
 import streambatch as sb
+from streambatch.plan.position import Position
 
 LENGTHS = token_lengths(60_000)
 
@@ -147,3 +148,15 @@ def test_files_that_were_opened_with_other_decoders_keep_them(tmp_path):
     sources = [sb.Records(tmp_path, decode={"data": lambda data, add=add: data[0] + add}) for add in (0, 100)]
     (batch,) = sb.BatchStream(sb.mix(sources), 20)
     assert sorted(batch["data"].tolist()) == [*range(10), *range(100, 110)]
+
+
+@pytest.mark.parametrize("size", [50, [40, 50], sb.TokenBudget(8192), sb.Pack(512, rows=8, oversize="split")], ids=str)
+def test_classes_that_are_read_together_resume_on_other_ranks(size):
+    mixture = sb.mix(by_class(MadeUp([LENGTHS[:3000]], block=40), labels_of(3000, 8, 10)), [1] * 8)
+    plan = sb.BatchStream(mixture, size, length="a", buffer_size=800_000).pipeline.planner
+
+    def items(ranks, workers, position):
+        return planned(plan, ranks, workers, position, lambda one: one.places + (one.pieces + 10 * one.repeats) * 3000)
+
+    whole, before = flat(items(1, 1, Position(2))), [batches[:7] for batches in items(2, 2, Position(2))]
+    assert flat(before + items(3, 1, Position(2).on(2, 2).advanced(7))) == whole == sorted(set(whole))

@@ -13,13 +13,13 @@ import numpy as np
 from streambatch.core.arguments import one_of, whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import changes, edges_of, ramps, reach_of_sums, split_by
-from streambatch.plan import copies, draw
+from streambatch.plan.copies import Copies
 from streambatch.plan.draw import Seed
 from streambatch.plan.layout import BucketLayout, Layout, into_buckets
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import LengthField, Settings, positive
 from streambatch.plan.sizes.base import SameAtEveryStep
-from streambatch.plan.sorting import FEWEST_SHUFFLED, histogram, mean_length, sort
+from streambatch.plan.sorting import FEWEST_SHUFFLED, histogram, mean_length
 
 _UNLIMITED = (1 << 31) - 1
 _MANY_RANKS = 8
@@ -127,7 +127,7 @@ class _BudgetLayout(Layout):
         super().__init__(records, epoch, seed)
         settings, mixture, fields = self.settings, records.mixture, self.settings.length_fields
         self.budget, self.ranks = budget, ranks
-        self._one_sorted_length = settings.shuffle and settings.sorts and len(fields) == 1 and not fields[0].concat
+        self._by_histogram = settings.shuffle and settings.sorts and len(fields) == 1 and not fields[0].concat
         weighs_records = mixture is not None and len(mixture.used()) > 1 and not mixture.by_length
         spreads_lengths = ranks >= _MANY_RANKS and settings.shuffle and settings.sorts and not settings.lanes
         self._limits_records = settings.version > 1 and weighs_records and spreads_lengths
@@ -138,15 +138,10 @@ class _BudgetLayout(Layout):
 
     def count(self, buffer: int) -> int:
         budget, buckets = self._budget_and_buckets(buffer)
-        return sum(
-            int(self._sizes_in_pairs(budget, self.records.lengths(items)[0])[1].sum())
-            if self._by_histogram(items)
-            else len(self._cut(budget, items, self.seed(buffer))[1])
-            for items in buckets
-        )
-
-    def _by_histogram(self, items: Ints) -> bool:
-        return self._one_sorted_length and not copies.has_copies(self.records, items)
+        if not self._by_histogram:
+            return sum(len(self._cut(budget, items, self.seed(buffer))[1]) for items in buckets)
+        lengths = (Copies(self.records, one).raised_lengths(partial(budget.capacity, self.settings)) for one in buckets)
+        return sum(int(self._sizes_in_pairs(budget, some)[1].sum()) for some in lengths)
 
     def _budget_and_buckets(self, buffer: int) -> tuple[TokenBudget, list[Ints]]:
         items, budget = self.buffers.items(buffer), self.budget
@@ -162,14 +157,15 @@ class _BudgetLayout(Layout):
 
     def _cut(self, budget: TokenBudget, items: Ints, seed: Seed | None) -> tuple[Ints, Ints]:
         """The items in the order of their batches, and the sizes of those."""
-        lengths = self.records.lengths(items)
-        if seed is not None and self._by_histogram(items):
-            order, sizes = self._cut_in_pairs(budget, lengths[0], seed)
+        copies = Copies(self.records, items)
+        if self._by_histogram and seed is not None:
+            order, sizes = self._cut_in_pairs(budget, copies, seed)
             return items[order], sizes
+        lengths = self.records.lengths(items)
         if self.settings.sorts:
-            order = copies.sorted_by_length(self.records, items, budget.capacity(self.settings, lengths), seed)
+            order = copies.by_length(budget.capacity(self.settings, lengths), seed)
         else:
-            order = np.arange(len(items)) if seed is None else copies.shuffled(self.records, items, seed)
+            order = np.arange(len(items)) if seed is None else copies.shuffled(seed)
         return items[order], self._fill_in_order(budget, [length[order] for length in lengths])
 
     def _sizes_in_pairs(self, budget: TokenBudget, lengths: Array) -> tuple[Ints, Ints]:
@@ -194,15 +190,16 @@ class _BudgetLayout(Layout):
             done += size * batches
         return np.array(sizes), np.array(batch_counts)
 
-    def _cut_in_pairs(self, budget: TokenBudget, lengths: Array, seed: Seed) -> tuple[Ints, Ints]:
+    def _cut_in_pairs(self, budget: TokenBudget, copies: Copies, seed: Seed) -> tuple[Ints, Ints]:
         """Sort the records, then shuffle them within each pair of batches, or several pairs if those are small."""
+        lengths = copies.raised_lengths(partial(budget.capacity, self.settings))
         size, batch_counts = self._sizes_in_pairs(budget, lengths)
         sizes = np.repeat(size, batch_counts)
         shuffled_together = -(-FEWEST_SHUFFLED // (2 * sizes)) * 2
         group = np.cumsum(ramps(batch_counts) % shuffled_together == 0)
         sizes[-1] -= sizes.sum() - len(lengths)
-        longest_first = sort(lengths, seed)[::-1]
-        return longest_first[draw.random_order(np.repeat(group, sizes), (*seed, "windows"))], sizes
+        longest_first = copies.shuffled_within(np.arange(len(lengths)), lengths, (*seed, "ties"))[::-1]
+        return copies.shuffled_within(longest_first, np.repeat(group, sizes), (*seed, "windows")), sizes
 
     def _fill_in_order(self, budget: TokenBudget, lengths: list[Array]) -> Ints:
         """The sizes of batches that each take the next records for as long as they fit."""

@@ -8,7 +8,7 @@ import numpy as np
 from streambatch.core.arguments import whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import apportion
-from streambatch.plan import copies
+from streambatch.plan.copies import Copies
 from streambatch.plan.draw import Seed
 from streambatch.plan.layout import BucketLayout, Layout
 from streambatch.plan.selected import Batches, SelectedRecords
@@ -82,8 +82,8 @@ class _FixedLayout(Layout):
     def batches(self, buffer: int) -> Batches:
         items, seed = self.buffers.items(buffer), self.seed(buffer)
         if seed is not None:
-            items = items[copies.shuffled(self.records, items, seed)]
+            items = items[Copies(self.records, items).shuffled(seed)]
         items = items[: self.counts[buffer] * self.size]
         if self.settings.sorts and len(items):
-            items = items[copies.sorted_by_length(self.records, items, self.size, seed)]
+            items = items[Copies(self.records, items).by_length(self.size, seed)]
         return [items[start : start + self.size] for start in range(0, len(items), self.size)]

@@ -10,7 +10,7 @@ from streambatch.core.arguments import whole_number
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, apportion, changes, edges_of, run_of, split_by, turns
 from streambatch.plan import draw
-from streambatch.plan.copies import sorted_by_length
+from streambatch.plan.copies import Copies
 from streambatch.plan.deal import Deal
 from streambatch.plan.draw import Seed
 from streambatch.plan.groups import BatchGroups, Undelivered, UnevenError, WholeEpoch
@@ -148,7 +148,7 @@ class _Share:
         items = items[self.edges[first] - offset : self.edges[last] - offset]
         if context.settings.sorts:
             seed = (*context.seed, "window", self.edges.item(first)) if context.settings.shuffle else None
-            items = items[sorted_by_length(context.records, items, len(items) // len(sizes), seed)]
+            items = items[Copies(context.records, items).by_length(len(items) // len(sizes), seed)]
         order = np.arange(len(sizes))
         if context.matches_lengths:
             order = context.turns_by_length(self.worker, first, len(sizes))
