@@ -8,6 +8,7 @@ import click
 
 if TYPE_CHECKING:
     from streambatch.core.columns import Array
+    from streambatch.records import Records
 
 _BAR = 40
 
@@ -53,6 +54,16 @@ files_option = click.option(
     help="For a manifest: add the files whose paths are in COLUMN. May be repeated.",
 )
 """Decorates a command, which then gets `files` as `Records` takes it."""
+
+
+def records_to_plan(source: Any, **options: Any) -> "Records":
+    """A dry run decodes nothing, so its images get a decoder that refuses none."""
+    from streambatch.formats.codecs import media_kind
+    from streambatch.records import Records
+
+    records = Records(source, **options)
+    images = [name for name, field in records.fields.items() if media_kind(field.codec) == "image"]
+    return Records(source, decode=dict.fromkeys(images, bytes), **options) if images else records
 
 
 def printable(text: str) -> str:

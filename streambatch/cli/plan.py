@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streambatch.cli.common import files_option, histogram, number_text, printable, size_text, source_options
+from streambatch.cli.common import (
+    files_option,
+    histogram,
+    number_text,
+    printable,
+    records_to_plan,
+    size_text,
+    source_options,
+)
 from streambatch.core.arguments import import_extra
 
 if TYPE_CHECKING:
@@ -86,11 +94,11 @@ def _stream(data: tuple[str, ...], options: dict[str, Any]) -> Any:
 
     opening = {name: options[name] for name in ("format", "split", "files", "storage_options")}
     if options["weights"] or options["epoch_size"]:
-        parts = [sb.Records(one, **opening) for one in data]
+        parts = [records_to_plan(one, **opening) for one in data]
         weights = options["weights"] and _numbers("--weights", options["weights"])
         source: Any = sb.mix(parts, weights, epoch_size=options["epoch_size"], by=options["by"])
     else:
-        source = sb.Records(data[0] if len(data) == 1 else list(data), **opening)
+        source = records_to_plan(data[0] if len(data) == 1 else list(data), **opening)
     buckets = None if options["buckets"] == "none" else options["buckets"]
     if buckets not in ("auto", "exact", None):
         buckets = _numbers("--buckets", buckets)

@@ -27,6 +27,7 @@ from streambatch.index.names import FILES, Named, Names
 from streambatch.index.scan import scan_file
 from streambatch.index.stored import StoredIndex
 from streambatch.index.work import Work
+from streambatch.media.images import WouldLose
 from streambatch.sources.base import Source
 from streambatch.sources.opening import source_of
 from streambatch.storage import Location
@@ -85,6 +86,8 @@ def verify_records(source: Source, report: Report) -> None:
             try:
                 to_records(reader.read(np.array([record_id])))
             except DataError as error:
+                if isinstance(error.__cause__, WouldLose):  # The image is sound, and another decoder takes it.
+                    continue
                 name = source.describe(record_id)
                 found.append(Damage(name, f"{name}: {error}", (record_id, record_id + 1)))
         return found

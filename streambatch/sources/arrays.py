@@ -23,6 +23,9 @@ class ArraySource(InMemory):
         counts = {name: len(array) if getattr(array, "ndim", 1) else None for name, array in self._arrays.items()}
         if len(set(counts.values())) != 1 or None in counts.values():
             raise ValueError(f"the arrays must each have a row for every record, but their lengths are {counts}")
+        for name, array in self._arrays.items():
+            if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+                raise ValueError(f"{name!r} has masked values, which would be read as data; pass array.filled(value)")
         count = len(rows if rows is not None else next(iter(self._arrays.values())))
         fields = {name: replace(self._field(name, count), path=paths.get(name)) for name in self._arrays}
         super().__init__(count, fields)

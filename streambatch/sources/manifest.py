@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -34,7 +34,6 @@ MAX_MANIFEST = 4 << 30
 """The most bytes of rows, which are held in memory."""
 
 _SAMPLE = 128
-_HEADERS_SAMPLED = 8
 _ROWS_AT_ONCE = 10_000
 _LOOKED_AT_BY_STREAMS = ("sample_rate", "channels", "bits", "transparent")
 
@@ -233,17 +232,24 @@ def _usual_size(name: str, rule: PathRule, sample: list[Location]) -> int:
 
 
 def _field(sample: list[Location]) -> Field:
-    """Arrays get their dtype and number of axes from a few files, which cannot tell which axes vary."""
-    codec, layouts = _codec(sample), set()
-    for location in sample[:_HEADERS_SAMPLED] if codecs.kind(codec) == "array" else ():
-        with suppress(FileNotFoundError, DataError), location.open() as file:
-            header = codecs.measure(codec, file)
-            layouts.add((header["dtype"], len(header["shape"])))
+    """Arrays get their dtype and axes from some files. The first axis that varies there is taken for their length."""
+    codec = _codec(sample)
+    arrays = sample if codecs.kind(codec) == "array" else []
+    headers = map_requests(partial(_header, codec), arrays, remote=not all(at.is_local for at in arrays))
+    layouts = {(header["dtype"], len(header["shape"])) for header in headers if header}
     if len(layouts) == 1:
         dtype, axes = layouts.pop()
         if axes and dtype.startswith(("bool", "int", "uint", "float", "complex")):
-            return Field("array", dtype, (None,) * axes, codec=codec)
+            shapes = np.array([header["shape"] for header in headers if header])
+            varying = int((shapes != shapes[0]).any(axis=0).argmax())
+            return Field("array", dtype, (*shapes[0, :varying].tolist(), *[None] * (axes - varying)), codec=codec)
     return Field("bytes", codec=codec)
+
+
+def _header(codec: str, location: Location) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, DataError), location.open() as file:
+        return codecs.measure(codec, file)
+    return None
 
 
 def _codec(sample: list[Location]) -> str:

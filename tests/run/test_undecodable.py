@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 from support.media import noise, picture, save_media
 
 import streambatch as sb
+from streambatch.cli import main
 
 OPAQUE = picture(np.full((2, 2, 4), 255, np.uint8))
 FRAMES = [Image.fromarray(noise(2, 2, 3)), Image.new("RGB", (2, 2))]
@@ -27,3 +29,10 @@ def test_it_is_refused_at_once_and_both_remedies_work(tmp_path, form, measure):
     rest = eval(str(error.value).rpartition(" with ")[2], {"records": records})
     assert len(list(sb.BatchStream(rest, 1))) == 5
     assert len(list(sb.BatchStream(sb.Records(source, decode={"png": taking}), 1))) == 6
+
+
+@pytest.mark.parametrize("command", [["verify"], ["plan", "--batch-size", "2", "--length", "png"]])
+def test_the_commands_find_no_fault_with_it(tmp_path, command):
+    folder = save_media(tmp_path / "photos", [{"png": unusual} for unusual, _, _ in UNUSUAL.values()])
+    result = CliRunner().invoke(main, [*command, str(folder)])
+    assert result.exit_code == 0, result.output

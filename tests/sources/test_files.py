@@ -298,3 +298,11 @@ def test_the_advice_for_a_table_among_recordings_works(tmp_path):
     with pytest.raises(ValueError, match=r"files=\{'audio'.* as in 'clips/\{that_column\}\.flac'"):
         sb.Records(tmp_path)
     assert sb.Records(tmp_path, format="csv", files={"audio": "clips/{name}.flac"})[1]["audio"].shape == (80,)
+
+
+def test_the_length_of_arrays_in_a_manifest_is_their_axis_that_varies(tmp_path):
+    for number in range(6):
+        put(tmp_path / f"{number}.npy", npy(np.ones((80, 1 + number))))
+    records = sb.Records(put(tmp_path / "m.jsonl", [{"id": n} for n in range(6)]), files={"mel": "{id}.npy"})
+    for size in (1, sb.TokenBudget(12)):
+        assert sorted(n for batch in sb.BatchStream(records, size) for n in batch.lengths["mel"]) == [1, 2, 3, 4, 5, 6]

@@ -202,3 +202,8 @@ def test_long_text_and_times_can_be_keys(keys):
 
 def test_a_column_may_be_any_sequence():
     assert list(sb.Records({"id": range(2), "text": ("a", "b")})) == [{"id": 0, "text": "a"}, {"id": 1, "text": "b"}]
+
+
+def test_masked_values_are_not_read_as_data():
+    with pytest.raises(ValueError, match=r"'x' has masked values.*filled"):
+        sb.Records({"x": np.ma.array([1, 2], mask=[False, True])})
