@@ -117,8 +117,8 @@ def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars |
             if field.tensor == field.dtype and data.is_cpu and not data.requires_grad and data.is_contiguous():
                 return Stacked(data.numpy().ravel(), *layout, field.tensor, data)
             array = flat(data)
-            whole = array.reshape(data.shape)
-            whole = as_tensor(whole, field.tensor) if field.tensor else torch.from_numpy(whole)
+            shaped = array.reshape(data.shape)
+            whole = as_tensor(shaped, field.tensor) if field.tensor else torch.from_numpy(shaped)
             return Stacked(array, *layout, field.tensor, whole)
     if {value.ndim for value in values} != {1}:
         return None

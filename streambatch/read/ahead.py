@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +15,7 @@ from streambatch.core.stats import Meter
 from streambatch.plan.planner import Feed
 from streambatch.read.load import Load
 from streambatch.read.needs import LoadPlanner, Need, Needs, size_of
+from streambatch.read.once import ReadOnce
 from streambatch.read.table_builder import TableBuilder
 from streambatch.read.threads import Job, ReadingThreads, log_skipped
 from streambatch.sources.base import BlockMap, Reader
@@ -56,6 +58,7 @@ class ReadAhead:
         self._planner, self._threads, self._meter = planner, threads, meter
         self._sources = planner.subsets.sources
         self._readers = [source.open(meter) for source in self._sources]
+        self._once = {n: ReadOnce() for n, one in enumerate(self._sources) if one.random_access and one.runs_user_code}
         for source in planner.copied:
             self._readers[source].use_copies("all")
         # Large local records are read quickly, and stay in the memory that they were read into.
@@ -125,7 +128,9 @@ class ReadAhead:
         """Add the records of sources with random access."""
         tables = list(load.tables)
         for source, where, ids in self._planner.subsets.by_source(load.sources, load.ids):
-            if self._sources[source].random_access:
+            if source in self._once and self._once[source].is_needed(load):
+                tables += self._once[source].tables(load, where, partial(self._read_now, self._readers[source]))
+            elif self._sources[source].random_access:
                 tables += self._read_now(self._readers[source], where, ids)
         return replace(load, tables=tables)
 

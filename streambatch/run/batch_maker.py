@@ -127,16 +127,18 @@ class BatchMaker:
             columns[name] = (
                 prepare(name, column.items.tolist(), fields[name], describe) if type(column) is Objects else column
             )
+        if self.shaper.checks_budget and len(task.load.spans) == 1:
+            self.shaper.check_budget_of_columns(columns, task.lengths, describe)
         return self._arranged(task, columns, describe)
 
     def _from_records(
         self, task: Task, stored: list[Record], made: list[Any], seed: draw.Seed
     ) -> tuple[Iterable[Any], Paths]:
         shaper, describe = self.shaper, self._describer(task)
-        if self.function is not None and not (shaper.limits_transform or shaper.cuts(task.load.pieces)):
+        if self.function is not None and not (shaper.checks_budget or shaper.cuts(task.load.pieces)):
             return [self._call_function(made, seed)], {}
         flat, paths = flattened(made, self.decoder.paths)
-        if shaper.limits_transform:
+        if shaper.checks_budget:
             shaper.check_budget(stored, flat, task.lengths, describe)
         if self.function is None:
             _check_audio_is_alike(stored, flat, describe)

@@ -34,8 +34,12 @@ class Shaper:
         self.packed_shape = size.packed_shape
         self._cutter = Cutter(size, settings.length_fields[0].name) if isinstance(size, Pack) else None
         fields, transformed = sample.decoder.fields, sample.decoder.transform is not None
-        self.limits_transform = transformed and settings.size.limits_transforms
-        self._top_rates = _top_rates(subsets, fields) if self.limits_transform else {}
+        # A user's dataset may crop or stretch records at random. Lengths with fractions are not sizes of its arrays.
+        may_vary = any(source.random_access and source.runs_user_code for source in sample.decoder.sources)
+        may_vary &= all(isinstance(measured.longest, int) for measured in settings.length_fields)
+        self._transformed = transformed
+        self.checks_budget = (transformed or may_vary) and settings.size.limits_transforms
+        self._top_rates = _top_rates(subsets, fields) if self.checks_budget and transformed else {}
 
         # Within one batch, an unrelated field may match the length field by chance. The index knows better.
         self._unlike = {m.name: {o.name for o in settings.length_fields if o is not m} for m in settings.length_fields}
@@ -100,7 +104,7 @@ class Shaper:
             alike, mine = self._alike(measured, lengths), slice(row, row + 1)
             last = cutter.last_token(record[measured.name])
             spans = cutter.spans(lengths[measured.name], last, pieces[mine], planned[0][mine], this)
-            span = [numbers.item() for numbers in spans]
+            span: list[Any] = [numbers.item() for numbers in spans]
             cut.append(record | {name: cutter.value(name, record[name], axes[name], *span) for name in alike})
         return cut
 
@@ -119,15 +123,30 @@ class Shaper:
         for measured, lengths in zip(self.settings.length_fields, planned, strict=True):
             rows = zip(stored, made, lengths.tolist(), strict=True)
             actual = np.array([self._length_after(measured, *row) for row in rows], np.float64)
-            total = self.settings.size.overrun(self.settings, measured, actual)
-            if total is not None and (actual > lengths).any():
-                row = int(np.argmax(actual - lengths))
-                raise ValueError(
-                    f"the transform made {measured.name!r} of {describe(row)} {actual[row]:,.10g} long instead of "
-                    f"{lengths[row]:,}, which takes its batch to {total:,.10g}, above {self.settings.size}; "
-                    f"{INDEX_MADE_LENGTHS}; or pass strict=False"
-                    + ("; to resample audio, decode it with sb.Audio(rate=...)" if self._top_rates else "")
-                )
+            self._refuse_overrun(measured, actual, lengths, describe)
+
+    def check_budget_of_columns(
+        self, columns: Mapping[str, Prepared], planned: list[Array], describe: Describe
+    ) -> None:
+        for measured, lengths in zip(self.settings.length_fields, planned, strict=True):
+            column = columns.get(measured.name)
+            if isinstance(column, Ragged) and -column.shapes.shape[1] <= measured.axis < column.shapes.shape[1]:
+                actual = column.shapes[:, self.axis(measured.name, column.shapes, describe)]
+                self._refuse_overrun(measured, actual.astype(np.float64), lengths, describe)
+
+    def _refuse_overrun(self, measured: LengthField, actual: Array, planned: Array, describe: Describe) -> None:
+        if not (actual > planned).any():
+            return
+        if (total := self.settings.size.overrun(self.settings, measured, actual)) is not None:
+            row = int(np.argmax(actual - planned))
+            who = "transform" if self._transformed else "dataset"
+            remedy = INDEX_MADE_LENGTHS if self._transformed else "give the greatest lengths with Records(lengths=...)"
+            raise ValueError(
+                f"the {who} made {measured.name!r} of {describe(row)} {actual[row]:,.10g} long instead of "
+                f"{planned[row]:,}, which takes its batch to {total:,.10g}, above {self.settings.size}; "
+                f"{remedy}; or pass strict=False"
+                + ("; to resample audio, decode it with sb.Audio(rate=...)" if self._top_rates else "")
+            )
 
     def _length_after(self, measured: LengthField, stored: Record, made: Record, planned: float) -> float:
         value = made.get(measured.name)

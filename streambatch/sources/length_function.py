@@ -33,7 +33,7 @@ _RECORDS_PER_READ = 256
 
 
 class LengthFunction:
-    def __init__(self, name: str, function: Callable[[Any], Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name, self._function = name, function
 
     @cached_property

@@ -118,6 +118,25 @@ def test_a_long_record_is_transformed_once(tmp_path, pack, buckets, threads):
     assert Counter(calls) == Counter(range(len(LENGTHS)))
 
 
+@pytest.mark.parametrize("collate", [None, list])
+def test_a_dataset_is_asked_for_a_long_record_once(collate):
+    calls = []
+
+    class Dataset:
+        def __len__(self):
+            return len(LENGTHS)
+
+        def __getitem__(self, number):
+            calls.append(number)
+            return {"tokens": tokens_of(number, LENGTHS[number])}
+
+    stream = sb.BatchStream(Dataset(), sb.Pack(16, rows=2, cut=True), collate=collate)
+    calls.clear()
+    batches = list(stream)
+    assert sorted(calls) == list(range(len(LENGTHS)))
+    assert collate or sorted(tokens_by_record(batches)) == every_token(None)
+
+
 def test_text_is_cut_by_the_tokens_that_a_transform_makes():
     records = [{"text": "word " * length} for length in LENGTHS]
     pack = sb.Pack(32, cut=True, eos=0)

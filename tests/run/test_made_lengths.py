@@ -143,3 +143,20 @@ def test_spawned_processes_do_not_run_the_script_again(tmp_path):
         "print(os.getpid() == cores.map_on_cores(lambda item: os.getpid(), range(4), [1] * 4, '')[-1])\n"
     )
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("collate", [None, list])
+def test_a_dataset_whose_lengths_vary_cannot_overrun_the_budget(collate):
+    class Cropping:
+        random = np.random.default_rng(0)
+
+        def __len__(self):
+            return 50
+
+        def __getitem__(self, number):
+            return {"x": np.ones(self.random.integers(1, 20))}
+
+    with pytest.raises(ValueError, match=r"the dataset made 'x' of record .* greatest lengths"):
+        list(sb.BatchStream(Cropping(), sb.TokenBudget(40), collate=collate))
+    longest = sb.Records(Cropping(), lengths={"x": np.full(50, 19)})
+    assert len(list(sb.BatchStream(longest, sb.TokenBudget(40), collate=collate))) == 25
