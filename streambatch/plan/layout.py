@@ -12,7 +12,6 @@ from streambatch.core.ranges import NOTHING, changes, expand, split_by
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
 from streambatch.plan.selected import Batches, SelectedRecords
-from streambatch.plan.sorting import mean_length
 
 _MANY_BUCKETS = 64
 _EMPTYINGS_PER_EPOCH = 16
@@ -89,7 +88,7 @@ class BucketLayout(Layout):
         if self._drops_short_batches or not self.settings.shuffle or not len(waited):
             return False
         buckets = len(into_buckets(self.records.lengths(waited), self.settings.bounds)[1]) - 1
-        return buckets >= _MANY_BUCKETS and _has_trend(np.concatenate(lengths), self.counts)
+        return buckets >= _MANY_BUCKETS and _has_trend(lengths)
 
     def batches(self, buffer: int) -> Batches:
         items, sizes, waiting = self._advance(buffer, self.waiting(buffer - 1))
@@ -146,12 +145,15 @@ class BucketLayout(Layout):
         return overdue
 
 
-def _has_trend(lengths: Array, counts: Ints) -> bool:
-    """Whether the batches' lengths correlate with their buffers by over 0.04. Buffer i has `counts[i]` batches."""
-    times = np.repeat(2 * np.cumsum(counts) - counts - len(lengths), counts).astype(np.float64)
-    sizes = lengths.astype(np.float64) - mean_length(lengths)
-    together, *spreads = (math.fsum((a * b).tolist()) for a, b in ((times, sizes), (times, times), (sizes, sizes)))
-    return together * together > 0.04 * 0.04 * math.prod(spreads)
+def _has_trend(lengths: list[Array]) -> bool:
+    """Whether length correlates with time by more than 0.04. For each buffer, there are the lengths of its batches."""
+    counts = np.array([len(some) for some in lengths])
+    total, times = int(counts.sum()), (np.cumsum(counts) - counts / 2) / counts.sum() - 0.5
+    # The sums are exactly rounded, so that all processors agree.
+    sums = np.array([math.fsum(some.tolist()) for some in lengths])
+    squares = math.fsum(math.fsum((some.astype(np.float64) ** 2).tolist()) for some in lengths)
+    spreads = (squares - math.fsum(sums) * math.fsum(sums) / total) * math.fsum(counts * times * times)
+    return spreads > 0 and abs(math.fsum(sums * times)) > 0.04 * math.sqrt(spreads)
 
 
 def into_buckets(lengths: list[Array], bounds: tuple[float, ...] | None) -> tuple[Ints, Ints]:
