@@ -82,11 +82,16 @@ def _keep(listing: Listing, splits: Splits, split: str | None) -> None:
     if split is None and len(splits) > 1:
         others = splits.get(_NO_SPLIT)
         example = next((name for name in names if name_of(name) == "train"), names[0])
+        # Where the files differ in their extension, a glob for one of them would leave the others out.
+        extensions = {
+            path.rpartition(".")[2] for paths in splits.values() for path in paths if kinds.is_like_data(path)
+        }
+        glob = listing.glob_like(splits[example][-1] if len(extensions) <= 1 else "")
         raise ValueError(
             f"{listing.root} has the splits {listed(names)}"
             + (f" and files in no split, such as {others[0]!r}" if others else "")
             + f"; choose one with split={example!r} (--split {example!r}), or take files as they come with a glob, "
-            f"such as {listing.glob_like(splits[example][-1])!r}"
+            f"such as {glob!r}"
         )
     chosen = names[0] if split is None else _find(splits, split)
     if not chosen:

@@ -38,6 +38,6 @@ def _try_unusual_images(part: Subset, name: str) -> None:
                 if isinstance(error.__cause__, WouldLose):
                     raise DataError(
                         f"{part.describe(record_id)} cannot be decoded as it is: {error.__cause__}. Give the decoder "
-                        f"in Records(decode={{{name!r}: ...}}), or leave the {len(unusual):,} such record(s) out with "
-                        f"records.filter(lambda r: ~(r[{f'{name}.{measure}'!r}] > {usual}))"
+                        f"of that field in Records(decode={{...}}), or leave the {len(unusual):,} such record(s) "
+                        f"out with records.filter(lambda r: ~(r[{f'{name}.{measure}'!r}] > {usual}))"
                     ) from None

@@ -306,3 +306,10 @@ def test_the_length_of_arrays_in_a_manifest_is_their_axis_that_varies(tmp_path):
     records = sb.Records(put(tmp_path / "m.jsonl", [{"id": n} for n in range(6)]), files={"mel": "{id}.npy"})
     for size in (1, sb.TokenBudget(12)):
         assert sorted(n for batch in sb.BatchStream(records, size) for n in batch.lengths["mel"]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_the_advised_glob_loses_no_image(tmp_path):
+    fill(tmp_path, "cat/1.jpg dog/1.png test_tube/1.JPEG")
+    with pytest.raises(ValueError, match="has the splits") as error:
+        sb.Records(tmp_path)
+    assert len(sb.Records(str(error.value).rpartition("such as ")[2].strip("'"))) == 3
