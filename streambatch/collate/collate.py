@@ -11,7 +11,7 @@ import torch
 
 from streambatch.collate.arrange import Arranger, Endings, Made, checked_axis, unpadded
 from streambatch.collate.batch import Batch, nested
-from streambatch.collate.options import Options, for_arrays, is_labels
+from streambatch.collate.options import Options, bare_name, for_arrays
 from streambatch.collate.values import Describe, Prepared, Stacked, by_field, flattened, prepare
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import Arrays, Ints, Scalars
@@ -158,7 +158,7 @@ class Collate:
                 type(column) is Stacked
                 and not (guide.packed or guide.widths)
                 and column.shapes.size
-                and not is_labels(name)
+                and bare_name(name) != "labels"
             ):
                 return iter([(column.whole, unpadded(len(column), column.shapes.item(0, guide.axes.get(name, 0))))])
             if type(column) is Scalars:

@@ -61,7 +61,7 @@ def for_arrays(options: Options, name: str, held: Any, may_pad: bool) -> Options
     held, dtype, pad_value = torch_dtype(held), options.dtype, options.pad_value
     if "dtype" not in options.named and dtype is not None and not _suits(dtype, held):
         dtype = None
-    if may_pad and _is_integer(held) and "pad_value" not in options.named and is_labels(name):
+    if may_pad and _is_integer(held) and "pad_value" not in options.named and bare_name(name) == "labels":
         if "dtype" not in options.named:
             dtype = dtype if dtype is not None and _is_integer(dtype) else held
             dtype = dtype if dtype.is_signed else torch.int64
@@ -69,9 +69,9 @@ def for_arrays(options: Options, name: str, held: Any, may_pad: bool) -> Options
     return replace(options, dtype=None if dtype == held else dtype, pad_value=pad_value)
 
 
-def is_labels(name: str) -> bool:
-    """In a nested record the name has a prefix, and in a tar an extension."""
-    return name.removesuffix(".npy").rpartition(".")[2] == "labels"
+def bare_name(name: str) -> str:
+    """Without the prefix that it has in a nested record, and the extension that it has in a tar."""
+    return name.removesuffix(".npy").rpartition(".")[2]
 
 
 def _is_integer(dtype: torch.dtype) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from streambatch.collate.arrange import Endings, outgrown
-from streambatch.collate.options import IGNORED_LABEL, holds, torch_dtype
+from streambatch.collate.options import IGNORED_LABEL, bare_name, holds, torch_dtype
 from streambatch.collate.values import Describe
 from streambatch.core.columns import Array, Arrays, Ints, Loose, Ragged
 from streambatch.core.values import is_tensor, to_numpy
@@ -101,7 +101,7 @@ class Cutter:
         return np.concatenate([piece, self._ending(name, last)], axis)
 
     def _has_tokens(self, name: str) -> bool:
-        return name == self.measured or _plain(name) in ("input_ids", "tokens", "labels")
+        return name == self.measured or bare_name(name) in ("input_ids", "tokens", "labels")
 
     def _ending(self, name: str, last: Array) -> Array:
         """What a field has where `eos` is. Masks and the like repeat their last entry, and so do ignored labels."""
@@ -110,7 +110,7 @@ class Cutter:
         assert self.pack.eos is not None
         last = last if self._fits(last.dtype) else last.astype(np.int64)
         eos = np.full_like(last, self.pack.eos)
-        return np.where(last == IGNORED_LABEL, last, eos) if _plain(name) == "labels" else eos
+        return np.where(last == IGNORED_LABEL, last, eos) if bare_name(name) == "labels" else eos
 
     def _fits(self, dtype: np.dtype[Any]) -> bool:
         return _fits(self.pack.eos or 0, dtype)
@@ -135,10 +135,6 @@ class Cutter:
 @lru_cache(maxsize=64)
 def _fits(token: int, dtype: np.dtype[Any]) -> bool:
     return holds(torch_dtype(dtype), np.array([token]))
-
-
-def _plain(name: str) -> str:
-    return name.removesuffix(".npy").rpartition(".")[2]
 
 
 def _last_values(column: Ragged) -> Array:
