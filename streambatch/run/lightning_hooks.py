@@ -33,13 +33,24 @@ class LightningSampler:
     def set_epoch(self, epoch: int) -> None:
         if any(frame.f_code.co_qualname == "_FabricDataLoader.__iter__" for frame, _ in traceback.walk_stack(None)):
             return  # Fabric counts epochs from 0 even after a resume, and the stream moves on by itself
-        _, ranks = self._stream.progress.ranks.get()
-        if others := self.counted_on - {ranks}:
+        if self.counted_on and (change := self._change_of_length()):
             raise RuntimeError(
-                f"this checkpoint has steps taken on {min(others)} rank(s), so on {ranks} Lightning would cut epochs "
-                "short; add streambatch.trainers.lightning.ExactResume() to the trainer's callbacks"
+                f"this checkpoint has steps taken {change} Lightning would cut epochs short; "
+                "add streambatch.trainers.lightning.ExactResume() to the trainer's callbacks"
             )
+        self.counted_on = set()
         self._stream.set_epoch(epoch)
+
+    def _change_of_length(self) -> str | None:
+        """Why the loaded epoch may not have the steps that Lightning counts to. With `steps=`, it always has."""
+        progress = self._stream.progress
+        if progress.pipeline.planner.timeline.steps:
+            return None
+        (_, ranks), state = progress.ranks.get(), progress.state_dict()
+        if others := self.counted_on - {ranks}:
+            return f"on {min(others)} rank(s), so on {ranks}"
+        since_change = sum(steps for *_, steps in state["legs"])
+        return "with other data or settings, so" if since_change < state["steps"] else None
 
 
 def seed_for_workers() -> int | None:

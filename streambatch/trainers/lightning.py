@@ -24,6 +24,22 @@ class ExactResume(lightning.Callback):
     def on_load_checkpoint(self, trainer: lightning.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "loops" in checkpoint:
             self._states = checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
+            if [state.get("finished") for state in self._states] == [True]:
+                self._reopen_longer_run(trainer, checkpoint["loops"]["fit_loop"])
+
+    def _reopen_longer_run(self, trainer: lightning.Trainer, counts: dict[str, Any]) -> None:
+        """A finished run goes on if `steps=` has been raised, but Lightning has counted its epoch as done."""
+        trainer.fit_loop.setup_data()
+        loader = trainer.train_dataloader
+        if not (isinstance(loader, DataLoader) and loader.dataset.pipeline.planner.timeline.steps):
+            return
+        loader.load_state_dict(self._states[0])
+        self._states = [state := loader.state_dict()]
+        if state["steps"] and not state["finished"]:
+            counts["epoch_loop.batch_progress"]["is_last_batch"] = False
+            for epochs in counts["epoch_progress"].values():
+                begun = state["epoch"] + 1
+                epochs.update(ready=begun, started=begun, processed=begun - 1, completed=begun - 1)
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         loader, states, self._states = trainer.train_dataloader, self._states, []
@@ -35,8 +51,9 @@ class ExactResume(lightning.Callback):
         _check_ranks(trainer, loader)
         if not states or not trainer.fit_loop.restarting:
             return
-        whole, (state,) = len(loader), states
-        loader.load_state_dict(state)
+        whole = len(loader)
+        loader.load_state_dict(*states)
+        state = loader.state_dict()
         loader.sampler.counted_on.clear()
         if state["steps"] and trainer.num_training_batches == whole:  # under limit_train_batches, the count stands
             left = 0 if state["finished"] else len(loader) - state["steps"]

@@ -26,8 +26,10 @@ def shares_rows(batch: Any, field: str) -> bool:
 
 
 def is_packed(stream: BatchStream) -> bool:
-    settings = stream.pipeline.planner.settings
-    return settings.size.packed_shape is not None or any(field.concat for field in settings.length_fields)
+    """Whether the stream's plan has records share rows, at any step."""
+    planner = stream.pipeline.planner
+    packs = any(recipe.settings.size.packed_shape for recipe in planner.timeline.recipes)
+    return packs or any(field.concat for field in planner.settings.length_fields)
 
 
 class PackedRows:

@@ -67,13 +67,13 @@ class Predictions:
 
 def why_not_a_row_each(stream: BatchStream) -> str | None:
     """If a pass may not have each record whole and at most once: the cause, and the remedy."""
-    settings = stream.pipeline.planner.settings
+    planner = stream.pipeline.planner
     if stream.records is None:
         return "a mixture may repeat records; predict each of its sources by itself"
-    if getattr(settings, "steps", None):
+    if planner.timeline.steps:
         return "steps= may repeat records; leave it out"
-    if settings.splits:
-        return "its Pack splits records; use sb.TokenBudget, or rows that hold the longest record"
+    if planner.settings.splits:
+        return "its Pack splits records; use sb.TokenBudget, or a Pack that keeps them whole"
     return None
 
 

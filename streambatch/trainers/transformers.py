@@ -28,6 +28,7 @@ from streambatch.trainers.evaluation import Evaluation, first_batch, for_evaluat
 from streambatch.trainers.packed import PackedRows, is_packed
 
 _STATE_FILE = "streambatch_state.json"
+_DEFAULT_EPOCHS = 3  # of TrainingArguments
 
 
 @dataclass(frozen=True)
@@ -145,18 +146,41 @@ class Trainer(transformers.Trainer):
     def set_initial_training_values(self, args: transformers.TrainingArguments, dataloader: Any) -> Any:
         self._loader = loader = dataloader if isinstance(dataloader, DataLoader) else None
         self._resumed = None
-        if loader is not None and self._checkpoint:
+        if loader is None:
+            return super().set_initial_training_values(args, dataloader)
+        steps = loader.dataset.pipeline.planner.timeline.steps
+        if not steps and self._checkpoint:
             loader.set_epoch(loader.epoch + 1)  # drops any position, so that the length is a whole epoch's
-        values = super().set_initial_training_values(args, dataloader)
-        if loader is None or self._checkpoint is None:
-            return values
-        epochs, updates, *others, last_update = values
-        self._resumed = resumed = self._resume(loader, self._checkpoint)
-        done = json.loads((self._checkpoint / transformers.trainer.TRAINER_STATE_NAME).read_bytes())["global_step"]
-        surplus = done + self._updates(resumed.left) - (resumed.epoch + 1) * updates
+        epochs, updates, *others, last_update = super().set_initial_training_values(args, loader)
+        # An epoch that was begun with other ranks, batches or accumulation has more updates than the others, or fewer.
+        surplus = 0
+        if self._checkpoint:
+            self._resumed = resumed = self._resume(loader, self._checkpoint)
+            done = json.loads((self._checkpoint / transformers.trainer.TRAINER_STATE_NAME).read_bytes())["global_step"]
+            surplus = done + self._updates(resumed.left) - (resumed.epoch + 1) * updates
+        if steps:
+            epochs = 1 + (loader.state_dict()["epoch"] if self._checkpoint else 0)
+            end = epochs * updates + surplus
+            self._check_length_of_run(steps, end)
+            return epochs, updates, *others, last_update if args.max_steps > 0 else end
         if args.max_steps > 0:
             return math.ceil((last_update - surplus) / updates), updates, *others, last_update
         return epochs, updates, *others, last_update + surplus
+
+    def _check_length_of_run(self, steps: int, updates: int) -> None:
+        """A stream with `steps=` is read once, whatever the default number of epochs is."""
+        args = self.args
+        if args.max_steps > updates:
+            needed = steps + (args.max_steps - updates) * args.gradient_accumulation_steps
+            raise ValueError(
+                f"max_steps={args.max_steps:,} counts updates, and the stream's steps={steps:,} batches end at update "
+                f"{updates:,}; drop max_steps, or give the stream steps={needed}"
+            )
+        if args.max_steps <= 0 and args.num_train_epochs not in (1, _DEFAULT_EPOCHS):
+            raise ValueError(
+                f"num_train_epochs={args.num_train_epochs} does not apply to a stream with steps={steps:,}, which is "
+                "one run; drop one of the two"
+            )
 
     def _resume(self, loader: DataLoader, checkpoint: Path) -> _Resumed:
         if not (checkpoint / _STATE_FILE).exists():
@@ -164,10 +188,10 @@ class Trainer(transformers.Trainer):
                 f"{checkpoint} has no {_STATE_FILE}, so the position in the data is unknown; "
                 "set ignore_data_skip=True to start its epoch again"
             )
-        state = json.loads((checkpoint / _STATE_FILE).read_bytes())
-        loader.load_state_dict(state)
-        taken = 0 if state["finished"] else state["steps"]
-        return _Resumed(loader.epoch, self._updates(taken) * self.args.gradient_accumulation_steps, len(loader) - taken)
+        loader.load_state_dict(json.loads((checkpoint / _STATE_FILE).read_bytes()))
+        state = loader.state_dict()  # a finished run goes on if it has been given more steps
+        epoch, taken = (state["epoch"] + 1, 0) if state["finished"] else (state["epoch"], state["steps"])
+        return _Resumed(epoch, self._updates(taken) * self.args.gradient_accumulation_steps, len(loader) - taken)
 
     def _updates(self, steps: int) -> int:
         return math.ceil(steps / self.args.gradient_accumulation_steps)

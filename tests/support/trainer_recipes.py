@@ -2,14 +2,20 @@
 
 import os
 import re
+import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import streambatch as sb
+from streambatch.trainers.lightning import ExactResume
 from support.ranks import on_ranks, write_numbered
-from support.tuning import assert_same, flat_gradient, gradient_one_by_one, llama
+from support.tuning import QUIET, assert_same, flat_gradient, gradient_one_by_one, llama
 
 RECORDS, VALID = 90, 20
 PAGE = (Path(__file__).parents[2] / "docs" / "trainers.md").read_text()
@@ -28,6 +34,37 @@ def shared(**settings):
     names = {"__name__": "recipe"}
     exec(recipe("What the recipes share"), names)
     return names | settings
+
+
+def arguments_with(**options):
+    def patch():
+        module = sys.modules["transformers"]  # which transformers replaces as it imports its parts
+        stock = module.TrainingArguments
+        module.TrainingArguments = lambda folder, **given: stock(folder, **(given | QUIET | options))
+
+    return patch
+
+
+def trainer_with(*, exact=True, saver=None, **options):
+    """Makes the recipe's trainer use the ranks that exist, and these options."""
+
+    def patch():
+        stock = L.Trainer
+
+        def trainer(callbacks, **given):
+            callbacks = [ModelCheckpoint("run", save_last=True, **saver) if saver else callbacks[0], callbacks[1]]
+            assert isinstance(callbacks[1], ExactResume)
+            quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+            place = {"accelerator": "cpu", "devices": distributed.get_world_size(), "strategy": "ddp"}
+            return stock(callbacks=callbacks[: 1 + exact], **(given | quiet | place | options))
+
+        L.Trainer = trainer
+
+    return patch
+
+
+def fabric_on_these_ranks():
+    L.Fabric = partial(L.Fabric, accelerator="cpu", devices=distributed.get_world_size(), strategy="ddp")
 
 
 class Job:

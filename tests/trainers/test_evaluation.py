@@ -98,11 +98,13 @@ def test_metrics_by_batch_and_predictions_in_lists(records):
 def test_streams_without_a_row_for_each_record_are_evaluated_but_not_predicted(records):
     def rank():
         trainer = trainer_with(None)
-        for data, size, remedy in [
-            (sb.mix([records, records[:5]], [1, 1]), 4, "each of its sources"),
-            (records, sb.Pack(16, rows=4, oversize="split"), "TokenBudget"),
+        for data, size, steps, remedy in [
+            (sb.mix([records, records[:5]], [1, 1]), 4, None, "each of its sources"),
+            (records, sb.Pack(16, rows=4, oversize="split"), None, "TokenBudget"),
+            (records, sb.Pack(64, rows=4, cut=True, eos=1), None, "TokenBudget"),
+            (records, 4, 2, "steps="),
         ]:
-            stream = sb.BatchStream(data, size, collate=LM)
+            stream = sb.BatchStream(data, size, collate=LM, steps=steps)
             assert trainer.evaluate(stream)["eval_loss"] == trainer.evaluate(stream)["eval_loss"]
             with pytest.raises(ValueError, match=remedy):
                 trainer.predict(stream)

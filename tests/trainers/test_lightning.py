@@ -1,39 +1,17 @@
 import shutil
-from functools import partial
 
 import lightning as L
 import numpy as np
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
-from support.trainer_recipes import VALID, Job
+from support.trainer_recipes import VALID, Job, fabric_on_these_ranks, trainer_with
 from support.tuning import in_own_process
-from torch import distributed
 
 import streambatch as sb
-from streambatch.trainers.lightning import ExactResume
 
 
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path, "Lightning")
-
-
-def trainer_with(*, exact=True, saver=None, **options):
-    """Makes the recipe's trainer use the ranks that exist, and these options."""
-
-    def patch():
-        stock = L.Trainer
-
-        def trainer(callbacks, **given):
-            callbacks = [ModelCheckpoint("run", save_last=True, **saver) if saver else callbacks[0], callbacks[1]]
-            assert isinstance(callbacks[1], ExactResume)
-            quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-            place = {"accelerator": "cpu", "devices": distributed.get_world_size(), "strategy": "ddp"}
-            return stock(callbacks=callbacks[: 1 + exact], **(given | quiet | place | options))
-
-        L.Trainer = trainer
-
-    return patch
 
 
 @pytest.fixture(scope="module")
@@ -122,10 +100,6 @@ def test_a_run_that_counts_steps_and_not_epochs(job, moment):
 
 def test_the_gradient_under_accumulation_on_two_ranks(job):
     job.check_gradient(patch=trainer_with(num_sanity_val_steps=0))
-
-
-def fabric_on_these_ranks():
-    L.Fabric = partial(L.Fabric, accelerator="cpu", devices=distributed.get_world_size(), strategy="ddp")
 
 
 def test_fabric_resumes_in_a_later_epoch_on_other_ranks(tmp_path):

@@ -1,10 +1,9 @@
 import os
-import sys
 
 import pytest
 import transformers
 from support.ranks import on_ranks
-from support.trainer_recipes import RECORDS, Job, shared
+from support.trainer_recipes import RECORDS, Job, arguments_with, shared
 from support.tuning import arguments
 
 import streambatch as sb
@@ -14,16 +13,6 @@ from streambatch.trainers.transformers import Trainer
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path, "transformers' Trainer")
-
-
-def arguments_with(**options):
-    def patch():
-        module = sys.modules["transformers"]  # which transformers replaces as it imports its parts
-        stock = module.TrainingArguments
-        quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": "none"}
-        module.TrainingArguments = lambda folder, **given: stock(folder, **(given | quiet | options))
-
-    return patch
 
 
 def progress(names):
