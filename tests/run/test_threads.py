@@ -115,14 +115,22 @@ def test_a_damaged_block_fails_at_the_same_step(tmp_path, elsewhere):
 def test_a_sample_is_read_without_disturbing_the_generators(tmp_path, elsewhere):
     write(tmp_path, ({"x": np.ones((1 + n % 7, 3), np.float32)} for n in range(60)))
 
+    reseeded_on = set()
+
+    def transposed(record):
+        if torch.initial_seed() != 1:
+            reseeded_on.add(threading.get_ident())
+        return {"x": record["x"].T}
+
     def stream():
-        return sb.BatchStream(tmp_path, 4, transform=lambda record: {"x": record["x"].T})
+        return sb.BatchStream(tmp_path, 4, transform=transposed)
 
     loader, wanted = sb.DataLoader(stream(), **elsewhere), plain(stream())
     torch.manual_seed(1)
     batches, draws = zip(*((batch, torch.rand(1).item()) for batch in loader), strict=True)
     torch.manual_seed(1)
     assert plain(batches) == wanted and list(draws) == [torch.rand(1).item() for _ in draws]
+    assert reseeded_on == {threading.get_ident()}
 
 
 def test_a_dataset_is_read_on_all_threads_at_once():
