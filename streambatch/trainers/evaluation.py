@@ -14,7 +14,9 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from streambatch.collate.batch import Batch
 from streambatch.loader import DataLoader
+from streambatch.run.assemble import Assembler
 from streambatch.run.progress import Progress
+from streambatch.schedule import Schedule
 from streambatch.stream import BatchStream
 from streambatch.trainers.packed import shares_rows
 from streambatch.trainers.predictions import Predictions, unpacked, why_not_a_row_each
@@ -31,13 +33,19 @@ class _AsBatch:
         return made if isinstance(made, Batch) else Batch(made)
 
 
+def _giving_batches(assembler: Assembler) -> Assembler:
+    if (function := assembler.maker.function) is not None:
+        assembler = copy(assembler)
+        assembler.maker = copy(assembler.maker)
+        assembler.maker.function = _AsBatch(function)
+    return assembler
+
+
 def for_evaluation(stream: BatchStream) -> BatchStream:
     """A copy that starts afresh. So all evaluations read the same batches, and none moves a training stream."""
-    stream, assembler = copy(stream), copy(stream.pipeline.assembler)
-    if assembler.maker.function is not None:
-        assembler.maker = copy(assembler.maker)
-        assembler.maker.function = _AsBatch(stream.pipeline.assembler.maker.function)  # type: ignore[arg-type]
-        stream.pipeline = replace(stream.pipeline, assembler=assembler)
+    stream, old = copy(stream), stream.pipeline.assemblers
+    assemblers = Schedule(dict(zip(old.steps, map(_giving_batches, old.values), strict=True)))
+    stream.pipeline = replace(stream.pipeline, assemblers=assemblers)
     stream.progress = Progress(stream.pipeline, stream.progress.ranks)
     return stream
 
