@@ -16,7 +16,7 @@ from streambatch.collate.batch import Batch
 from streambatch.loader import DataLoader
 from streambatch.run.assemble import Assembler
 from streambatch.run.progress import Progress
-from streambatch.schedule import Schedule
+from streambatch.schedule import scheduled
 from streambatch.stream import BatchStream
 from streambatch.trainers.packed import shares_rows
 from streambatch.trainers.predictions import Predictions, unpacked, why_not_a_row_each
@@ -43,9 +43,8 @@ def _giving_batches(assembler: Assembler) -> Assembler:
 
 def for_evaluation(stream: BatchStream) -> BatchStream:
     """A copy that starts afresh. So all evaluations read the same batches, and none moves a training stream."""
-    stream, old = copy(stream), stream.pipeline.assemblers
-    assemblers = Schedule(dict(zip(old.steps, map(_giving_batches, old.values), strict=True)))
-    stream.pipeline = replace(stream.pipeline, assemblers=assemblers)
+    stream = copy(stream)
+    stream.pipeline = replace(stream.pipeline, assemblers=scheduled(stream.pipeline.assemblers, _giving_batches))
     stream.progress = Progress(stream.pipeline, stream.progress.ranks)
     return stream
 

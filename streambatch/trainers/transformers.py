@@ -151,7 +151,7 @@ class Trainer(transformers.Trainer):
         steps = loader.dataset.pipeline.planner.timeline.steps
         if not steps and self._checkpoint:
             loader.set_epoch(loader.epoch + 1)  # drops any position, so that the length is a whole epoch's
-        epochs, updates, *others, last_update = super().set_initial_training_values(args, loader)
+        epochs, updates, *others, last_update = super().set_initial_training_values(args, dataloader)
         # An epoch that was begun with other ranks, batches or accumulation has more updates than the others, or fewer.
         surplus = 0
         if self._checkpoint:
