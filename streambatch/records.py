@@ -178,14 +178,14 @@ class Records:
             )
         return self._of(self.subset.narrowed(np.flatnonzero(mask)))
 
-    def split(self, fractions: Sequence[float], seed: int = 0, *, by: str | Array | None = None) -> list[Self]:
+    def split(self, fractions: Sequence[float], seed: int = 0, *, by: str | int | Array | None = None) -> list[Self]:
         """Deal the records at random into parts that do not overlap, by fractions that sum to 1 or by counts.
 
         `by` is a field, or an array with a key for each record. Records with the same key go into the same part, so
         the parts' sizes are only as near to the fractions as whole groups allow.
         """
         seed = whole_number("seed", seed, least=None)
-        by = str(by) if type(by) is int else by  # The fields of a tuple are named by position.
+        by = str(by) if isinstance(by, int) else by  # The fields of a tuple are named by position.
         if by is None:
             parts = splitting.split_records(len(self), fractions, seed)
         else:

@@ -81,6 +81,20 @@ class PagedLengths:
     def __len__(self) -> int:
         return self.edges.item(-1)
 
+    @property
+    def array(self) -> Self:
+        """So that it can stand in for a `SharedArray`."""
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        """About the most memory that the pages in use take."""
+        return min(len(self), _PAGES_KEPT * len(self) // len(self.summaries)) * self.dtype.itemsize
+
+    def total(self) -> int:
+        """The sum of all lengths, in which a length of 0 counts as 1."""
+        return int(self.summaries["total"].sum())
+
     def equals(self, other: "PagedLengths") -> bool:
         """Whether two fields of the same records are equally long. Checksums tell nothing across dtypes."""
         compared = ["shortest", "longest", "total", *(["checksum"] if self.dtype == other.dtype else [])]
@@ -137,15 +151,23 @@ class _HeldPages:
         views = dict(zip(numbers.tolist(), np.split(self._lengths, offsets[1:-1]), strict=False))
         self.pages = {page: views[page] for page in pages}
         # A position has an odd number of these bounds at or below it just if it lies in a page that is held.
-        self._bounds = np.stack([starts, stops], axis=1).ravel()
-        self._shifts = np.repeat(offsets[:-1] - starts, 2)
+        # Neighbouring pages are neighbours in the array too, so the bound between them is left out.
+        is_first, is_last = ~np.isin(starts, stops), ~np.isin(stops, starts)
+        self._bounds = np.stack([starts[is_first], stops[is_last]], axis=1).ravel()
+        self._shifts = np.repeat((offsets[:-1] - starts)[is_first], 2)
 
     def take(self, positions: Ints) -> Array | None:
         """None if some position is in no page that is held."""
-        passed = self._bounds.searchsorted(positions, "right")
-        if not np.bitwise_and.reduce(passed, axis=None) & 1:
+        if not len(positions):
+            return self._lengths[:0]
+        # Positions mostly come a block at a time, so only the ends of consecutive ones are looked up.
+        runs = np.flatnonzero(np.concatenate([[True], np.diff(positions) != 1, [True]]))
+        passed = self._bounds.searchsorted(positions[runs[:-1]], "right")
+        if not (passed & 1).all() or (positions[runs[1:] - 1] >= self._bounds[passed]).any():
             return None
-        return self._lengths.take(positions + self._shifts.take(passed))
+        rows = np.repeat(self._shifts[passed], np.diff(runs))
+        rows += positions
+        return self._lengths.take(rows)
 
 
 def _slices(lengths: SharedArray, edges: Ints, pages: list[int]) -> list[Array]:
@@ -158,3 +180,6 @@ def _filled(length: int, dtype: np.dtype[Any], counts: Ints, pages: list[int]) -
 
 Lengths: TypeAlias = Array | PagedLengths
 """A length for each record."""
+
+LengthColumn: TypeAlias = SharedArray | PagedLengths
+"""Lengths in a form that workers can be sent. Its `array` has them."""

@@ -91,8 +91,8 @@ class Blocks:
     version: int = VERSION
 
     @classmethod
-    def of(cls, sources: Sequence[tuple[int, SourceBlocks]], settings: Settings) -> Self:
-        """`sources` has each source with its first place."""
+    def of(cls, sources: Sequence[tuple[int, SourceBlocks]], settings: Settings, on_demand: bool | None = None) -> Self:
+        """`sources` has each source with its first place. `on_demand` is worked out from them unless it is given."""
         columns, chains_before = [], 0
         for first, source in sources:
             chains = source.chains_to_follow(settings.version)
@@ -103,7 +103,7 @@ class Blocks:
             chains_before += int(source.chains.max(initial=-1)) + 1
         starts, counts, room, chains, large = map(np.concatenate, zip(*columns, strict=True))
 
-        if _needs_on_demand(room, large, settings):
+        if _needs_on_demand(room, large, settings) if on_demand is None else on_demand:
             little = max(1, settings.buffer_size // _ON_DEMAND_RECORDS)
             return cls(starts, counts, np.where(large, np.minimum(room, little), room), chains, True, settings.version)
 

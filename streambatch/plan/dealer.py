@@ -123,5 +123,6 @@ class Dealer:
         if records.mixture or not self.settings.splits:
             return records.epoch_size * self.settings.most_pieces
         lengths = records.length_columns[0].array
+        assert isinstance(lengths, np.ndarray)
         starts = range(0, len(lengths), 1 << 20)  # a few at a time, since the counts are wider than the lengths
         return sum(int(self.settings.size.piece_counts(lengths[start : start + (1 << 20)]).sum()) for start in starts)

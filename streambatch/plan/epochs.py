@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from streambatch.core.shared_array import SharedArray
 from streambatch.plan.course import Course, Cursor, Round, advanced
 from streambatch.plan.deal import Deal
 from streambatch.plan.groups import UnevenError
@@ -34,7 +35,9 @@ class Epochs(Course):
         mixture, queues = self.recipe.mixture, self.queues.values()
         assert mixture is not None
         if mixture.by_length and not any(queue.parts or queue.offset for queue in queues):
-            return ByLength(mixture, [queue.order for queue in queues], self.records.length_columns[0]).offsets
+            lengths = self.records.length_columns[0]
+            assert isinstance(lengths, SharedArray)
+            return ByLength(mixture, [queue.order for queue in queues], lengths).offsets
         self._quotas = quotas_of(shares_of_records(mixture, self.records.mean_length), mixture.epoch_size)
         return self._by_quotas
 

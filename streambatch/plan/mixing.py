@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from streambatch.core.columns import Array, Ints
+from streambatch.core.paged_lengths import Lengths, PagedLengths
 from streambatch.core.ranges import NOTHING, edges_of, run_of
 from streambatch.core.shared_array import SharedArray
 from streambatch.plan.buffers import EndlessOrder
@@ -185,3 +186,12 @@ class _LengthSums:
 def whole_lengths(lengths: Array) -> Ints:
     """Lengths as integers, which add up alike on every processor. Each counts at least 1, so that the sum grows."""
     return np.maximum((lengths * 1000 if lengths.dtype.kind == "f" else lengths).astype(np.int64), 1)
+
+
+def total_length(lengths: Lengths) -> int:
+    """The sum of `whole_lengths`."""
+    if isinstance(lengths, PagedLengths):
+        return lengths.total()
+    return sum(
+        int(whole_lengths(lengths[first : first + (1 << 20)]).sum()) for first in range(0, len(lengths), 1 << 20)
+    )

@@ -8,7 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from streambatch.core.checksum import checksum
-from streambatch.core.columns import Array, Ints
+from streambatch.core.columns import Ints
+from streambatch.core.paged_lengths import Lengths
 from streambatch.plan import draw
 from streambatch.plan.course import Course, Cursor
 from streambatch.plan.deal import Deal
@@ -75,7 +76,7 @@ class Planner:
         return self._orders.on_demand
 
     @property
-    def lengths(self) -> list[Array]:
+    def lengths(self) -> list[Lengths]:
         """For each length field, every record's length by place."""
         return [column.array for column in self._records.length_columns]
 

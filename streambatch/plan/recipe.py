@@ -6,7 +6,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
-from streambatch.core.shared_array import SharedArray
+from streambatch.core.columns import Ints
+from streambatch.core.paged_lengths import LengthColumn
 from streambatch.plan.blocks import SourceBlocks
 from streambatch.plan.mixing import MixtureWeights
 from streambatch.plan.settings import Settings
@@ -32,8 +33,14 @@ class Catalog(Protocol):
     def blocks(self, source: int, start: int, stop: int) -> SourceBlocks:
         """The blocks of some of a source's records."""
 
-    def lengths(self, members: Sequence[Member], name: str, axis: int) -> SharedArray:
-        """The lengths of these members' records, laid end to end."""
+    def pages(self, source: int, start: int, stop: int) -> Ints:
+        """The edges of the pages that some of a source's records lie in, from `start` to `stop`."""
+
+    def blocks_of_pages(self, source: int, starts: Ints, stops: Ints) -> list[SourceBlocks]:
+        """Like `blocks` for each of some pages, but they are fetched together and not kept."""
+
+    def lengths(self, members: Sequence[Member], name: str, axis: int, by_page: bool) -> LengthColumn:
+        """The lengths of these members' records, laid end to end. With `by_page`, they need not all be in memory."""
 
 
 @dataclass(frozen=True, eq=False)

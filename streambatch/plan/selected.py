@@ -8,12 +8,12 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from streambatch.core.columns import Array, Ints
+from streambatch.core.paged_lengths import LengthColumn, PagedLengths
 from streambatch.core.ranges import edges_of
-from streambatch.core.shared_array import SharedArray
 from streambatch.plan.blocks import Blocks, SourceBlocks
 from streambatch.plan.buffers import Buffers, EndlessOrder, Span
 from streambatch.plan.draw import Seed
-from streambatch.plan.mixing import MixtureWeights, whole_lengths
+from streambatch.plan.mixing import MixtureWeights, total_length
 from streambatch.plan.pieces import Pieces, numbered
 from streambatch.plan.settings import Settings
 from streambatch.plan.sharing import Sharing
@@ -48,7 +48,7 @@ class SelectedRecords:
         self,
         settings: Settings,
         sources: Sequence[SourceBlocks],
-        lengths: Sequence[SharedArray],
+        lengths: Sequence[LengthColumn],
         mixture: MixtureWeights | None,
         blocks: list[Blocks] | None,
         pieces: Pieces,
@@ -167,13 +167,16 @@ class SelectedRecords:
 
     def mean_length(self, source: int) -> float:
         start, stop = self.edges[source : source + 2].tolist()
-        lengths = self.length_columns[0].array[start:stop]
-        some = (lengths[first : first + (1 << 20)] for first in range(0, len(lengths), 1 << 20))
-        return sum(int(whole_lengths(part).sum()) for part in some) / len(lengths)
+        lengths = self.length_columns[0].array
+        own = lengths.between(start, stop) if isinstance(lengths, PagedLengths) else lengths[start:stop]
+        return total_length(own) / len(own)
 
     def room(self, items: Ints) -> Ints:
         """About how many bytes of a buffer each of these records takes."""
-        places, room = self.places(items), np.zeros(len(items), np.int64)
+        places = self.places(items)
+        # The blocks of a `PagedOrder` cover only its first records, so the others are given the mean of those.
+        means = np.array([blocks.room.sum() // blocks.counts.sum() for blocks in self.blocks])
+        room: Ints = means[np.searchsorted([blocks.starts[0] for blocks in self.blocks], places, "right") - 1]
         for blocks in self.blocks:
             block = np.searchsorted(blocks.starts, places, "right") - 1
             here = (block >= 0) & (places < blocks.starts[block] + blocks.counts[block])

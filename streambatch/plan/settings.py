@@ -11,6 +11,7 @@ import numpy as np
 
 from streambatch.core.arguments import one_of
 from streambatch.core.columns import Array
+from streambatch.core.paged_lengths import Lengths
 from streambatch.plan.position import VERSION
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Settings:
         if self.pad_to_bucket and (self.bounds is None or any(field.concat for field in self.length_fields)):
             raise ValueError('pad_to_bucket needs mode="stack" and explicit buckets, such as buckets=[128, 256, 512]')
 
-    def check_lengths(self, lengths: Sequence[Array], describe: Callable[[int], str]) -> None:
+    def check_lengths(self, lengths: Sequence[Lengths], describe: Callable[[int], str]) -> None:
         """Refuse a record that fits in no batch. `lengths` has an array for each length field, by place."""
         for field, column in zip(self.length_fields, lengths, strict=True):
             if problem := self.size.too_long(self, field):

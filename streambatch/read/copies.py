@@ -6,6 +6,7 @@ import numpy as np
 
 from streambatch.core.ranges import changes
 from streambatch.formats.chains import COPIES_SIZE
+from streambatch.plan.paged import is_huge
 from streambatch.sources.subset import Subset, Subsets
 
 logger = logging.getLogger("streambatch")
@@ -30,6 +31,8 @@ def _size_of_copy(parts: list[Subset]) -> int:
     chains: dict[int, list[int]] = {}  # the stored and uncompressed size of each chain in use, by its first id
     too_few = False
     for part in parts:
+        if part.pages is not None and is_huge(part.pages):  # It has many shards, and too many blocks to look at.
+            continue
         blocks = part.blocks()
         selected = part.by_block(blocks)[0]
         chained = selected[blocks.chains[selected] >= 0]

@@ -4,14 +4,21 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from streambatch.core.checksum import checksum
-from streambatch.core.columns import Array
+from streambatch.core.columns import Ints
+from streambatch.core.paged_lengths import LengthColumn, Lengths
 from streambatch.core.shared_array import SharedArray
 from streambatch.plan.blocks import SourceBlocks
+from streambatch.plan.mixing import total_length
+from streambatch.plan.paged import is_huge
+from streambatch.plan.position import VERSION
 from streambatch.plan.recipe import Member
 from streambatch.plan.settings import LengthField
 from streambatch.read.copies import sources_to_copy
 from streambatch.run.length_fields import usable_lengths
+from streambatch.sources.base import BlockMap
 from streambatch.sources.subset import Subset, Subsets
 
 
@@ -26,12 +33,12 @@ class StoredSource(NamedTuple):
 class SourceCatalog:
     """Answers for any of the first records of any sources, since earlier recipes may have had fewer of both."""
 
-    def __init__(self, subsets: Subsets, may_copy: bool) -> None:
-        self.subsets, self.names, self._may_copy = subsets, subsets.names, may_copy
+    def __init__(self, subsets: Subsets, may_copy: bool, has_steps: bool) -> None:
+        self.subsets, self.names, self._may_copy, self._has_steps = subsets, subsets.names, may_copy, has_steps
         self.copied = sources_to_copy(subsets) if may_copy else {}
         self.members = tuple(Member(source, source, len(part)) for source, part in enumerate(subsets.parts))
         self._blocks: dict[tuple[int, int, int], SourceBlocks] = {}
-        self._lengths: dict[tuple[object, ...], SharedArray] = {}
+        self._lengths: dict[tuple[object, ...], LengthColumn] = {}
 
     def _records(self, source: int, start: int, stop: int) -> Subset:
         part = self.subsets.parts[source]
@@ -40,36 +47,54 @@ class SourceCatalog:
     def blocks(self, source: int, start: int, stop: int) -> SourceBlocks:
         if (source, start, stop) not in self._blocks:
             subset = self._records(source, start, stop)
-            blocks = subset.blocks()
-            numbers, selected = subset.by_block(blocks)
-            columns = blocks.counts[numbers], blocks.sizes[numbers], blocks.chains[numbers]
-            dataset = self.subsets.source_of_part.item(source)
             # Whether it is planned as a copy must not depend on records or sources that were added later.
             is_all = len(subset) == self.subsets.edges[-1]
             copied = bool(self.copied if is_all else self._may_copy and sources_to_copy(Subsets([subset])))
-            self._blocks[source, start, stop] = SourceBlocks(
-                selected, *columns, subset.source.random_access, dataset, blocks.edges[numbers], copied=copied
-            )
+            self._blocks[source, start, stop] = self._blocks_in(source, subset, subset.blocks())._replace(copied=copied)
         return self._blocks[source, start, stop]
 
-    def lengths(self, members: Sequence[Member], name: str, axis: int) -> SharedArray:
-        key = tuple((member.source, member.records) for member in members), name, axis
+    def _blocks_in(self, source: int, subset: Subset, blocks: BlockMap) -> SourceBlocks:
+        numbers, selected = subset.by_block(blocks)
+        columns = blocks.counts[numbers], blocks.sizes[numbers], blocks.chains[numbers]
+        dataset = self.subsets.source_of_part.item(source)
+        return SourceBlocks(selected, *columns, subset.source.random_access, dataset, blocks.edges[numbers])
+
+    def pages(self, source: int, start: int, stop: int) -> Ints:
+        pages = self.subsets.parts[source].pages
+        return np.array([start, stop]) if pages is None else np.unique(pages.clip(start, stop))
+
+    def blocks_of_pages(self, source: int, starts: Ints, stops: Ints) -> list[SourceBlocks]:
+        part = self.subsets.parts[source]
+        blocks, spans = part.source.blocks_near(part.ids(starts)), zip(starts.tolist(), stops.tolist(), strict=True)
+        return [self._blocks_in(source, self._records(source, *span), blocks) for span in spans]
+
+    def _has_huge(self, members: Sequence[Member]) -> bool:
+        return any(is_huge(self.pages(member.source, 0, member.records)) for member in members)
+
+    def lengths(self, members: Sequence[Member], name: str, axis: int, by_page: bool) -> LengthColumn:
+        by_page = by_page and self._has_huge(members)
+        key = tuple((member.source, member.records) for member in members), name, axis, by_page
         if key not in self._lengths:
             parts = [self._records(member.source, 0, member.records) for member in members]
             subsets = Subsets(parts, [self.names[member.source] for member in members] if self.names else ())
-            self._lengths[key] = SharedArray(usable_lengths(subsets, name, axis))
+            paged = subsets.paged_lengths(name, axis) if by_page else None
+            self._lengths[key] = paged or SharedArray(usable_lengths(subsets, name, axis))
         return self._lengths[key]
 
-    def all_lengths(self, name: str, axis: int) -> Array:
-        return self.lengths(self.members, name, axis).array
+    def all_lengths(self, name: str, axis: int) -> Lengths:
+        return self.lengths(self.members, name, axis, self._has_steps).array
 
     def longest(self, name: str, axis: int) -> float:
         longest: float = self.all_lengths(name, axis).max().item()
         return longest
 
-    def identity(self, fields: Sequence[LengthField]) -> str:
-        """Names all the records, with these lengths. States of version 1 have it, so it cannot change."""
-        lengths = [checksum(self.all_lengths(field.name, field.axis).data) for field in fields]
+    def identity(self, fields: Sequence[LengthField], version: int = VERSION) -> str:
+        """Names all the records, with these lengths. Stored states have it, so it cannot change."""
+        if version > 1 and self._has_huge(self.members):  # Their total is known without fetching them.
+            lengths = [total_length(self.all_lengths(field.name, field.axis)) for field in fields]
+        else:
+            columns = (self.lengths(self.members, field.name, field.axis, by_page=False).array for field in fields)
+            lengths = [checksum(np.asarray(column).data) for column in columns]
         digests = [*(part.digest() for part in self.subsets.parts), *lengths]
         return f"{self.subsets.edges[-1]} records #{checksum(repr(digests).encode()):016x}"
 

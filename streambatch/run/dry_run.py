@@ -108,7 +108,7 @@ def _measured(pipeline: Pipeline, load: Load) -> Iterator[Array]:
     starts = edges_of(records)[:-1]
     yield records
     for field, stored in zip(settings.length_fields, pipeline.planner.lengths, strict=True):
-        lengths = settings.size.piece_spans(stored[load.places], load.pieces)[1].astype(np.float64)
+        lengths = settings.size.piece_spans(stored.take(load.places), load.pieces)[1].astype(np.float64)
         longest, real = np.maximum.reduceat(lengths, starts), np.add.reduceat(lengths, starts)
         yield from (longest, real, settings.size.positions(settings, field, records, longest, real))
 
@@ -118,8 +118,8 @@ def _unbucketed_padding(pipeline: Pipeline, epoch: int, size: int) -> Iterator[f
     places = pipeline.planner.sample(epoch, _SAMPLE)
     starts = np.arange(0, len(places), size)
     for stored in pipeline.planner.lengths:
-        padded = np.maximum.reduceat(stored[places], starts) * np.diff(starts, append=len(places))
-        yield 1 - _ratio(stored[places].sum(), padded.sum())
+        padded = np.maximum.reduceat(stored.take(places), starts) * np.diff(starts, append=len(places))
+        yield 1 - _ratio(stored.take(places).sum(), padded.sum())
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -61,7 +61,7 @@ def prepare(
     subsets = Subsets(parts, mixture.names)
     if not subsets.edges[-1]:
         raise ValueError("the source has no records; check its slice, split or filter")
-    catalog = SourceCatalog(subsets, may_copy=shuffle or contiguous)
+    catalog = SourceCatalog(subsets, may_copy=shuffle or contiguous, has_steps=steps is not None)
     names = named_lengths(length, size, mixture.fields, subsets)
     if not names and mixture.by_length:
         raise ValueError('a mixture with by="length" needs BatchStream(length=...) to say what to count')

@@ -133,7 +133,7 @@ def _read_released(
     with _reading():
         recipe = history.released_recipe(identity, pipeline.planner.timeline.recipes[0], pipeline.identity)
     fields = recipe.settings.length_fields
-    if identity["data"] != (data := catalog.identity(fields)):
+    if identity["data"] != (data := catalog.identity(fields, version=1)):
         raise _other_data(
             f"data was {identity['data']!r} and is now {data!r}; to add data to a state of version 1, load it on the "
             "records that it had, as in records[:N], and save it again"
