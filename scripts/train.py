@@ -2,14 +2,18 @@
 
     python scripts/train.py DATA
     torchrun --nproc-per-node 2 scripts/train.py DATA --checkpoint run.pt
+    python scripts/train.py WEB CODE --weights 4,1 --weights 800:1,4 --steps 1000 --checkpoint run.pt
 
-With a checkpoint, a stopped run goes on where it was, on any number of ranks and workers.
+With a checkpoint, a stopped run goes on where it was, on any number of ranks and workers. It may then have another
+batch size, other weights, more steps, or more datasets.
 """
 
 import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +27,7 @@ from torch import nn
 import streambatch as sb
 
 POSITIVE = click.IntRange(1)
+ROW = 256
 
 
 @dataclass
@@ -118,12 +123,12 @@ def check_tokens(tokens: torch.Tensor, vocabulary: int) -> None:
 def save(state: dict[str, Any], path: Path) -> None:
     """Replace the file in one step, so that a kill at any moment leaves a whole checkpoint."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
+    unfinished = path.with_name(path.name + ".partial")
+    with unfinished.open("wb") as file:
         torch.save(state, file)
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(path)
+    unfinished.replace(path)
 
 
 def unbucketed_padding(lengths: np.ndarray, batch_size: int) -> float:
@@ -133,7 +138,7 @@ def unbucketed_padding(lengths: np.ndarray, batch_size: int) -> float:
     return 1 - sample.sum() / (sample.max(axis=1).sum() * batch_size) if sample.any() else 0.0
 
 
-def summary(totals: Totals, records: sb.Records, field: str) -> str:
+def summary(records: sb.Records, field: str, totals: Totals) -> str:
     size = round(totals.records / totals.batches)
     padding = 1 - totals.tokens / totals.positions if totals.positions else 0.0
     unbucketed = unbucketed_padding(records.index.lengths(field), size)
@@ -142,6 +147,30 @@ def summary(totals: Totals, records: sb.Records, field: str) -> str:
         f"  records seen: {totals.records:,.0f} of {len(records):,} stored\n"
         f"  padding: {padding:.1%}, against {unbucketed:.1%} in unbucketed batches of {size} records"
     )
+
+
+def mixture_summary(loader: sb.DataLoader, totals: Totals) -> str:
+    sources = loader.stats().sources
+    shares = ", ".join(f"{name} {count / sources.total():.0%}" for name, count in sorted(sources.items()))
+    return f"{totals}\n  this rank's pieces of records since it started: {shares}"
+
+
+def weights_by_step(texts: tuple[str, ...]) -> sb.Schedule[list[float]]:
+    """From options such as "4,1" and "800:1,4"."""
+    try:
+        entries = (text.rpartition(":") for text in texts)
+        by_step = {int(step or 0): [float(weight) for weight in weights.split(",")] for step, _, weights in entries}
+    except ValueError:
+        raise click.UsageError(f"--weights takes numbers such as 4,1 or 800:1,4, not {' '.join(texts)}") from None
+    return sb.Schedule(by_step)
+
+
+def open_field(data: str, field: str) -> sb.Records:
+    records = sb.Records(data, fields=[field])
+    if records.fields[field].optional:
+        stored, records = len(records), records.filter(lambda indexed: indexed.length(field) >= 0)
+        say(f"leaving out {stored - len(records):,} records that have no {field!r}")
+    return records
 
 
 class Run:
@@ -173,7 +202,9 @@ class Run:
         self.step, self.epoch_totals = state["step"], Totals(**state["epoch_totals"])
 
 
-def train(run: Run, records: sb.Records, field: str, epochs: int, steps: float, path: Path | None, every: int) -> None:
+def train(
+    run: Run, summarise: Callable[[Totals], str], field: str, epochs: int, steps: float, path: Path | None, every: int
+) -> None:
     loader = run.loader
     while (epoch := loader.epoch) < epochs and run.step < steps:
         log_every, recent, clock = max(1, min(len(loader), steps, 1000) // 10), Totals(), time.perf_counter()
@@ -188,9 +219,7 @@ def train(run: Run, records: sb.Records, field: str, epochs: int, steps: float, 
                 recent = Totals()
             finished, stopping = loader.epoch > epoch, run.step >= steps
             if finished or stopping:
-                say(
-                    f"epoch {epoch + 1} {'done' if finished else 'so far'}: {summary(run.epoch_totals, records, field)}"
-                )
+                say(f"epoch {epoch + 1} {'done' if finished else 'so far'}: {summarise(run.epoch_totals)}")
             if finished:
                 run.epoch_totals = Totals()
             if path and is_first_rank() and (finished or stopping or run.step % every == 0):
@@ -200,7 +229,13 @@ def train(run: Run, records: sb.Records, field: str, epochs: int, steps: float, 
 
 
 @click.command(help="Train a small language model on DATA: shards, JSON Lines, text or Parquet, at a path or URL.")
-@click.argument("data")
+@click.argument("data", nargs=-1, required=True)
+@click.option(
+    "--weights",
+    multiple=True,
+    metavar="[STEP:]W,W...",
+    help="Pretrain for --steps on a mixture of the DATA, cut into rows, with these shares of the tokens from STEP on.",
+)
 @click.option("--field", help="Token ids, or text to read as bytes.  [default: tokens, input_ids or text]")
 @click.option("--max-tokens", type=POSITIVE, default=4096, show_default=True, help="The token budget of a batch.")
 @click.option("--batch-size", type=POSITIVE, help="Use unbucketed batches of this many records instead, to compare.")
@@ -212,7 +247,8 @@ def train(run: Run, records: sb.Records, field: str, epochs: int, steps: float, 
 @click.option("--checkpoint", type=click.Path(dir_okay=False, path_type=Path), help="Save here, and resume from here.")
 @click.option("--save-every", type=POSITIVE, default=100, show_default=True, help="Steps between checkpoints.")
 def main(
-    data: str,
+    data: tuple[str, ...],
+    weights: tuple[str, ...],
     field: str | None,
     max_tokens: int,
     batch_size: int | None,
@@ -224,29 +260,34 @@ def main(
     checkpoint: Path | None,
     save_every: int,
 ) -> None:
+    if weights and (steps is None or batch_size or epochs > 1):
+        raise click.UsageError("--weights makes one run without epochs; give --steps, and no --epochs or --batch-size")
+    if len(data) > 1 and not weights:
+        raise click.UsageError("give --weights, with a share for each DATA")
     device = join_ranks()
     torch.set_num_threads(max(1, torch.get_num_threads() - workers))  # threads that share a core spin for each other
     try:
-        field = choose_field(sb.Records(data), field)
-        records = sb.Records(data, fields=[field])
-        if records.fields[field].optional:
-            stored, records = len(records), records.filter(lambda indexed: indexed.length(field) >= 0)
-            say(f"leaving out {stored - len(records):,} records that have no {field!r}")
+        field = choose_field(sb.Records(data[0]), field)
+        sources = {name: open_field(name, field) for name in data}
+        records, size = sources[data[0]], batch_size or sb.TokenBudget(max_tokens, oversize="alone")
         stream = sb.BatchStream(
-            records,
-            batch_size or sb.TokenBudget(max_tokens, oversize="alone"),
+            sb.mix(sources, weights_by_step(weights), by="length") if weights else records,
+            sb.Pack(min(ROW, max_tokens), rows=max(1, max_tokens // ROW), cut=True) if weights else size,
+            steps=steps if weights else None,
             length=None if batch_size else field,
             transform=text_to_bytes if records.fields[field].kind == "text" else None,
             collate=sb.Collate(dtype=torch.int64),
         )
         saved = torch.load(checkpoint, "cpu", weights_only=True) if checkpoint and checkpoint.exists() else None
-        vocabulary = saved["vocabulary"] if saved else vocabulary or count_vocabulary(records, field, device)
-        say(f"{len(records):,} records of {field!r}, with a vocabulary of {vocabulary:,}")
+        vocabulary = saved["vocabulary"] if saved else vocabulary
+        vocabulary = vocabulary or max(count_vocabulary(one, field, device) for one in sources.values())
+        say(f"{sum(map(len, sources.values())):,} records of {field!r}, with a vocabulary of {vocabulary:,}")
         run = Run(sb.DataLoader(stream, device=device, num_workers=workers), vocabulary, learning_rate)
         if saved:
             run.load_state_dict(saved)
             say(f"resuming after step {run.step:,}")
-        train(run, records, field, epochs, steps or float("inf"), checkpoint, save_every)
+        summarise = partial(mixture_summary, run.loader) if weights else partial(summary, records, field)
+        train(run, summarise, field, epochs, steps or float("inf"), checkpoint, save_every)
     except (OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     if dist.is_initialized():

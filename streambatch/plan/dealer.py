@@ -30,7 +30,7 @@ class Dealer:
     def __init__(self, records: SelectedRecords, lay_out: Callable[[SelectedRecords, int, Seed, int], Layout]) -> None:
         self.records, self.settings, self._lay_out = records, records.settings, lay_out
         self._epochs_differ = self.settings.shuffle or records.mixture is not None
-        self._batches_stay_whole = self.settings.drop_last and self.settings.has_set_sizes
+        self.batches_stay_whole = self.settings.drop_last and self.settings.has_set_sizes
         self._layouts: dict[tuple[int, int, int], Layout] = {}
         self._records_for: dict[int, SelectedRecords] = {}
         self._targets: dict[int, int] = {}
@@ -46,6 +46,11 @@ class Dealer:
         lanes = Shares(context, resized, turns(total, count), np.zeros(count, np.int64))
         return OrderedDeal(lanes, range(total), [], ranks)
 
+    def target(self, ranks: int) -> int:
+        if ranks not in self._targets:
+            self._targets[ranks] = self._target(ranks)
+        return self._targets[ranks]
+
     def count(self, epoch: int, ranks: int) -> int:
         """The batches of the epoch's first shuffle, before any are split or dropped."""
         return self._layout(epoch, 0, ranks).total
@@ -53,13 +58,13 @@ class Dealer:
     def _layout_and_total(self, epoch: int, ranks: int) -> tuple[Layout, int]:
         """A shuffle of the epoch that can be brought to the target, and the number of batches to bring it to."""
         if self.records.is_one_round:
-            return self._layout(epoch, 0, ranks), self.count(epoch, ranks)
-        if ranks not in self._targets:
-            self._targets[ranks] = self._target(ranks)
-        target = self._targets[ranks]
+            layout = self._layout(epoch, 0, ranks)
+            wanted = layout.total if self.records.batches is None else self.records.batches
+            return layout, min(layout.total, wanted) if self.batches_stay_whole else max(layout.total, wanted)
+        target = self.target(ranks)
         for attempt in range(_ATTEMPTS):
             layout = self._layout(epoch, attempt, ranks)
-            if layout.total >= target if self._batches_stay_whole else layout.total <= target:
+            if layout.total >= target if self.batches_stay_whole else layout.total <= target:
                 return layout, target
         if self.records.mixture is None:  # epoch 0 has the same records, and is known to fit
             return self._layout(0, 0, ranks), target
@@ -96,7 +101,7 @@ class Dealer:
             return first.total
         totals = [self._layout(epoch, 0, ranks).total for epoch in range(self._epochs_to_count())]
         margin = self._margin(totals, len(first.counts))
-        if self._batches_stay_whole:  # then it is the fewest less the margin, but no less than one step
+        if self.batches_stay_whole:  # then it is the fewest less the margin, but no less than one step
             return max(min(totals) - margin, min(*totals, ranks))
         if settings.even_steps and not settings.drop_last:
             most -= most % ranks

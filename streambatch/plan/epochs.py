@@ -7,6 +7,7 @@ from functools import cached_property
 from streambatch.core.shared_array import SharedArray
 from streambatch.plan.course import Course, Cursor, Round, advanced
 from streambatch.plan.deal import Deal
+from streambatch.plan.dealer import Dealer
 from streambatch.plan.groups import UnevenError
 from streambatch.plan.mixing import ByLength, divide, quotas_of, shares_of_records
 from streambatch.plan.orders import Orders
@@ -14,6 +15,9 @@ from streambatch.plan.position import Legs, Phase
 from streambatch.plan.queues import Joined, Queue
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.selected import Spans
+
+_RECORDS_COUNTED_BACK = 1 << 25
+_EPOCHS_COUNTED_BACK = 1024
 
 
 class Epochs(Course):
@@ -23,10 +27,13 @@ class Epochs(Course):
         super().__init__(orders, recipe, cursor)
         self._first_whole = cursor.epoch + (cursor.step > 0 or cursor.finished)
         self._latest: tuple[int, Round] | None = None
-        self._rest_size = 0
+        self._rest_size, self._settle_every = 0, 1
+        self._starts: dict[int, int] = {}
         if mixture := recipe.mixture:
             if cursor.step and not cursor.finished:
                 self._rest_size = max(0, mixture.epoch_size - cursor.delivered)
+            if self.settings.version > 1 and self.settings.size.step_sizes(self.settings) is None:
+                self._settle_every = min(max(_RECORDS_COUNTED_BACK // mixture.epoch_size, 1), _EPOCHS_COUNTED_BACK)
             self._divide = self._divider()
             self.records = self.records.with_epochs(self._spans_of_whole)
 
@@ -50,11 +57,9 @@ class Epochs(Course):
 
     def _draw(self, epoch: int) -> tuple[dict[int, Queue], dict[int, int]]:
         """The queues at the start of this phase's round in an epoch, and how many records it takes from each."""
-        if mixture := self.recipe.mixture:
-            stop = self._rest_size + (epoch + 1 - self._first_whole) * mixture.epoch_size
-            start = stop - mixture.epoch_size if epoch >= self._first_whole else 0
-            before, after = (dict(zip(self.queues, self._divide(drawn), strict=True)) for drawn in (start, stop))
-            return advanced(self.queues, before), {index: after[index] - before[index] for index in before}
+        if self.recipe.mixture:
+            number = epoch - self._first_whole
+            return self._between(self._start_of(number) if number >= 0 else 0, self._start_of(number + 1))
         if epoch >= self._first_whole:  # a plain epoch is the cycle of that number, whatever came before
             queues = {index: Queue.of((), queue.order, epoch) for index, queue in self.queues.items()}
             return queues, {index: queue.order.records for index, queue in queues.items()}
@@ -62,15 +67,61 @@ class Epochs(Course):
         counts = {i: q.begun or (0 if q.offset else q.order.records) for i, q in self.queues.items()}
         return self.queues, dict.fromkeys(counts, 0) if self.cursor.finished else counts
 
+    def _between(self, start: int, stop: int) -> tuple[dict[int, Queue], dict[int, int]]:
+        """Like `_draw`, for a mixture's records from `start` to `stop` in this phase."""
+        before, after = (dict(zip(self.queues, self._divide(drawn), strict=True)) for drawn in (start, stop))
+        return advanced(self.queues, before), {index: after[index] - before[index] for index in before}
+
+    def _usual_start(self, number: int) -> int:
+        assert self.recipe.mixture is not None
+        return self._rest_size + number * self.recipe.mixture.epoch_size
+
     def _spans_of_whole(self, number: int) -> Spans:
-        return self._spans(*self._draw(self._first_whole + number))
+        return self._spans(*self._between(self._usual_start(number), self._usual_start(number + 1)))
+
+    def _start_of(self, number: int) -> int:
+        """Where the phase's `number`-th whole epoch of a mixture starts.
+
+        An epoch whose records do not make as many batches as the others' ends a little early or late, and the next
+        makes up for it. To learn that, the epochs before must be counted, so every so many start in the usual place.
+        """
+        settled = number - number % self._settle_every
+        self._starts[settled] = self._usual_start(settled)
+        known = next(earlier for earlier in range(number, settled - 1, -1) if earlier in self._starts)
+        for earlier in range(known, number):
+            self._starts[earlier + 1] = self._stop_of(earlier, self._starts[earlier])
+        return self._starts[number]
+
+    def _stop_of(self, number: int, start: int) -> int:
+        dealer, stop = self._dealer, self._usual_start(number + 1)
+        assert isinstance(dealer, Dealer)
+        target, latest = dealer.target(1), self._usual_start(number + 2) - 1
+        while start + 1 < stop < latest:
+            batches = self._fitted(start, stop, None).count(number, 1)
+            if batches >= target if dealer.batches_stay_whole else batches <= target:
+                break
+            fitting = (stop - start) * target // batches if batches > target else (stop - start) * 33 // 32 + 1
+            stop = min(start + max(fitting, 1), latest)
+        return stop
+
+    def _fitted(self, start: int, stop: int, batches: int | None) -> Dealer:
+        records = self.records.with_only(self._spans(*self._between(start, stop)), batches)
+        dealer = self.settings.size.dealer(records)
+        assert isinstance(dealer, Dealer)
+        return dealer
+
+    def _fitted_deal(self, number: int, ranks: int) -> Deal:
+        assert isinstance(self._dealer, Dealer)
+        start, stop = self._start_of(number), self._start_of(number + 1)
+        return self._fitted(start, stop, self._dealer.target(ranks))(number, ranks)
 
     def round(self, epoch: int) -> Round | None:
         """None if an earlier phase has left nothing of the epoch."""
         if self._latest is None or self._latest[0] != epoch:
             if epoch >= self._first_whole:
                 number = epoch - self._first_whole if self.recipe.mixture else epoch
-                self._latest = epoch, Round(self.records, self._dealer, number)
+                dealer = self._fitted_deal if self._settle_every > 1 else self._dealer
+                self._latest = epoch, Round(self.records, dealer, number)
             else:
                 queues, counts = self._draw(epoch)
                 if not any(counts.values()):

@@ -97,7 +97,7 @@ def divide(records: int, weights: Sequence[int]) -> list[int]:
     """How many of the first so many records come from each source. No source's part shrinks as `records` grows."""
     total, parts = sum(weights), []
     for weight in weights:
-        parts.append(records * weight // total if weight else 0)
+        parts.append((records * weight + total // 2) // total if weight else 0)
         records, total = records - parts[-1], total - weight
     return parts
 

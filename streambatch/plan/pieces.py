@@ -32,7 +32,8 @@ class Pieces(NamedTuple):
 
     def lengths(self, added: int) -> Ints:
         """Their lengths as records, under a size that adds so much to each. Only a last piece really gets that."""
-        return self.stops - self.starts - added * (1 - self.last)
+        lengths: Ints = self.stops - self.starts - added * (1 - self.last)
+        return lengths
 
 
 def numbered(starts: Ints, sizes: Array) -> Ints:

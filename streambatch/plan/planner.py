@@ -171,7 +171,7 @@ class Planner:
         """The position with all its phases and marks, from which it is quick to go on."""
         position = self.timeline.in_phases(replace(position, legs=taken(position.legs)))
         phases, legs, mark = position.phases, taken(position.legs), None
-        if any(phase.recipe.until and phase.mark is None for phase in phases) or self.timeline.steps:
+        if any(phase.recipe.until and phase.mark is None for phase in phases):
             marks = self._cursor(phases).marks
             phases = tuple(replace(phase, mark=found) for phase, found in zip(phases, marks, strict=True))
         if legs and isinstance(course := self._course(position, legs[0].ranks), Rounds):

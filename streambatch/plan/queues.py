@@ -117,7 +117,7 @@ class Queue:
         return Backlog((*left, *self.head(self.begun)), -(-self.offset // size), size, first)
 
 
-class Joined:
+class Joined(EndlessOrder):
     """Parts that stand in for their source's `order`, between the two offsets in `span`.
 
     The span is so placed that a cycle ends after `rest_of_cycle` records. The parts' cycles count from 0.

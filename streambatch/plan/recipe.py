@@ -57,7 +57,7 @@ class Recipe:
     mixture: MixtureWeights | None = None
     until: int | None = None
 
-    @property
+    @cached_property
     def drawn(self) -> list[int]:
         """The indexes of the members that it takes records from."""
         return list(self.mixture.used()) if self.mixture else [i for i, one in enumerate(self.members) if one.records]

@@ -54,10 +54,11 @@ class LeftPieces(Left):
         self.pieces = pieces
 
 
-def carried_over(parts: Iterable[Part], shift: int, settings: Settings, first_place: int) -> Iterator[Part]:
+def carried_over(parts: Iterable[Part], shift: int, settings: Settings | None, first_place: int) -> Iterator[Part]:
     """Parts as a recipe with these settings takes them, in which their source's places are higher by `shift`.
 
     Pieces get the places from `first_place` on. A size that cannot split records delivers their records whole.
+    `settings` is None if the recipe does not draw on their source.
     """
     for part in parts:
         if not isinstance(part.order, LeftPieces):
@@ -65,9 +66,10 @@ def carried_over(parts: Iterable[Part], shift: int, settings: Settings, first_pl
             continue
         room = part.room_before(np.array([part.records])).item()
         pieces = part.order.pieces.only(slice(part.start, part.stop))
-        pieces = pieces.only(pieces.stops - pieces.starts + settings.size.added_length > 0)
+        if settings:  # a piece may be just the separator, which these settings may not have
+            pieces = pieces.only(pieces.stops - pieces.starts + settings.size.added_length > 0)
         pieces = pieces._replace(places=pieces.places + shift)
-        if len(pieces.places) and settings.splits:
+        if len(pieces.places) and (settings is None or settings.splits):
             yield Part(LeftPieces(pieces, room), 0, len(pieces.places), part.cycle, first_place)
             first_place += len(pieces.places)
         elif len(pieces.places):
@@ -111,7 +113,7 @@ class Delivered:
 
     def rest(self, parts: Sequence[Part]) -> list[Part]:
         """What is left of the parts that the round took from one source."""
-        left = []
+        left: list[Part] = []
         for whole_part in parts:
             # In two halves at least, since an order shuffles a block only when it is asked for some of it.
             size = min(_AT_ONCE, -(-whole_part.records // 2))

@@ -6,7 +6,6 @@ so that its weights hold exactly. Its size is limited, so that planning it takes
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,6 +28,10 @@ MOST_RECORDS = 1 << 23
 _MOST_STEPS = 1 << 16
 _RECORDS_TO_BUCKET = 4096
 _BATCHES_PER_SPLIT = 1000
+_MOST_ENDS = 4
+"""How many cycles may end, on average, among as many records as are enough for a round."""
+
+_MANY_FILTERS = 4
 _TRIES_TO_FIT = 12
 _ROUNDS_KEPT = 3
 
@@ -121,35 +124,42 @@ class Rounds(Course):
         return self._single_round(self._queues_at(start.drawn), counts, number, self.cursor.step + start.turn)
 
     @cached_property
-    def _ends_rounds(self) -> list[bool]:
-        """For each member, whether rounds end with its cycles.
+    def _limits(self) -> tuple[set[int], int]:
+        """Which queues end a round when their cycle ends, counted as in `_weights`, and a round's most records.
 
-        Not if it goes round so quickly that its cycles fit into the buffers that are open at once, and rounds would be
-        too short to mix the larger sources or to bucket well.
+        They are those that take longest to go round, as long as rounds stay large enough to mix and to bucket well.
+        The cycles of the others end within a round, which then fits into the buffers that are open at once.
         """
         orders, total = [queue.order for queue in self.queues.values()], sum(self._weights)
+        records = sum(order.records for order in orders)
         periods = [order.records * total // weight for order, weight in zip(orders, self._weights, strict=True)]
-        slowest = min(max(periods), MOST_RECORDS)
-        room = sum(
-            order.room_before(np.array([order.records])).item() * slowest // max(1, period)
-            for order, period in zip(orders, periods, strict=True)
-        )
-        held = self._ranks * self.settings.buffer_size * slowest // room if room else slowest
-        wanted = max(slowest // 8, _RECORDS_TO_BUCKET if self.settings.length_fields else 0)
-        return [period >= min(held, wanted, slowest) for period in periods]
+        rooms = [order.room_before(np.array([order.records])).item() for order in orders]
+        room_per_record = math.fsum(room / period for room, period in zip(rooms, periods, strict=True))
+        held = max(1, int(self._ranks * self.settings.buffer_size / room_per_record)) if room_per_record else math.inf
+        enough = min(max(records // 8, _RECORDS_TO_BUCKET if self.settings.length_fields else 0), held, MOST_RECORDS)
+
+        ending, ends_per_record, most = set(), 0.0, min(max(records, 4 * enough), MOST_RECORDS)
+        for number in sorted(range(len(periods)), key=lambda number: -periods[number]):
+            ends_per_record += 1 / periods[number]
+            if not ending or ends_per_record * enough <= _MOST_ENDS:
+                ending.add(number)
+            elif periods[number] > held:
+                most = min(most, held)
+        return ending, int(most)
 
     def _until_a_cycle_ends(self, drawn: int) -> int:
         """How many records a round may take after the phase's first `drawn`."""
-        queues: Mapping[int, Queue] = self._queues_at(drawn)
-        before = divide(drawn, self._weights)
-        rows = enumerate(zip(queues.values(), self._ends_rounds, strict=True))
-        limits = [(n, before[n] + queue.rest_of_cycle) for n, (queue, ends_rounds) in rows if ends_rounds]
+        if self.records.shares_blocks and len(self.queues) >= _MANY_FILTERS:  # each round reads all their blocks
+            return min(sum(queue.order.records for queue in self.queues.values()), MOST_RECORDS)
+        (ending, most), before = self._limits, divide(drawn, self._weights)
+        queues = enumerate(self.queues.values())
+        limits = [(n, before[n] + queue.after(before[n]).rest_of_cycle) for n, queue in queues if n in ending]
 
         def overruns(records: int) -> bool:
             after = divide(drawn + records, self._weights)
             return any(after[n] > limit for n, limit in limits)
 
-        return bisect_left(range(1, MOST_RECORDS + 1), True, key=overruns)
+        return bisect_left(range(1, most + 1), True, key=overruns)
 
     # Sizes that say how many records each step takes
 

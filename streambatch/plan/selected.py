@@ -41,6 +41,9 @@ class SelectedRecords:
     is_one_round = False
     """Whether these are the records of a single round, so that no other must have as many batches."""
 
+    batches: int | None = None
+    """How many batches that round should have, if not as many as its records happen to make."""
+
     sharing: Sharing | None = None
     _spans_of: Callable[[int], Spans] | None = None
 
@@ -71,11 +74,17 @@ class SelectedRecords:
         records._spans_of, records._items_are_places = spans_of, False
         return records
 
-    def with_only(self, spans: Spans) -> Self:
+    def with_only(self, spans: Spans, batches: int | None = None) -> Self:
         """The same, for one round that takes these records."""
         records = self.with_epochs(partial(_always, spans))
         records.is_one_round, records.epoch_size = True, sum(stop - start for _, (start, stop) in spans)
+        records.batches = batches
         return records
+
+    @property
+    def shares_blocks(self) -> bool:
+        """Whether several sources select from the same blocks, which a round then reads once for all of them."""
+        return self._stored is not None
 
     def shared_by(self, sharing: Sharing | None) -> Self:
         """The same records, with buffers that suit those who share them."""

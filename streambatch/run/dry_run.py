@@ -13,6 +13,7 @@ from streambatch.plan.position import Position
 from streambatch.read.load import Load
 from streambatch.read.needs import size_of
 from streambatch.run.pipeline import Pipeline
+from streambatch.sources.subset import Subsets
 
 _SAMPLE = 1_000_000
 
@@ -21,7 +22,8 @@ _SAMPLE = 1_000_000
 class DryRun:
     """Figures per batch as `[ranks, steps]` arrays, with zeros where a rank has no step, and figures per rank.
 
-    `longest`, `real` and `padded` have such an array for each length field.
+    `longest`, `real` and `padded` have such an array for each length field. `sources` has the figures of each
+    source of a mixture.
     """
 
     records: Array
@@ -31,6 +33,7 @@ class DryRun:
     unbucketed_padding: dict[str, float]
     bytes_read: Ints
     memory: Ints
+    sources: list[dict[str, Any]]
 
     def summary(self) -> dict[str, Any]:
         sizes = self.records[self.records > 0]
@@ -43,6 +46,7 @@ class DryRun:
             "bytes_read_per_rank": int(self.bytes_read.max()),
             "bytes_read": int(self.bytes_read.sum()),
             "memory_per_rank": int(self.memory.max()),
+            "sources": self.sources,
         }
 
     def _length_summary(self, field: str) -> dict[str, Any]:
@@ -59,7 +63,9 @@ class DryRun:
 
 def dry_run(pipeline: Pipeline, ranks: int, workers: int, epoch: int, done: Callable[[], Any] = lambda: None) -> DryRun:
     """Plan every consumer's batches and reads. `done` is called after each consumer."""
-    planner, position = pipeline.planner, Position(epoch).on(ranks, workers)
+    planner = pipeline.planner
+    position = planner.timeline.at_epoch(Position(), epoch, lambda: ranks).on(ranks, workers)
+    drawn = np.zeros((2, len(pipeline.subsets.parts)))
     fields = [field.name for field in planner.settings.length_fields]
     figures = np.zeros((1 + 3 * len(fields), ranks, planner.steps(position, 0)))
     bytes_read = np.zeros(ranks, np.int64)
@@ -68,23 +74,47 @@ def dry_run(pipeline: Pipeline, ranks: int, workers: int, epoch: int, done: Call
         feeds = planner.feeds(position, rank, worker)
         for number, feed in enumerate(feeds):
             steps = slice(worker + number * workers, planner.steps(position, rank), workers * len(feeds))
-            figures[:, rank, steps], read, held = _follow(pipeline, feed)
+            figures[:, rank, steps], read, held = _follow(pipeline, feed, drawn)
             bytes_read[rank] += read
             memory[rank] += held
         done()
     longest, real, padded = (dict(zip(fields, figures[1 + kind :: 3], strict=True)) for kind in range(3))
     size = round(figures[0].sum() / np.count_nonzero(figures[0]))
     unbucketed = dict(zip(fields, _unbucketed_padding(pipeline, epoch, size), strict=True))
-    return DryRun(figures[0].astype(np.int64), longest, real, padded, unbucketed, bytes_read, memory)
+    sources = _by_source(pipeline.subsets, drawn) if len(pipeline.subsets.parts) > 1 or planner.mixture else []
+    return DryRun(figures[0].astype(np.int64), longest, real, padded, unbucketed, bytes_read, memory, sources)
 
 
-def _follow(pipeline: Pipeline, feed: Feed) -> tuple[Array, int, int]:
-    """A feed's figures per batch, the bytes it reads, and the most bytes of records that it holds."""
+def _by_source(subsets: Subsets, drawn: Array) -> list[dict[str, Any]]:
+    """`repeats` says how many times a source is gone through."""
+    return [
+        {
+            "source": subsets.names[source] if subsets.names else source,
+            "records": int(records),
+            "share": _ratio(records, drawn[0].sum()),
+            "length_share": _ratio(length, drawn[1].sum()) if drawn[1].any() else None,
+            "repeats": float(records / max(1, len(subsets.parts[source]))),
+        }
+        for source, (records, length) in enumerate(drawn.T)
+    ]
+
+
+def _drawn(pipeline: Pipeline, load: Load) -> Array:
+    """Two rows: a load's records and length from each source. A record that is split counts at its first piece."""
+    starts = sizes = np.zeros(len(load.places))
+    for lengths in pipeline.planner.lengths[:1]:
+        starts, sizes = pipeline.planner.settings.size.piece_spans(lengths.take(load.places), load.pieces)
+    return np.array([np.bincount(load.sources, some, len(pipeline.subsets.parts)) for some in (starts == 0, sizes)])
+
+
+def _follow(pipeline: Pipeline, feed: Feed, drawn: Array) -> tuple[Array, int, int]:
+    """A feed's figures per batch, the bytes it reads, and the most bytes of records that it holds. Adds to `drawn`."""
     planner, figures, read, most = pipeline.loads(Position()), [], 0, 0
     held: list[int] = []
     reached: dict[tuple[int, int], int] = {}
     for load, needs in planner.loads(feed):
         figures.append(np.array(list(_measured(pipeline, load))))
+        drawn += _drawn(pipeline, load)
         while not planner.has_room(held):
             del held[0]
         held.append(size_of(needs))

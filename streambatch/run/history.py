@@ -49,7 +49,7 @@ def identity_of(recipes: Sequence[Recipe]) -> dict[str, Any]:
         return text and brief(text)
 
     return {
-        "mixture": by_step(lambda recipe: recipe.mixture and recipe.mixture.identity()),
+        "mixture": by_step(lambda recipe: recipe.mixture.identity() if recipe.mixture else None),
         "batch_size": by_step(lambda recipe: recipe.settings.size.identity()),
         "length": brief(repr([(field.name, field.axis) for field in fields])),
         "collate": brief(repr(collating if pads else [])),
@@ -63,7 +63,8 @@ def identity_of(recipes: Sequence[Recipe]) -> dict[str, Any]:
 def phases_to_json(phases: Sequence[Phase], records: Sequence[int]) -> dict[str, Any]:
     """Each recipe is stored once, as what it changed. `records` are the sources' present sizes, by their number."""
     recipes = {recipe: number for number, recipe in enumerate(dict.fromkeys(phase.recipe for phase in phases))}
-    changes, before = [], {}
+    changes = []
+    before: dict[str, Any] = {}
     for recipe in recipes:
         values = _recipe_to_json(recipe, records)
         changes.append([[name, value] for name, value in values.items() if name not in before or before[name] != value])
@@ -79,7 +80,8 @@ def phases_from_json(
     saved: Mapping[str, Any], sources: Sequence[int], records: Sequence[int], sizes: Sequence[BatchSize]
 ) -> list[Phase]:
     """`sources` and `records` say for each number which source it is today, and how large it was when saved."""
-    recipes, values = [], {}
+    recipes = []
+    values: dict[str, Any] = {}
     for changed in saved["recipes"]:
         values |= dict(changed)
         recipes.append(_recipe_from_json(values, sources, records, sizes))

@@ -1,7 +1,7 @@
 """The stored form of a position: what `state_dict` gives and `load_state_dict` takes."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 from streambatch.core.arguments import whole_number
 from streambatch.plan.position import VERSION, Phase, Position
 from streambatch.plan.recipe import Recipe
+from streambatch.plan.sizes import BatchSize
 from streambatch.run import history
-from streambatch.run.catalog import StoredSource
+from streambatch.run.catalog import SourceCatalog, StoredSource
 from streambatch.run.pipeline import Pipeline
 
 _FIXED = ("seed", "shuffle", "lanes", "contiguous")
@@ -34,10 +35,8 @@ class State:
 
 
 def to_json(state: State, pipeline: Pipeline) -> dict[str, Any]:
-    planner, sources = pipeline.planner, pipeline.catalog.stored
+    planner, sources = pipeline.planner, _by_number(state.position, pipeline)
     position = planner.settled(state.position)
-    if position.numbers:
-        sources = [sources[position.numbers.index(number)] for number in range(len(sources))]
     present = Phase(planner.timeline.recipe(position), position.epoch, (), mark=position.mark)
     return {
         "version": VERSION,
@@ -79,7 +78,7 @@ def from_json(saved: Mapping[str, Any], pipeline: Pipeline) -> tuple[State, list
             f"{error}, which is too long or too special for a state to hold, so it cannot change on resuming; restore "
             "it, or start an epoch afresh with set_epoch() instead of loading the state"
         ) from None
-    if saved.get("plan") not in (None, pipeline.planner.fingerprint(position, recipe) if saved.get("plan") else ""):
+    if saved.get("plan") and saved["plan"] != pipeline.planner.fingerprint(position, recipe):
         raise ValueError(
             f"this state was saved under another plan of epoch {position.epoch}, so going on from it would lose some "
             "records and repeat others; finish the epoch with the version of streambatch that saved it, or call "
@@ -108,21 +107,39 @@ def _resumed(state: State, recipe: Recipe, pipeline: Pipeline) -> State:
 def _read_history(
     saved: Mapping[str, Any], position: Position, pipeline: Pipeline, changes: Mapping[str, str]
 ) -> tuple[Position, Recipe]:
-    catalog = pipeline.catalog
+    sizes, data = [recipe.settings.size for recipe in pipeline.planner.timeline.recipes], changes.get("data")
+    position, recipe = phases_of(saved, pipeline.catalog, sizes, f"{data}; " if data else "")
+    is_same_data = list(map(tuple, saved["sources"])) == pipeline.catalog.stored == _by_number(position, pipeline)
+    was_in_order = all(member.source == index for index, member in enumerate(recipe.members))
+    # With `steps=`, the lengths of a large source go into the identity in another way.
+    if data and is_same_data and was_in_order and not changes.keys() & {"length", "steps"}:
+        raise _other_data(f"{data}, as the records' lengths differ")
+    return position, recipe
+
+
+def phases_of(
+    saved: Mapping[str, Any], catalog: SourceCatalog, sizes: Sequence[BatchSize], preface: str = ""
+) -> tuple[Position, Recipe]:
+    """A state's position among today's sources, and the recipe of its last phase. `sizes` are the stream's own."""
     with _reading():
         stored = [StoredSource(name, digest, whole_number("size", size, 0)) for name, digest, size in saved["sources"]]
     try:
         sources = catalog.recognise(stored)
     except LookupError as error:
-        raise _other_data("; ".join([*([changes["data"]] if "data" in changes else []), error.args[0]])) from None
-    if "data" in changes and "length" not in changes and stored == catalog.stored and sources == sorted(sources):
-        raise _other_data(f"{changes['data']}, as the records' lengths differ")
-    sizes = [recipe.settings.size for recipe in pipeline.planner.timeline.recipes]
+        raise _other_data(preface + error.args[0]) from None
     with _reading():
         *phases, last = history.phases_from_json(saved, sources, [one.records for one in stored], sizes)
+        legs = history.legs_from_json(saved["legs"])
     joined = sources + sorted(set(range(len(catalog.stored))) - set(sources))
     numbers = () if joined == sorted(joined) else tuple(map(joined.index, range(len(joined))))
-    return replace(position, phases=tuple(phases), numbers=numbers, mark=last.mark), last.recipe
+    return Position(saved["epoch"], legs, VERSION, tuple(phases), numbers, last.mark), last.recipe
+
+
+def _by_number(position: Position, pipeline: Pipeline) -> list[StoredSource]:
+    sources = pipeline.catalog.stored
+    return (
+        [source for _, source in sorted(zip(position.numbers, sources, strict=True))] if position.numbers else sources
+    )
 
 
 def _read_released(

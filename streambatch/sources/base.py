@@ -147,6 +147,10 @@ class Source(ABC):
         """Name a record in a message, so that the user can find it."""
         return f"record {record_id}"
 
+    def file_and_row(self, record_id: int) -> tuple[str, int] | None:
+        """The file that holds a record and its number there, from 0. None unless the source is rows of files."""
+        return None
+
     def earlier_versions(self) -> dict[str, int]:
         """The fingerprint that the source had before each append, and how many records it had then."""
         return {}

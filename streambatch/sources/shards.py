@@ -74,9 +74,13 @@ class ShardSource(Source):
         return self.index.values(name)
 
     def describe(self, record_id: int) -> str:
+        return f"record {record_id} ({self.file_and_row(record_id)[0]})"
+
+    def file_and_row(self, record_id: int) -> tuple[str, int]:
         page, first_id = self._page_of(record_id)
         shard = page.blocks.shard.item(run_of(page.map.edges, record_id - first_id))
-        return f"record {record_id} ({page.shards[shard].location})"
+        first_id += page.map.edges.item(page.blocks.shard.searchsorted(shard))
+        return str(page.shards[shard].location), record_id - first_id
 
     def _page_of(self, record_id: int) -> tuple[LoadedPage, int]:
         """Tables that hold a record, and the id of their first one."""

@@ -55,6 +55,9 @@ class View(Source):
     def describe(self, record_id: int) -> str:
         return self.base.describe(record_id)
 
+    def file_and_row(self, record_id: int) -> tuple[str, int] | None:
+        return self.base.file_and_row(record_id)
+
     def earlier_versions(self) -> dict[str, int]:
         return self.base.earlier_versions() if self.fingerprint == self.base.fingerprint else {}
 

@@ -30,7 +30,7 @@ def test_every_record_arrives_whole_and_once(case, ranks, compressed):
     options = {name: case.options[name] for name in names if name in case.options}
     options |= {"buffer_size": 2000 * case.options["buffer"], "length": "tokens", "even_steps": False}
     with tempfile.TemporaryDirectory() as folder:
-        block_size = 2000 * case.options["block"]
+        block_size = 2000 * (block if isinstance(block := case.options["block"], int) else 1)
         write_tokens(folder, case.lengths[0], block_size=block_size, compression="zstd" if compressed else None)
         streams = [sb.BatchStream(folder, case.size, rank=rank, world_size=ranks, **options) for rank in range(ranks)]
         by_rank = [list(stream) for stream in streams]

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +161,33 @@ def test_a_killed_run_finishes_on_other_ranks_with_each_record_once(tmp_path):
     kept = [numbers for step, numbers in before if step <= 8] + [numbers for _, numbers in after]
     assert sorted(number for numbers in kept for number in numbers) == list(range(200))
     assert "records seen: 200 of 200 stored" in resumed.stdout
+
+
+def test_pretraining_on_a_changing_mixture_of_real_text_survives_a_kill(tmp_path):
+    """The sources are paragraphs of this project's docs and code. The restart brings new weights and more steps."""
+    root, texts = SCRIPTS.parent, {}
+    for name, files in (("prose", root.glob("docs/*.md")), ("code", root.glob("streambatch/plan/*.py"))):
+        paragraphs = [text for file in sorted(files) for text in file.read_text().split("\n\n") if 0 < len(text) < 400]
+        texts[str(path := tmp_path / f"{name}.jsonl")] = paragraphs[:100]
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs[:100]))
+    arguments = *texts, "--checkpoint", tmp_path / "run.pt", "--save-every", 4, "--weights", "3,1", "--weights"
+
+    options = "6:1,1", "--steps", 30, "--max-tokens", 256, "--workers", 2
+    killed, before = torchrun(2, tmp_path / "before", *arguments, *options, KILL_AT="11")
+    assert killed.returncode and "SIGKILL" in killed.stderr
+    options = "6:1,1", "--weights", "8:1,3", "--steps", 80, "--max-tokens", 512, "--workers", 0
+    resumed, after = torchrun(1, tmp_path / "after", *arguments, *options)
+    assert resumed.returncode == 0, resumed.stderr
+    assert sorted(step for step, _ in after) == list(range(9, 81))
+    assert losses(resumed.stdout)[-1] < losses(killed.stdout)[0] - 1
+
+    seen = Counter()
+    for source, number, size in (piece for step, pieces in before if step <= 8 for piece in pieces):
+        seen[source, number] += size
+    for source, number, size in (piece for _, pieces in after for piece in pieces):
+        seen[source, number] += size
+    for source, paragraphs in texts.items():
+        times = {seen[source, number] / len(text.encode()) for number, text in enumerate(paragraphs)}
+        assert times in ({0, 1}, {1}, {1, 2}, {2}, {2, 3}), "every byte of a record, and all records before a repeat"
+    code = sum(size for _, pieces in after for source, _, size in pieces if source.endswith("code.jsonl"))
+    assert 0.65 < code / sum(size for _, pieces in after for _, _, size in pieces) < 0.85

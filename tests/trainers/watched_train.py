@@ -18,7 +18,10 @@ def train_on(run, batch, field):
         os.kill(os.getpid(), signal.SIGKILL)
     totals = stock(run, batch, field)
     with Path(os.environ["LOG_FOLDER"], os.environ["RANK"]).open("a") as log:
-        print(json.dumps([run.step, batch.record_ids.tolist()]), file=log)
+        records = batch.record_ids.tolist()
+        if batch.source_names:
+            records = list(zip(batch.source_names, records, batch.lengths[field].tolist(), strict=True))
+        print(json.dumps([run.step, records]), file=log)
     return totals
 
 
