@@ -19,9 +19,6 @@ from streambatch.plan.draw import Seed
 
 _MANY_SOURCES = 4
 
-_FEWEST_BLOCKS_PER_BUFFER = 2
-"""A source that lies in fewer blocks stays on its own, or some buffers would have all of it and others none."""
-
 
 class _Runs(NamedTuple):
     """Runs of places that each lie in one entry of `StoredBlocks`. A run is taken `times` times in a row."""
@@ -75,7 +72,8 @@ class StoredBlocks:
         for source, (order, span) in parts.items():
             if rooms[source]:  # a source with random access takes no room
                 runs = _Runs.joined(list(self._runs(order, *span)))
-                if _is_spread(runs, _FEWEST_BLOCKS_PER_BUFFER * (sum(rooms) // buffer_size + 1)):
+                # A source in fewer blocks than there are buffers stays on its own, or most buffers would lack it.
+                if _is_spread(runs, sum(rooms) // buffer_size + 1):
                     by_dataset[self.datasets.item(runs.entries[0])][source] = runs
 
         for dataset, members in by_dataset.items():
