@@ -116,6 +116,13 @@ def test_balancing_classes_reads_the_data_about_once_in_every_epoch(imbalance, c
         assert all(np.ptp(seen[labels == label]) <= 1 for label in range(20))
 
 
+def test_a_run_of_steps_over_classes_reads_about_as_much_as_it_delivers():
+    source = Counting(20_000)
+    mixture = sb.mix(by_class(source, labels_of(20_000, 20, 30)), [1] * 20)
+    assert sum(1 for _ in sb.BatchStream(mixture, 200, buffer_size=2_500_000, steps=200)) == 200
+    assert len(source.blocks_read) <= 1.3 * 200
+
+
 def test_a_plain_union_of_filters_reads_the_data_once():
     source = Counting(20_000)
     assert sorted(ids_of(sb.mix(by_class(source, labels_of(20_000, 3, 5))))) == list(range(20_000))
