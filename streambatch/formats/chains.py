@@ -1,9 +1,11 @@
 """Reads the blocks of chains: front to back through cursors, or in any order through a copy in the user's cache."""
 
+import logging
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import closing, suppress
-from typing import Literal, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,15 +18,24 @@ from streambatch.formats.base import Blocks, Cursor, Format, Shard
 from streambatch.storage import BlockCache, cache_folder
 from streambatch.storage.user_cache import locked
 
-Copying: TypeAlias = Literal["all", "costly"] | None
-"""Which chains are read through a copy: all, those that take much memory while they are open, or none."""
+logger = logging.getLogger("streambatch")
 
 COPIES_SIZE = 20_000_000_000
-"""The most that all copies take together. The blocks that were used longest ago leave first."""
+"""The most that all copies take together, unless one stream needs more. The blocks used longest ago leave first."""
 
 _OPEN_CHAINS = 40
 _COSTLY_CURSOR = 32_000_000
 _LOCKS = 64
+
+
+class Copying(NamedTuple):
+    """Which chains are read through a copy: all, or only those that take much memory while they are open.
+
+    `room` is how many bytes the copies of the whole stream may need at once.
+    """
+
+    only_costly: bool
+    room: int = 0
 
 
 class _OpenChain:
@@ -99,28 +110,30 @@ class Chains:
 class Copies:
     """Keeps each block of a chain as an entry of its own in a cache that all of a user's processes share.
 
-    The first process to miss a block copies its whole chain, while others that need the same chain wait.
+    The first process to miss a block copies its whole chain, while others that need the same chain wait. Setting
+    `copying` to None stops a copy that is under way.
     """
 
     def __init__(self, format: Format, shard: Callable[[int], Shard], blocks: Blocks, meter: Meter) -> None:
         self._format, self._shard, self._blocks, self._meter = format, shard, blocks, meter
-        self._cache = BlockCache(cache_folder("copies-1"), COPIES_SIZE)
+        self.copying: Copying | None = None
         self._names: dict[int, str] = {}
-        self._tried: set[int] = set()
+        self._failed: set[int] = set()
         self._one_at_a_time = threading.Lock()  # an open chain can take several times its size in memory
 
-    def read(self, number: int, copying: Copying) -> Table | None:
+    def read(self, number: int) -> Table | None:
         """None if the chain is not one to copy, if there is no room, or if it is damaged before this block."""
-        if copying is None:
+        if (copying := self.copying) is None:
             return None
         numbers = self._blocks.chain_around(number)
-        if len(numbers) == 1 or (copying == "costly" and not self._is_costly(numbers)):
+        if len(numbers) == 1 or (copying.only_costly and not self._is_costly(numbers)):
             return None
-        entry = self._cache.get_named(self._name(numbers, number))
-        if entry is None and numbers.start not in self._tried:
-            self._tried.add(numbers.start)
-            entry = self._copy_for(numbers, number)
+        cache = BlockCache(cache_folder("copies-1"), max(COPIES_SIZE, copying.room))
+        entry = cache.get_named(self._name(numbers, number))
+        if entry is None and numbers.start not in self._failed:
+            entry = self._copy_for(cache, numbers, number)
         if entry is None:
+            self._failed.add(numbers.start)
             return None
         shard = self._shard(self._blocks.shard.item(number))
         data = np.frombuffer(bytearray(zstandard.decompress(entry)), np.uint8)
@@ -141,26 +154,29 @@ class Copies:
             self._names[numbers.start] = xxhash.xxh3_128_hexdigest(b"".join([*content, notes, kind]))
         return f"{self._names[numbers.start]}/{number - numbers.start}"
 
-    def _copy_for(self, numbers: range, number: int) -> bytes | None:
+    def _copy_for(self, cache: BlockCache, numbers: range, number: int) -> bytes | None:
         name = self._name(numbers, number)
-        turn = self._cache.folder / f"turn-{int(name[:4], 16) % _LOCKS}"
+        turn = cache.folder / f"turn-{int(name[:4], 16) % _LOCKS}"
         with suppress(OSError):  # the cache reports a folder that it cannot write
-            self._cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             turn.mkdir(exist_ok=True)
         with self._one_at_a_time, locked(turn, wait=True):
-            if entry := self._cache.get_named(name):
+            if entry := cache.get_named(name):
                 return entry
             with suppress(DataError):  # reading the chain itself reports it, for just the blocks that it affects
-                self._copy(numbers)
-            return self._cache.get_named(name)
+                self._copy(cache, numbers)
+            return cache.get_named(name)
 
-    def _copy(self, numbers: range) -> None:
+    def _copy(self, cache: BlockCache, numbers: range) -> None:
         blocks, compressor = self._blocks, zstandard.ZstdCompressor(level=1)
         shard = self._shard(blocks.shard.item(numbers.start))
+        logger.info("making a seekable copy of %s in %s", shard.location, cache.folder)
         with closing(self._format.open(shard, blocks.chain.item(numbers.start))) as cursor:
             for number in numbers:
+                if self.copying is None:
+                    raise CancelledError
                 if (data := cursor.copy(blocks[number])) is None:
                     return
                 self._meter.add("bytes_read", blocks.size.item(number))
-                if not self._cache.put_named(self._name(numbers, number), compressor.compress(data)):
+                if not cache.put_named(self._name(numbers, number), compressor.compress(data)):
                     return

@@ -14,7 +14,7 @@ from streambatch.core.ranges import changes
 from streambatch.core.stats import Meter
 from streambatch.formats import raw_frames
 from streambatch.formats.base import SEEKABLE, Block, Blocks, FetchedBlocks, Format, Shard
-from streambatch.formats.chains import Chains, Copies, Copying
+from streambatch.formats.chains import Chains, Copies
 from streambatch.storage import BlockCache, Location
 
 _SHARDS_REMEMBERED = 1024
@@ -138,8 +138,7 @@ class BlockReader:
         self.shard = shard = lru_cache(_SHARDS_REMEMBERED)(shards.__getitem__)
         self.file = lru_cache(_SHARDS_REMEMBERED)(lambda number: shard(number).location.local_file())
         self._chains = Chains(format, shard, blocks, self.meter)
-        self._copies = Copies(format, shard, blocks, self.meter)
-        self.copying: Copying = None
+        self.copies = Copies(format, shard, blocks, self.meter)
 
     def fetch(self, numbers: Ints) -> Fetch:
         """Start on several blocks that are not in chains."""
@@ -150,7 +149,7 @@ class BlockReader:
         if self.blocks.chain[number] == SEEKABLE:
             return Fetch(self, np.array([number])).table()
         with self.meter.timing("decode"):
-            table = self._copies.read(number, self.copying)
+            table = self.copies.read(number)
             return self._chains.read(number) if table is None else table
 
     def close(self) -> None:

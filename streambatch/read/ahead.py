@@ -12,6 +12,7 @@ from streambatch.core.columns import Ints, Table, join_tables
 from streambatch.core.errors import DataError
 from streambatch.core.ranges import changes, edges_of
 from streambatch.core.stats import Meter
+from streambatch.formats.chains import Copying
 from streambatch.plan.planner import Feed
 from streambatch.read.load import Load
 from streambatch.read.needs import LoadPlanner, Need, Needs, size_of
@@ -60,7 +61,7 @@ class ReadAhead:
         self._readers = [source.open(meter) for source in self._sources]
         self._once = {n: ReadOnce() for n, one in enumerate(self._sources) if one.random_access and one.runs_user_code}
         for source in planner.copied:
-            self._readers[source].use_copies("all")
+            self._readers[source].use_copies(Copying(only_costly=False, room=planner.room_for_copies))
         # Large local records are read quickly, and stay in the memory that they were read into.
         self._large_and_local = planner.on_demand and not planner.subsets.is_remote
 
@@ -106,7 +107,7 @@ class ReadAhead:
         numbers, ids = need.blocks[edges[:-1]], need.ids[need.fetched]
         chains, bytes_before = blocks.chains[numbers], edges_of(blocks.sizes[numbers])
         if source not in self._planner.copied and _chains_left_open(blocks, numbers) > 1:
-            self._readers[source].use_copies("costly")
+            self._readers[source].use_copies(Copying(only_costly=True, room=self._planner.room_for_copies))
         total = bytes_before.item(-1)
         count = -(-total // self._threads.job_size(copies=not self._large_and_local))
         job_of_block = np.where(chains < 0, bytes_before[:-1] * count // max(1, total), 0)

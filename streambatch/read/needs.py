@@ -71,6 +71,11 @@ class LoadPlanner:
         """The sources that are read through a copy. A little data is as well read from its start for each load."""
         return self.too_few_chains if sum(self.too_few_chains.values()) * 4 > self.buffer_size else ()
 
+    @property
+    def room_for_copies(self) -> int:
+        """Enough that the copies of a mixture's sources never push one another out."""
+        return sum(self.too_few_chains.values()) * 5 // 4
+
     def has_room(self, sizes: Sequence[int]) -> bool:
         """Whether to start another load while loads of these sizes are in memory or on their way."""
         if len(sizes) < 2 or not self.on_demand:

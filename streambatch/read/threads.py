@@ -115,6 +115,8 @@ class ReadingThreads:
             requests = [job.request for job in self._requested if job.request]
         for request in requests:
             request.cancel()
+        for reader in {reader for reader, _ in self._last_in_chain}:
+            reader.use_copies(None)  # or a copy that is under way could keep its thread for minutes
         self._pool.shutdown(wait=threading.current_thread() is self._consumer, cancel_futures=True)
 
     def _run(self, job: Job) -> None:

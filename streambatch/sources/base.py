@@ -77,8 +77,8 @@ class Reader(ABC):
         """Like `read`, but returns at once. A remote source starts fetching here, well before the result is needed."""
         return Request(partial(self.read, ids))
 
-    def use_copies(self, copying: Copying) -> None:  # noqa: B027
-        """From now on, read these chains through a seekable copy. A reader that wraps another passes this on."""
+    def use_copies(self, copying: Copying | None) -> None:  # noqa: B027
+        """From now on, read these chains through a seekable copy, or none. A reader that wraps another passes it on."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of files and connections."""

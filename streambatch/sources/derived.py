@@ -69,7 +69,7 @@ class _DerivedReader(Reader):
         request = self._base.request(distinct)
         return Request(lambda: make(take(request.result(), rows)), request.cancel)
 
-    def use_copies(self, copying: Copying) -> None:
+    def use_copies(self, copying: Copying | None) -> None:
         self._base.use_copies(copying)
 
     def close(self) -> None:

@@ -87,7 +87,7 @@ class PagedReader(Reader):
         self._pages, self._reader_of = pages, reader_of
         self._readers: dict[int, Reader] = {}
         self._lock = threading.RLock()
-        self._copying: Copying = None
+        self._copying: Copying | None = None
 
     def read(self, ids: Ints) -> Table:
         return self.request(ids).result()
@@ -103,8 +103,11 @@ class PagedReader(Reader):
             lambda: join_tables([one.result() for one in requests]), lambda: [one.cancel() for one in requests]
         )
 
-    def use_copies(self, copying: Copying) -> None:
-        self._copying = copying
+    def use_copies(self, copying: Copying | None) -> None:
+        with self._lock:
+            self._copying = copying
+            for reader in self._readers.values():
+                reader.use_copies(copying)
 
     def _reader(self, number: int) -> Reader:
         with self._lock:

@@ -148,8 +148,8 @@ class _ShardReader(Reader):
         wanted_per_block = np.diff(ids.searchsorted(first_ids), append=len(ids))
         return take(table, ids - np.repeat(first_ids - first_rows[:-1], wanted_per_block))
 
-    def use_copies(self, copying: Copying) -> None:
-        self._reader.copying = copying
+    def use_copies(self, copying: Copying | None) -> None:
+        self._reader.copies.copying = copying
 
     def close(self) -> None:
         self._reader.close()

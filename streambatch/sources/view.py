@@ -76,7 +76,7 @@ class _ViewReader(Reader):
         request = self._base.request(ids)
         return Request(lambda: self._view.convert(request.result(), ids), request.cancel)
 
-    def use_copies(self, copying: Copying) -> None:
+    def use_copies(self, copying: Copying | None) -> None:
         self._base.use_copies(copying)
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ FILES = {
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "BLOCK_SIZE", 4000)
+    monkeypatch.setattr(scan, "BLOCK_SIZE", 4400)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "streambatch" / "copies-1"
 
@@ -132,3 +132,10 @@ def test_row_groups_with_huge_pages_are_not_kept_open_side_by_side(tmp_path, cac
     monkeypatch.setattr(chains, "_COSTLY_CURSOR", 10_000)
     assert by_id(epoch(path)[0]) == RECORDS
     assert epoch(path)[1] < path.stat().st_size / 20  # the last group is small enough to seek
+
+
+def test_a_mixtures_copies_do_not_push_one_another_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(chains, "COPIES_SIZE", 1)
+    paths = [put(tmp_path / f"{n}.jsonl.zst", zstandard.compress(jsonl(RECORDS[n::2]))) for n in range(2)]
+    records, read = epoch(sb.mix([sb.Records(path) for path in paths], [1, 1]))
+    assert (by_id(records), read) == (RECORDS, sum(path.stat().st_size for path in paths))
