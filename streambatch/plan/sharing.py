@@ -14,9 +14,6 @@ from streambatch.plan.blocks import Blocks
 from streambatch.plan.settings import Settings
 
 _BUFFERS_PER_RANK = 16
-_PART_OF_BUFFER_PER_STEP = 2
-"""The buffers that a step over all ranks draws on hold at least half of `buffer_size`."""
-
 _BLOCKS_PER_STEP = 128
 _BLOCKS_PER_BUFFER = 8
 _CHAINED_BLOCKS_PER_STEP = 16
@@ -58,12 +55,8 @@ class Sharing:
         for blocks, records in zip(sources, taken, strict=True):
             total += int(blocks.room.sum()) * records // int(blocks.counts.sum())
             if blocks.room.any():
-                mixes_well += self._room_to_mix(blocks) * records // max(1, sum(taken))
-        least = max(
-            buffer_size // (_PART_OF_BUFFER_PER_STEP * self.ranks),
-            mixes_well,
-            total * self.fewest_records // max(1, sum(taken)),
-        )
+                mixes_well += self._room_to_mix(blocks, buffer_size) * records // max(1, sum(taken))
+        least = max(mixes_well, total * self.fewest_records // max(1, sum(taken)))
         buffers = min(_BUFFERS_PER_RANK * self.shares, total // max(1, least))
         if 1 < self.shares < buffers:
             # The ranks' lengths match best if they go on to their next buffers together, so each gets as many. That
@@ -71,8 +64,13 @@ class Sharing:
             buffers = self.shares * 2 ** ((buffers * 7 // (5 * self.shares)).bit_length() - 1)
         return buffers if (buffers - 1) * buffer_size >= total > 0 else 1
 
-    def _room_to_mix(self, blocks: Blocks) -> int:
-        """The room of as many blocks as a buffer should have. More blocks of the same chains would mix no better."""
-        seekable = max(_BLOCKS_PER_BUFFER, _BLOCKS_PER_STEP // self.ranks)
-        wanted = np.where(blocks.chains < 0, seekable, -(-_CHAINED_BLOCKS_PER_STEP // self.ranks))
-        return int((blocks.room * wanted).sum()) // len(wanted)
+    def _room_to_mix(self, blocks: Blocks, buffer_size: int) -> int:
+        """The least room for a buffer of these blocks.
+
+        The buffers of one step hold at least half of `buffer_size`, as the buffers of a small epoch do on one rank, and
+        many blocks. Chains get by with less, since more blocks of the same few chains hardly mix better.
+        """
+        size, chained = int(blocks.room.sum()) // len(blocks.room), int(np.count_nonzero(blocks.chains >= 0))
+        for_seekable = max(max(buffer_size // 2, _BLOCKS_PER_STEP * size) // self.ranks, _BLOCKS_PER_BUFFER * size)
+        for_chained = max(max(buffer_size // 4, _CHAINED_BLOCKS_PER_STEP * size) // self.ranks, size)
+        return (for_chained * chained + for_seekable * (len(blocks.room) - chained)) // len(blocks.room)
