@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -21,7 +22,7 @@ _SHARDS_REMEMBERED = 1024
 
 
 class Fetch:
-    """Seekable blocks on their way. Remote ones are asked for at once; local ones are read by `table`.
+    """Seekable blocks on their way. They are asked for at once, and received by `table`.
 
     Neighbours in a shard make a span, which one read fetches.
     """
@@ -38,6 +39,18 @@ class Fetch:
             for first, _, shard, start, stop in self._spans():
                 if first not in self._sources and not (location := self._shards[shard].location).is_local:
                     self._sources[first] = location.fetch(start, stop)
+        elif len(numbers) > 1:
+            with suppress(OSError, DataError):  # `table` reports a file that cannot be read
+                self._wake_disk()
+
+    def _wake_disk(self) -> None:
+        """A disk is quickest with many reads in flight. Asking for them takes time, so two blocks are probed first."""
+        file, blocks = self._reader.file, self._blocks
+        middles = blocks.offset + blocks.size // 2
+        if not all(file(blocks.shard.item(n)).is_in_memory(middles.item(n)) for n in (0, -1)):
+            for first, _, shard, start, stop in self._spans():
+                if first not in self._sources:
+                    file(shard).read_soon(start, stop)
 
     def _spans(self) -> Iterator[tuple[int, ...]]:
         """Each span's first block and the one after its last, then its shard and its range of bytes there."""

@@ -123,6 +123,14 @@ class LocalFile:
         descriptor = self._descriptor()
         return system.scatter_at(descriptor.number, parts, start)
 
+    def is_in_memory(self, start: int) -> bool:
+        descriptor = self._descriptor()
+        return system.is_in_memory(descriptor.number, start)
+
+    def read_soon(self, start: int, stop: int) -> None:
+        descriptor = self._descriptor()
+        system.read_soon(descriptor.number, start, stop)
+
     def _descriptor(self) -> _Descriptor:
         try:
             _kept.move_to_end(self._key)

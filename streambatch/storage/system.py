@@ -47,6 +47,19 @@ def scatter_at(descriptor: int, parts: list[memoryview], start: int) -> int:
     return len(data)
 
 
+def is_in_memory(descriptor: int, start: int) -> bool:
+    """Whether the system is known to hold this byte of a file, so that reading it would not wait for a disk."""
+    with suppress(AttributeError, OSError):
+        return os.preadv(descriptor, [bytearray(1)], start, os.RWF_NOWAIT) == 1
+    return False
+
+
+def read_soon(descriptor: int, start: int, stop: int) -> None:
+    """Have the system start fetching these bytes from the disk, without waiting for them."""
+    with suppress(AttributeError, OSError):
+        os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_WILLNEED)
+
+
 def sync_folder(folder: str) -> None:
     """Make a rename outlast a power cut, so that a manifest never survives without its shards."""
     if not hasattr(os, "O_DIRECTORY"):  # Windows cannot open a folder.

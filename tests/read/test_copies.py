@@ -2,6 +2,7 @@
 
 import gzip
 import logging
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -139,3 +140,20 @@ def test_a_mixtures_copies_do_not_push_one_another_out(tmp_path, monkeypatch):
     paths = [put(tmp_path / f"{n}.jsonl.zst", zstandard.compress(jsonl(RECORDS[n::2]))) for n in range(2)]
     records, read = epoch(sb.mix([sb.Records(path) for path in paths], [1, 1]))
     assert (by_id(records), read) == (RECORDS, sum(path.stat().st_size for path in paths))
+
+
+def test_contiguous_shares_resume_on_other_ranks(tmp_path):
+    put(path := tmp_path / "a.jsonl.zst", FILES[path.name]())
+    options = {"shuffle": False, "contiguous": True, "collate": list, "buffer_size": "64KB"}
+    records = []
+    for rank in range(2):
+        loader = sb.DataLoader(sb.BatchStream(path, 20, rank=rank, world_size=2, **options))
+        records += [record for batch in islice(loader, 7) for record in batch]
+    state = loader.state_dict()
+    for rank in range(3):
+        loader = sb.DataLoader(sb.BatchStream(path, 20, rank=rank, world_size=3, **options))
+        loader.load_state_dict(state)
+        records += [record for batch in loader for record in batch]
+    assert by_id(records) == RECORDS
+    with pytest.raises(ValueError, match="contiguous"):
+        sb.DataLoader(sb.BatchStream(path, 20, **options | {"contiguous": False})).load_state_dict(state)
