@@ -4,23 +4,45 @@ An append keeps every shard and every id, and removes the old index file. The ne
 reader that misses its own takes them from there.
 """
 
+from collections.abc import Iterator
 from typing import Any
+
+import xxhash
 
 from streambatch import formats
 from streambatch.core.columns import Array
 from streambatch.core.errors import DataError, StorageError
+from streambatch.core.ranges import changes, edges_of
 from streambatch.index import store
 from streambatch.index.columns import ColumnName
-from streambatch.index.manifest import is_own_file
+from streambatch.index.manifest import is_own_file, records_identity
 from streambatch.index.stored import StoredIndex
+from streambatch.index.tables import BLOCK_ROWS
 from streambatch.storage import Location
 
 _EARLIER = "earlier"
+_FILES_TRIED = 32
 
 
 def earlier_versions(index: StoredIndex) -> dict[str, int]:
     """The fingerprint that the dataset had before each append, and how many records it had then."""
     return dict(index.manifest.notes.get(_EARLIER, {}))
+
+
+def fingerprints_of_first_files(index: StoredIndex, records: int) -> Iterator[str]:
+    """What other people's files had before files were added that sort after them, for the fewest that hold `records`.
+
+    A few more are tried, since a filter may have selected nothing from the last ones.
+    """
+    if formats.is_own(index.format):
+        return
+    blocks = index.blocks
+    ends = changes(blocks.shard)[1:-1]
+    for end in ends[edges_of(blocks.records)[ends] >= records][:_FILES_TRIED].tolist():
+        fingerprint = xxhash.xxh3_128(records_identity(index.format, index.fields))
+        for name in BLOCK_ROWS:
+            fingerprint.update(getattr(blocks, name)[:end].astype("<i8").tobytes())
+        yield fingerprint.hexdigest()
 
 
 def notes_after_append(index: StoredIndex) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -120,8 +121,8 @@ class SourceCatalog:
                 which = f"source {number if one.name is None else repr(one.name)}"
                 raise LookupError(
                     f"the {one.records:,} records of {which if len(stored) > 1 or one.name else 'its source'} are not "
-                    "among today's. Records may be appended to a source, and a source may be added or given a weight "
-                    "of zero, but none may be changed or taken away"
+                    "among today's. A source may be added, given a weight of zero, or grow by ShardWriter(append=True) "
+                    "or by new files that sort last, but none of its files may be changed or taken away"
                 )
             taken.add(source)
             found.append(source)
@@ -133,7 +134,8 @@ class SourceCatalog:
             return False
         subset = self._records(source, 0, stored.records)
         selection = subset.digest().removeprefix(subset.source.fingerprint)
-        versions = [subset.source.fingerprint, *subset.source.earlier_versions()]
+        needed = subset.ids(np.array([len(subset) - 1])).item() + 1 if len(subset) else 0
+        versions = chain([subset.source.fingerprint], subset.source.earlier_fingerprints(needed))
         return any(_short(version + selection) == stored.digest for version in versions)
 
 

@@ -1,7 +1,7 @@
 """The interface between a dataset and everything that plans, reads ahead or collates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
@@ -151,9 +151,9 @@ class Source(ABC):
         """The file that holds a record and its number there, from 0. None unless the source is rows of files."""
         return None
 
-    def earlier_versions(self) -> dict[str, int]:
-        """The fingerprint that the source had before each append, and how many records it had then."""
-        return {}
+    def earlier_fingerprints(self, records: int) -> Iterator[str]:
+        """Those that the source may have had before more was appended, when it had at least so many records."""
+        return iter(())
 
     def sections(self) -> list[tuple[str, range]]:
         """The ids in parts that change separately, such as files, each with a name that changes with its records.

@@ -1,5 +1,6 @@
 """The source for indexed shards, in any format and on any store."""
 
+from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -89,8 +90,10 @@ class ShardSource(Source):
         number = run_of(self.index.pages, record_id)
         return self._loaded_pages.get([number])[0], self.index.pages.item(number)
 
-    def earlier_versions(self) -> dict[str, int]:
-        return appended.earlier_versions(self.index) if isinstance(self.index, StoredIndex) else {}
+    def earlier_fingerprints(self, records: int) -> Iterator[str]:
+        if isinstance(self.index, StoredIndex):
+            yield from appended.earlier_versions(self.index)
+            yield from appended.fingerprints_of_first_files(self.index, records)
 
     def sections(self) -> list[tuple[str, range]]:
         """A section for each shard, named after its fields and the checksums of its blocks."""

@@ -1,5 +1,6 @@
 """The base of sources that have another source's records, one for one, with other fields or lengths."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 from streambatch.core.columns import Array, Ints, Table
@@ -58,8 +59,8 @@ class View(Source):
     def file_and_row(self, record_id: int) -> tuple[str, int] | None:
         return self.base.file_and_row(record_id)
 
-    def earlier_versions(self) -> dict[str, int]:
-        return self.base.earlier_versions() if self.fingerprint == self.base.fingerprint else {}
+    def earlier_fingerprints(self, records: int) -> Iterator[str]:
+        return self.base.earlier_fingerprints(records) if self.fingerprint == self.base.fingerprint else iter(())
 
     def sections(self) -> list[tuple[str, range]]:
         return self.base.sections()

@@ -138,6 +138,21 @@ def test_records_that_were_appended_join_the_epoch(tmp_path):
         assert sorted(seen + checked_ids(loader(records, 8, one.state_dict(), length="tokens"))) == list(range(count))
 
 
+def test_files_that_were_added_to_a_folder_join_the_epoch(tmp_path):
+    def add(name, numbers):
+        (tmp_path / name).write_text("".join(json.dumps({"id": number}) + "\n" for number in numbers))
+
+    add("b.jsonl", range(30))
+    add("c.jsonl", range(30, 50))
+    one = loader(tmp_path)
+    seen = ids(islice(one, 3))
+    add("d.jsonl", range(50, 70))
+    assert sorted(seen + ids(loader(tmp_path, state=one.state_dict()))) == list(range(70))
+    add("a.jsonl", range(5))
+    with pytest.raises(ValueError, match="new files that sort last"):
+        loader(tmp_path, state=one.state_dict())
+
+
 def test_a_size_that_cannot_split_delivers_a_begun_record_whole():
     one = loader(made_up(50), sb.Pack(8, rows=3, cut=True))
     seen = ids(islice(one, 4))
