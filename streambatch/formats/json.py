@@ -14,7 +14,8 @@ from streambatch.core.schema import Field
 from streambatch.formats.base import FetchedBlocks
 from streambatch.formats.compression import Bytes
 from streambatch.formats.decoding import Decoding
-from streambatch.formats.lines import MAX_LINE, BadLine, Lines, check_text, cut_text
+from streambatch.formats.lines import MAX_LINE, BadLine, Lines, check_text, cut_text, find_lines
+from streambatch.formats.recognize import extension
 from streambatch.formats.streams import Cut, Lookahead, check_counts, cuts_of
 
 MAX_DEPTH = 100
@@ -23,6 +24,7 @@ _ARRAY_START = re.compile(rb"(?:%s)?\s*\[\s*" % codecs.BOM_UTF8)
 _ARRAY_END = re.compile(rb"\s*\][\s\x1a]*")
 _COMMA = re.compile(rb"\s*,\s*")
 _HEAD = 1 << 16
+_MANY_ROWS = 32
 _QUOTE, _OPEN, _CLOSE = b'"{}'
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels; flatten it or remove the record"
 _NO_OBJECT = 'is not a JSON object, so its fields have no names; write it as {"name": value}'
@@ -44,7 +46,10 @@ class Json(Lines):
     def cut(self, ahead: Lookahead, block_size: int) -> Iterator[Cut]:
         start = _ARRAY_START.match(ahead.peek(_HEAD).tobytes())
         if start is None:
-            yield from super().cut(ahead, block_size)
+            for cut in super().cut(ahead, block_size):
+                if not ahead.offset and cut.records == 1 and extension(ahead.shard.location.name) == "json":
+                    _refuse_whole_table(ahead, cut.size)
+                yield cut
             return
         ahead.shard.notes[:] = b"array"
 
@@ -108,6 +113,33 @@ class _JsonDecoder:
             if record.get(name) is not None:
                 record[name] = float(record[name])
         return record
+
+
+def _refuse_whole_table(ahead: Lookahead, size: int) -> None:
+    """A file that is one object may be one record, but not if that object holds the rows of a table."""
+    lines = find_lines(ahead.peek(size + _HEAD), [])
+    if len(lines) > 1:
+        return
+    document = json.loads(lines.data[lines.starts.item() :][: lines.sizes().item()].tobytes())
+    rows = document.get("data")
+    if isinstance(rows, list) and ("columns" in document or (rows and isinstance(rows[0], dict))):
+        cause = 'with its records under "data"'
+    elif _is_keyed_by_row(document):
+        cause = "of columns or rows by name, as pandas' to_json() writes by default"
+    else:
+        return
+    raise DataError(
+        f"{ahead.shard.location} is one JSON object {cause}; save the records as one array or one on each line, in "
+        'pandas with to_json(path, orient="records"). If it really is a single record, put [ and ] around it'
+    )
+
+
+def _is_keyed_by_row(document: dict[str, Any]) -> bool:
+    """Whether it holds only objects with the same keys, and those keys or its own are numbers or very many."""
+    first = next(iter(document.values()), None)
+    if not first or not all(isinstance(one, dict) and one.keys() == first.keys() for one in document.values()):
+        return False
+    return any(len(keys) >= _MANY_ROWS or all(map(str.isdigit, keys)) for keys in (first, document))
 
 
 def _array(values: list[Any], field: Field) -> Array:

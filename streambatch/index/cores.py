@@ -6,7 +6,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -14,7 +13,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from streambatch.core.default_device import on_cpu
-from streambatch.index.work import Work, _start_worker
+from streambatch.index.work import Work, process_pool
 from streambatch.storage.system import usable_cores
 
 T = TypeVar("T")
@@ -57,7 +56,7 @@ def _in_processes(task: Callable[[T], U], items: Sequence[T], method: str, jobs:
     import cloudpickle
 
     start = partial(_keep, task if method == "fork" else cloudpickle.dumps(task))
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context(method), _start_worker, (start,))
+    pool = process_pool(jobs, method, start)
     try:
         futures = (pool.submit(_do, item) for item in items)
         with _script_hidden(method):  # the first submissions start the processes

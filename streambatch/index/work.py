@@ -74,9 +74,12 @@ class Work:
 
 def processes(jobs: int, start: Callable[[], object] | None = None) -> AbstractContextManager[Executor | None]:
     """A command's workers, each of which first calls `start`. One job needs none."""
-    if jobs == 1:
-        return nullcontext()
-    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, (start,))
+    return nullcontext() if jobs == 1 else process_pool(jobs, "spawn", start)
+
+
+def process_pool(jobs: int, method: str, start: Callable[[], object] | None) -> ProcessPoolExecutor:
+    """Processes that first call `start`, and that end when this one does."""
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context(method), _start_worker, (start,))
 
 
 def _start_worker(start: Callable[[], object] | None) -> None:

@@ -203,3 +203,24 @@ def test_mutated_files_give_what_json_gives_or_a_data_error(tmp_path):
         assert records == expected
         outcomes.add(records is None)
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("orient", [None, "index", "split", "table"])
+@pytest.mark.parametrize("index", [range(3), [f"row {number}" for number in range(40)]], ids=["numbers", "names"])
+def test_a_table_saved_as_one_object_is_refused_and_the_advice_works(tmp_path, orient, index):
+    frame, path = pytest.importorskip("pandas").DataFrame({"id": 7, "text": "é"}, index), tmp_path / "table.json"
+    frame.to_json(path, orient=orient)
+    with pytest.raises(DataError, match=r'table\.json is one JSON object .* orient="records"'):
+        Records(path)
+    path.write_text(f"[{path.read_text()}]")
+    assert len(Records(path)) == 1
+    frame.to_json(path, orient="records")
+    assert list(Records(path)) == frame.to_dict("records")
+
+
+@pytest.mark.parametrize(
+    "records", [[{}], [{"chosen": {"text": "a"}, "rejected": {"text": "b"}}], [{"data": [{"id": 1}]}] * 2]
+)
+def test_records_with_objects_in_them_are_no_table(tmp_path, records):
+    (tmp_path / "some.json").write_bytes(codecs.BOM_UTF8 + jsonl(records))
+    assert len(Records(tmp_path / "some.json")) == len(records)
