@@ -134,7 +134,7 @@ class Planner:
         course = self._course(position, position.legs[0].ranks, recipe)
         if isinstance(course, Epochs):
             current, deal = course.round(position.epoch), course.deal(position.epoch, position.legs)
-            return current and deal and (deal, current.records, position.legs[-1].steps, None)
+            return (deal, current.records, position.legs[-1].steps, None) if current and deal else None
         assert isinstance(course, Rounds)
         legs = course.legs_in(position.legs, rank)
         start = course.start_at(steps_of(legs), position.mark)

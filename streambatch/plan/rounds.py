@@ -6,6 +6,7 @@ so that its weights hold exactly. Its size is limited, so that planning it takes
 
 import math
 from bisect import bisect_left, bisect_right, insort
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from streambatch.plan.dealer import Dealer
 from streambatch.plan.groups import UnevenError
 from streambatch.plan.mixing import divide, shares_of_records
 from streambatch.plan.orders import Orders
+from streambatch.plan.pieces import Pieces
 from streambatch.plan.position import Leg, Legs, Mark, Phase, divided, steps_of
 from streambatch.plan.queues import Queue
 from streambatch.plan.recipe import Recipe
@@ -70,6 +72,9 @@ class Rounds(Course):
         if self._sizes:  # then a round starts at every multiple of `_most_turns`
             skipped = turn - turn % self._most_turns
             self._note(Mark(skipped, self._records_in(skipped)))
+        elif whole := self._whole_cycle:
+            cycles = int(min(turn, self._turns)) // whole.end.turn
+            self._note(Mark(cycles * whole.end.turn, cycles * whole.end.drawn))
         mark = self._marks[bisect_right(self._marks, turn, key=lambda mark: mark.turn) - 1]
         while mark.turn < turn and (end := self._end_of(mark)).turn <= turn:
             self._note(mark := end)
@@ -88,7 +93,7 @@ class Rounds(Course):
                 end = self._end_by_sizes(start)
                 placed = Placed(self._round_of(start, end.drawn - start.drawn), start, end)
             else:
-                placed = self._counted(start)
+                placed = self._as_epoch(start) or self._counted(start)
             self._kept = {**dict(list(self._kept.items())[1 - _ROUNDS_KEPT :]), start: placed}
         return self._kept[start]
 
@@ -138,7 +143,8 @@ class Rounds(Course):
         held = max(1, int(self._ranks * self.settings.buffer_size / room_per_record)) if room_per_record else math.inf
         enough = min(max(records // 8, _RECORDS_TO_BUCKET if self.settings.length_fields else 0), held, MOST_RECORDS)
 
-        ending, ends_per_record, most = set(), 0.0, min(max(records, 4 * enough), MOST_RECORDS)
+        ending: set[int] = set()
+        ends_per_record, most = 0.0, min(max(records, 4 * enough), MOST_RECORDS)
         for number in sorted(range(len(periods)), key=lambda number: -periods[number]):
             ends_per_record += 1 / periods[number]
             if not ending or ends_per_record * enough <= _MOST_ENDS:
@@ -180,6 +186,36 @@ class Rounds(Course):
         turn = ends[max(0, bisect_right(ends, most, key=self._records_in) - 1)]
         shortened, turn = start.shortened or turn > self._turns, int(min(turn, self._turns))
         return Mark(turn, self._records_in(turn), shortened)
+
+    # A lone small source goes round in plain epochs. All have as many steps, so thousands can be passed over at once.
+
+    @cached_property
+    def _whole_cycle(self) -> Placed | None:
+        """The phase's first round as a plain epoch, if it can be one."""
+        queue, settings, ranks = next(iter(self.queues.values())), self.settings, self._ranks
+        size = queue.order.records
+        if len(self.recipe.members) > 1 or queue.begun or settings.drop_last or size > MOST_RECORDS // 32:
+            return None
+        records = self._orders.selected(replace(self.recipe, mixture=None, until=None), Pieces())
+        dealer = settings.size.dealer(records)
+        assert isinstance(dealer, Dealer)
+        try:
+            batches, turns = dealer.count(0, ranks), dealer(0, ranks).steps(0)
+        except UnevenError:
+            return None
+        if batches <= ranks or (settings.splits and (turns * ranks - batches) * _BATCHES_PER_SPLIT > batches):
+            return None
+        return Placed(Round(records, dealer, queue.cycle), Mark(), Mark(turns, size))
+
+    def _as_epoch(self, start: Mark) -> Placed | None:
+        if self._whole_cycle is None:
+            return None
+        first, _, whole = self._whole_cycle
+        if start.turn + whole.turn > self._turns:
+            last = self._counted(start)
+            return last._replace(end=last.end._replace(shortened=True))
+        current = Round(first.records, first.dealer, first.number + start.drawn // whole.drawn)
+        return Placed(current, start, Mark(start.turn + whole.turn, start.drawn + whole.drawn))
 
     # Sizes whose batches must be counted
 

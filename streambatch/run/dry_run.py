@@ -101,7 +101,8 @@ def _by_source(subsets: Subsets, drawn: Array) -> list[dict[str, Any]]:
 
 def _drawn(pipeline: Pipeline, load: Load) -> Array:
     """Two rows: a load's records and length from each source. A record that is split counts at its first piece."""
-    starts = sizes = np.zeros(len(load.places))
+    starts: Array = np.zeros(len(load.places))
+    sizes = starts
     for lengths in pipeline.planner.lengths[:1]:
         starts, sizes = pipeline.planner.settings.size.piece_spans(lengths.take(load.places), load.pieces)
     return np.array([np.bincount(load.sources, some, len(pipeline.subsets.parts)) for some in (starts == 0, sizes)])

@@ -48,7 +48,7 @@ def records_in_state(saved: Mapping[str, Any], sources: Sequence[Records], step:
     """The records of a step of a state's epoch: as they were delivered, or as they would be if nothing changed."""
     identity = saved["identity"]
     parts = [records.subset.in_stored_order() if identity["shuffle"] else records.subset for records in sources]
-    catalog = SourceCatalog(Subsets(parts), identity["shuffle"] or identity["contiguous"])
+    catalog = SourceCatalog(Subsets(parts), identity["shuffle"] or identity["contiguous"], bool(identity["steps"]))
     position, recipe = phases_of(saved, catalog, [])
     if not position.all_legs:
         raise ValueError("this state has no step of its epoch, so its ranks are unknown; give the settings instead")

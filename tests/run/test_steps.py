@@ -95,13 +95,12 @@ def test_lanes_keep_one_order_through_a_change_of_ranks():
     assert first + in_order(3, 40, 10, state)[0] == in_order(1, 37, 37)[0]
 
 
-def test_seeking_far_reads_only_what_follows(data):
-    one = loader(data, steps=10**9, buffer_size="90KB")
+@pytest.mark.parametrize("size", [8, sb.TokenBudget(300)], ids=str)
+def test_seeking_far_passes_over_what_lies_between(data, size):
+    one = loader(data, size, steps=10**9)
     one.seek(10**9 - 2)
     state = one.state_dict()
-    assert state["steps"] == 10**9 - 2 and plain(one) == plain(
-        loader(data, state=state, steps=10**9, buffer_size="90KB")
-    )
+    assert state["steps"] == 10**9 - 2 and plain(one) == plain(loader(data, size, state, steps=10**9))
     assert one.stats().batches == 2
     with pytest.raises(ValueError, match="cannot seek step 1,000,000,001"):
         one.seek(10**9 + 1)
