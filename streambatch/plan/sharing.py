@@ -19,6 +19,9 @@ _BLOCKS_PER_BUFFER = 8
 _CHAINED_BLOCKS_PER_STEP = 16
 _BATCHES = 8
 _BATCHES_TO_BUCKET = 64
+_MOST_BUFFERS = 1024
+_MOST_PACKED_BUFFERS = 128
+"""Every consumer counts every buffer. However small one is, that takes about half a millisecond, or 15 for packing."""
 
 
 @dataclass(frozen=True)
@@ -30,20 +33,23 @@ class Sharing:
         ranks: How many of those are sure to meet in each step.
         fewest_records: How many records a buffer needs to make good batches.
         has_budget: Whether the number of records in a batch follows from their lengths.
+        most_buffers: Into how many buffers the epoch may be divided for the sake of sharing.
     """
 
     shares: int
     ranks: int
     fewest_records: int
     has_budget: bool
+    most_buffers: int
 
     @classmethod
     def of(cls, settings: Settings, ranks: int, batch_size: int) -> Self | None:
         """None where the buffers stay as they are. With `lanes`, the ranks must make no difference."""
         if settings.version == 1 or not settings.has_shares:
             return None
+        most = _MOST_PACKED_BUFFERS if settings.size.packed_shape else _MOST_BUFFERS
         fewest = batch_size * (_BATCHES_TO_BUCKET if settings.length_fields else _BATCHES)
-        return cls(settings.lanes or ranks, 1 if settings.lanes else ranks, fewest, settings.size.needs_length)
+        return cls(settings.lanes or ranks, 1 if settings.lanes else ranks, fewest, settings.size.needs_length, most)
 
     def buffers(self, buffer_size: int, sources: Sequence[Blocks], taken: Sequence[int]) -> int:
         """The fewest buffers for an epoch that takes so many records of each source, or 1 if it has enough."""
@@ -57,7 +63,7 @@ class Sharing:
             if blocks.room.any():
                 mixes_well += self._room_to_mix(blocks, buffer_size) * records // max(1, sum(taken))
         least = max(mixes_well, total * self.fewest_records // max(1, sum(taken)))
-        buffers = min(_BUFFERS_PER_RANK * self.shares, total // max(1, least))
+        buffers = min(_BUFFERS_PER_RANK * self.shares, total // max(1, least), self.most_buffers)
         if 1 < self.shares < buffers:
             # The ranks' lengths match best if they go on to their next buffers together, so each gets as many. That
             # number is the nearest power of two, which also suits the usual numbers of workers.
