@@ -1,6 +1,7 @@
 """Images as arrays, upright and at their stored depth, through Pillow."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ MAX_PIXELS = 1 << 30
 
 # A file's content picks the reader, whatever its name says, and some of Pillow's other readers start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_READ_AT_ONCE = 1 << 20
 _ORIENTATION, _SUBFILE_TYPE = 274, 254
 _KEEP_PIXELS = "get the stored pixels with sb.Image(mode=None)"
 
@@ -73,18 +75,9 @@ class Image:
             # Eight bits are enough for a photograph, but deep gray images hold depths, heights or densities.
             if _is_deep_gray(image):
                 raise WouldLose(f"its {image_depth.bits(image)}-bit values do not fit into uint8; {_KEEP_PIXELS}")
-            return _upright(np.array(self._converted(image, sides)), orientation)
-
-    def _converted(self, image: Any, sides: tuple[int, int] | None) -> Any:
-        box = None
-        if sides:
-            scale = min(image.height / sides[0], image.width / sides[1])
-            # Only JPEG can decode at a smaller scale. It says how much of the result the picture covers.
-            reduced = image.draft(None, (int(np.ceil(image.width / scale)), int(np.ceil(image.height / scale))))
-            width, height = reduced[1][2:] if reduced else image.size
-            box = _middle(height, width, sides)
-        image = _in_mode(image, str(self.mode))
-        return image.resize(sides[::-1], _pillow().BILINEAR, box) if sides else image
+            if sides is None:
+                return _upright(np.array(_in_mode(image, self.mode)), orientation)
+            return _upright(_scaled(image, self.mode, sides), orientation)
 
 
 def read_image(data: bytes) -> Array:
@@ -141,9 +134,11 @@ def _pillow() -> Any:
 def _open(file: IO[bytes]) -> Any:
     pillow = _pillow()
     try:
-        return pillow.open(file, formats=[name for name in _FORMATS if name in pillow.OPEN])
+        image = pillow.open(file, formats=[name for name in _FORMATS if name in pillow.OPEN])
     except pillow.UnidentifiedImageError:
         raise ValueError("it is no image of a kind that Pillow can read") from None
+    image.decodermaxblock = _READ_AT_ONCE  # JPEG decodes faster when its data does not come in small parts.
+    return image
 
 
 def _orientation(image: Any) -> int:
@@ -220,6 +215,27 @@ def _cmyk_to_rgb(profile: bytes) -> Any:
         return cms.buildTransform(io.BytesIO(profile), cms.createProfile("sRGB"), "CMYK", "RGB").apply
     except cms.PyCMSError:  # Converters often leave the profile of the RGB original in place.
         return lambda image: image.convert("RGB")
+
+
+def _scaled(image: Any, mode: str, sides: tuple[int, int]) -> Array:
+    stored, scale = image.size, min(image.height / sides[0], image.width / sides[1])
+    # Only JPEG can decode at a smaller scale. It says how much of the result the picture covers.
+    reduced = image.draft(None, (math.ceil(image.width / scale), math.ceil(image.height / scale)))
+    width, height = reduced[1][2:] if reduced else stored
+    image, box = _in_mode(image, mode), _middle(height, width, sides)
+    # Torch cuts only at whole pixels, which would show if they were enlarged, and it does not weigh colours by alpha.
+    if mode == "RGB" and scale > 1 and image.size == stored:
+        return _shrunk(np.array(image.crop([int(edge + 0.5) for edge in box])), sides)
+    return np.array(image.resize(sides[::-1], _pillow().BILINEAR, box))
+
+
+def _shrunk(pixels: Array, sides: tuple[int, int]) -> Array:
+    """Torch has Pillow's antialiased bilinear filter, and runs it on RGB in a third of the time."""
+    import torch
+
+    batch = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
+    batch = torch.nn.functional.interpolate(batch, sides, mode="bilinear", antialias=True)
+    return batch.numpy()[0].transpose(1, 2, 0)
 
 
 def _middle(height: float, width: float, sides: tuple[int, int]) -> tuple[float, float, float, float]:

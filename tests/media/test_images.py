@@ -123,7 +123,7 @@ def test_a_picture_that_is_cut_short_is_refused(format):
         decode(data[: len(data) * 3 // 4])
 
 
-@pytest.mark.parametrize("size", [24, (20, 36), (300, 200)])
+@pytest.mark.parametrize("size", [24, (20, 36), 160, (140, 190), (300, 200)])
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_a_size_gives_the_middle_of_the_picture_in_its_proportions(size, orientation):
     smooth = Pillow.fromarray(noise(4, 6, 3)).resize((403, 251), Pillow.BICUBIC)
@@ -132,6 +132,14 @@ def test_a_size_gives_the_middle_of_the_picture_in_its_proportions(size, orienta
     expected = np.array(ImageOps.fit(Pillow.fromarray(decode(data)), decoder.sides[::-1], Pillow.BILINEAR))
     assert np.abs(decoder(data).astype(int) - expected).mean() < 2
     assert Image("L", size)(data).shape == decoder.sides
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
+def test_fine_detail_is_blended_and_not_sampled(mode):
+    stripes = np.tile(np.uint8([0, 255]), (70, 45))
+    pixels = Image(mode, 20)(picture(stripes))
+    assert pixels.flags.writeable and pixels.flags.c_contiguous
+    assert np.abs(np.atleast_3d(pixels)[..., :3] - 127.5).max() < 16
 
 
 def test_a_mask_keeps_its_labels_when_it_is_scaled():
