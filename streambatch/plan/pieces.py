@@ -38,7 +38,8 @@ class Pieces(NamedTuple):
 
 def numbered(starts: Ints, sizes: Array) -> Ints:
     """Piece numbers that mean the same under every size. They are negative, unlike those that a size gives."""
-    return -1 - (starts << _SIZE_BITS | sizes.astype(np.int64))
+    numbers: Ints = -1 - (starts << _SIZE_BITS | sizes.astype(np.int64))
+    return numbers
 
 
 def spans_of(numbers: Ints) -> tuple[Ints, Ints]:

@@ -29,7 +29,6 @@ MOST_RECORDS = 1 << 23
 
 _MOST_STEPS = 1 << 16
 _RECORDS_TO_BUCKET = 4096
-_BATCHES_PER_SPLIT = 1000
 _MOST_ENDS = 4
 """How many cycles may end, on average, among as many records as are enough for a round."""
 
@@ -58,6 +57,7 @@ class Rounds(Course):
         shares = shares_of_records(recipe.mixture, self.records.mean_length)
         self._weights = [max(1, int(share / max(shares) * 2**53)) for share in shares]
         self._sizes = self.settings.size.from_step(cursor.step).step_sizes(self.settings)
+        self._batches_per_split = 1000 if self.settings.size.fills_batches else 50
         self._marks = [Mark()]
         self._kept: dict[Mark, Placed] = {}
 
@@ -203,7 +203,8 @@ class Rounds(Course):
             batches, turns = dealer.count(0, ranks), dealer(0, ranks).steps(0)
         except UnevenError:
             return None
-        if batches <= ranks or (settings.splits and (turns * ranks - batches) * _BATCHES_PER_SPLIT > batches):
+        splits_too_many = (turns * ranks - batches) * self._batches_per_split > batches
+        if batches <= ranks or (settings.size.fills_batches and splits_too_many):
             return None
         return Placed(Round(records, dealer, queue.cycle), Mark(), Mark(turns, size))
 
@@ -231,7 +232,7 @@ class Rounds(Course):
             return Placed(current, start, Mark(start.turn + batches // ranks, start.drawn + records, start.shortened))
 
         shortened = batches > turns_left * ranks
-        if shortened or batches <= ranks or -batches % ranks * _BATCHES_PER_SPLIT > batches:
+        if shortened or batches <= ranks or -batches % ranks * self._batches_per_split > batches:
             turns = int(min(turns_left, max(1, batches // ranks)))
             records = self._records_for(turns * ranks, start, records, batches)
             current, batches = self._count(start, records)
@@ -260,8 +261,8 @@ class Rounds(Course):
         for _ in range(_TRIES_TO_FIT):
             low, high = (max(low, records), high) if batches <= wanted else (low, records)
             # A round of one step goes on until its batches are full, as nothing else may ever fill them.
-            is_near = wanted > self._ranks and 0 <= (wanted - batches) * _BATCHES_PER_SPLIT * 2 <= wanted
-            if is_near or high - low <= 1 + low // _BATCHES_PER_SPLIT:
+            is_near = wanted > self._ranks and 0 <= (wanted - batches) * self._batches_per_split * 2 <= wanted
+            if is_near or high - low <= 1 + low // 1000:
                 break
             guess = records * (2 * wanted - 1) // max(1, 2 * batches - 1)
             records = guess if low < guess < high else min((low + high) // 2, 2 * low + 1)

@@ -53,6 +53,11 @@ class BatchSize(ABC):
     def dealer(self, records: SelectedRecords) -> Callable[[int, int], Deal]:
         """A function from an epoch and a number of ranks to the epoch's first deal. It must be fit to pickle."""
 
+    @property
+    def fills_batches(self) -> bool:
+        """Whether it leaves no padding by itself, so that even a few split batches would be felt."""
+        return False
+
     def from_step(self, step: int) -> "BatchSize":
         """The size for batches that are planned from this step on, as if it were their first."""
         return self

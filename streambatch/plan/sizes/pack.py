@@ -75,6 +75,10 @@ class Pack(SameAtEveryStep):
     def added_length(self) -> int:
         return int(self.eos is not None)
 
+    @property
+    def fills_batches(self) -> bool:
+        return self.cut
+
     def piece_counts(self, lengths: Array) -> Ints:
         if self.cut:
             return lengths.astype(np.int64) + self.added_length + self.length

@@ -1,0 +1,267 @@
+"""Random sequences of steps, changes, seeks and topologies, against a model that only counts what was delivered."""
+
+import json
+import math
+from collections import Counter
+from itertools import cycle, islice
+
+import numpy as np
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from support.plans import RECORD_BYTES, MadeUp
+
+import streambatch as sb
+from streambatch.run.delivery import Delivery
+from streambatch.run.runners import Runner
+
+EOS, LONGEST = 4000, 24
+SEEDS = st.integers(0, 2**32)
+
+
+class WorkersInTurn(Runner):
+    """Gives what so many workers would, without the processes, which are too slow to start hundreds of times."""
+
+    def __init__(self, pipeline, workers):
+        self.pipeline, self.workers = pipeline, workers
+
+    def batches(self, start, rank, meter):
+        workers = [self.pipeline.batches(start, rank, worker, meter) for worker in range(self.workers)]
+        yield from map(next, cycle(workers))
+
+
+def tokens_in(batch):
+    """The source, id and position of every token. A made-up record's tokens are their own positions."""
+    lengths, tokens = batch.lengths["a"].numpy(), batch["a"][batch.mask("a")].tolist()
+    rows = zip(
+        np.repeat(batch.source_names, lengths), np.repeat(batch.record_ids.numpy(), lengths), tokens, strict=True
+    )
+    return [(str(name), int(number), token) for name, number, token in rows if token != EOS]
+
+
+class LongRun(RuleBasedStateMachine):
+    """The model is `history`: the tokens of each step. In the end, all that are as old must have come equally often."""
+
+    @initialize(seed=SEEDS, mode=st.sampled_from(["plain", "weighted", "run", "run"]))
+    def start(self, seed, mode):
+        self.random, self.mode, self.history, self.epoch_start = np.random.default_rng(seed), mode, [], 0
+        self.data, self.sizes, self.ages, self.splits = {}, {}, {}, False
+        for _ in range(self.pick(1, 2, 3)):
+            self.add_source()
+        self.fixed = {
+            "seed": seed % 99,
+            "shuffle": self.pick(True, True, True, False),
+            "lanes": self.pick(*[None] * 5, 4),
+        }
+        self.options, self.steps = {}, 40
+        for change in (self.new_weights, self.new_size, self.new_options, self.new_topology):
+            change()
+        self.restart(None)
+
+    def pick(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def number(self, low, high):
+        return int(self.random.integers(low, high + 1))
+
+    # What can change
+
+    def add_source(self):
+        name, lengths = f"source {len(self.data)}", self.random.integers(1, LONGEST + 1, 150)
+        lengths[0] = LONGEST
+        source = MadeUp([lengths], self.pick(3, 10, 200, "any", "large"), chain=self.pick(None, 3))
+        source.fingerprint = name
+        self.data[name], self.ages[name] = sb.Records(source), [0]
+        sizes = [*self.sizes.items(), (name, self.pick(12, self.number(20, 90), self.number(20, 90)))]
+        self.sizes = dict(sizes[:: self.pick(1, -1)])
+        self.new_weights()
+
+    def append(self):
+        name = self.pick(*self.sizes)
+        self.ages[name].append(self.sizes[name])
+        self.sizes[name] = min(150, self.sizes[name] + self.number(1, 30))
+
+    def new_weights(self):
+        def weights():
+            return {name: self.pick(0, 1, 2.5, 1 / 3) for name in self.sizes} | {self.pick(*self.sizes): 1}
+
+        self.weights = {0: weights(), **{self.number(1, 60): weights() for _ in range(self.pick(0, 0, 3))}}
+        self.by, self.epoch_size = self.pick("records", "length"), self.number(80, 200)
+
+    def new_size(self):
+        """Only a size that splits records can deliver just the rest of one, so none other follows it here."""
+        self.splits |= self.pick(True, False, False, False)
+
+        def size():
+            if self.splits:
+                how = self.pick({"oversize": "split"}, {"cut": True}, {"cut": True, "eos": EOS})
+                return sb.Pack(self.number(7, LONGEST - 1), rows=self.number(1, 6), **how)
+            listed = self.number(1, 9) if self.fixed["lanes"] else [self.number(1, 9) for _ in range(20)]
+            budget, pack = sb.TokenBudget(self.number(LONGEST, 200)), sb.Pack(self.number(LONGEST, 60), rows=2)
+            return self.pick(1, self.number(2, 12), listed, budget, budget, {8: 6, math.inf: 3}, pack)
+
+        self.batch_sizes = {0: size(), **{self.number(1, 60): size() for _ in range(self.pick(0, 0, 2))}}
+
+    def new_options(self):
+        buffer = self.pick(8, 30, 10_000) * RECORD_BYTES
+        self.options = {
+            "buffer_size": buffer,
+            "drop_last": self.pick(True, False),
+            "even_steps": self.pick(True, False),
+        }
+
+    def new_topology(self):
+        self.ranks, self.workers = self.pick(1, 2, 3, 4), self.pick(1, 1, 2, 3)
+
+    def new_workers(self):
+        self.workers = self.pick(1, 2, 3)
+
+    def new_mode(self):
+        self.mode = self.pick("weighted", "run")
+
+    def more_steps(self):
+        self.steps += self.number(1, 30)
+
+    # The product
+
+    def loaders_at(self, state):
+        sources = {name: self.data[name][:size] for name, size in self.sizes.items()}
+        size, options = self.batch_sizes[0], {**self.fixed, **self.options}
+        if self.mode == "run":
+            source, size = sb.mix(sources, sb.Schedule(self.weights), by=self.by), sb.Schedule(self.batch_sizes)
+            options |= {"steps": self.steps, "drop_last": False}
+        elif self.mode == "weighted":
+            source = sb.mix(sources, self.weights[0], by=self.by, epoch_size=self.epoch_size)
+        else:
+            source = sb.mix(sources)
+        loaders = []
+        for rank in range(self.ranks):
+            stream = sb.BatchStream(source, size, length="a", rank=rank, world_size=self.ranks, **options)
+            loaders.append(loader := sb.DataLoader(stream, num_workers=self.workers))
+            loader._delivery = Delivery(stream.progress, WorkersInTurn(stream.pipeline, self.workers))
+            if state:
+                loader.load_state_dict(json.loads(json.dumps(state)))
+        return loaders
+
+    def restart(self, state):
+        self.steps = max(self.steps, state["steps"] + 1 if state else 0)
+        try:
+            self.loaders = self.loaders_at(state)
+            len(self.loaders[0])
+        except ValueError as error:
+            assert "even_steps=False" in str(error) or "the epoch is empty" in str(error)
+            self.options |= {"even_steps": False, "drop_last": False}
+            self.loaders = self.loaders_at(state)
+        self.loops, self.unchanged_since = [iter(loader) for loader in self.loaders], self.step
+
+    @property
+    def step(self):
+        return len(self.history) - self.epoch_start
+
+    def state(self):
+        first, *others = (loader.state_dict() for loader in self.loaders)
+        assert all(other == first for other in others) and first["steps"] == self.step
+        return first
+
+    def room(self):
+        """The steps that may be taken. An epoch that drops records is never finished."""
+        drops = self.options["drop_last"] and self.mode != "run"
+        return max(0, len(self.loaders[0]) - self.step - drops)
+
+    def taken(self, loops, steps):
+        by_rank = [list(islice(loop, steps)) for loop in loops]
+        assert len(by_rank[0]) == steps and (self.mode != "run" or {len(batches) for batches in by_rank} == {steps})
+        return [[tokens_in(batches[step]) for batches in by_rank if step < len(batches)] for step in range(steps)]
+
+    def take(self, steps):
+        ends = steps and self.step + steps == len(self.loaders[0])
+        self.history += self.taken(self.loops, steps)
+        if ends and self.mode != "run":
+            assert not any(list(loop) for loop in self.loops)
+            if self.mode == "plain":
+                counts = self.counts(self.epoch_start)
+                assert {counts[token] for name in self.sizes for token in self.tokens(name, 0)} == {1}
+            self.epoch_start = len(self.history)
+            for loader in self.loaders:
+                loader.set_epoch(loader.epoch)
+            self.restart(self.state())
+
+    # The rules
+
+    @rule(steps=st.integers(1, 25))
+    def go_on(self, steps):
+        """The last step is never taken by itself, as a rank that has none would not know that the epoch is over."""
+        steps = min(steps, self.room())
+        self.take(steps if self.room() - steps != 1 or self.mode == "run" else max(0, steps - 1))
+
+    @rule(seed=SEEDS, steps=st.integers(0, 8))
+    def change(self, seed, steps):
+        self.go_on(steps)
+        state, self.random = self.state(), np.random.default_rng(seed)
+        changes = [self.append, self.new_weights, self.new_size, self.new_options, self.new_topology, self.new_workers]
+        changes += [self.more_steps, self.add_source, self.new_mode]
+        for _ in range(self.pick(1, 1, 2, 4)):
+            self.pick(*changes)()
+        self.restart(state)
+        if self.mode != "run" and len(self.loaders[0]) == self.step:
+            self.mode = "run"
+            self.restart(state)
+
+    @rule(steps=st.integers(1, 12))
+    def resume_and_seek_ahead(self, steps):
+        steps, state = min(steps, self.room() - 2), self.state()
+        if steps > 0:
+            passed_over = self.taken([iter(loader) for loader in self.loaders_at(state)], steps + 1)
+            for loader in self.loaders:
+                loader.seek(self.step + steps)
+            assert self.taken(self.loops, 1) == passed_over[-1:]
+            self.history += passed_over
+
+    @precondition(lambda self: self.step)
+    @rule(back=st.integers(1, 30))
+    def seek_back(self, back):
+        step, before = max(0, self.step - back), self.history[self.epoch_start :]
+        for loader in self.loaders:
+            loader.seek(step)
+        del self.history[self.epoch_start + step :]
+        same = step >= self.unchanged_since and (step or not self.unchanged_since)
+        self.restart(self.state())
+        if same and self.room() > 2:
+            self.take(1)
+            assert self.history[-1] == before[step]
+
+    # The check
+
+    def tokens(self, name, first, stop=None):
+        lengths = self.data[name].subset.lengths("a")
+        return [(name, n, at) for n in range(first, stop or self.sizes[name]) for at in range(lengths[n])]
+
+    def counts(self, since=0):
+        return Counter(token for step in self.history[since:] for batch in step for token in batch)
+
+    def run_alone(self, name, size, steps):
+        state, self.weights = self.state(), {0: {other: int(other == name) for other in self.sizes}}
+        self.mode, self.ranks, self.batch_sizes, self.steps = "run", 1, {0: size}, self.step + steps
+        self.restart(state)
+        self.take(steps)
+
+    def teardown(self):
+        """Use up what the changes have left of each source, and then go on to the end of its cycle."""
+        sizes = self.sizes if hasattr(self, "loops") else {}
+        for name in sizes:
+            self.run_alone(name, sb.Pack(LONGEST - 1, rows=40, cut=True), 5)
+        for name, size in sizes.items():
+            groups = list(zip(self.ages[name], [*self.ages[name][1:], size], strict=True))
+            counts = self.counts()
+            self.run_alone(name, 1, size)
+            tokens = [self.tokens(name, *group) for group in groups]
+            for (batch,) in self.history[-size:]:
+                counts.update(batch)
+                if all(len({counts[token] for token in group}) <= 1 for group in tokens):
+                    break
+            else:
+                raise AssertionError(f"{name} has lost or repeated tokens")
+
+
+TestLongRun = LongRun.TestCase
+TestLongRun.settings = settings(max_examples=4, stateful_step_count=8, phases=[Phase.generate])
