@@ -6,13 +6,15 @@ of retries and a long listing does not start again when one of its pages fails.
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from aiobotocore.session import AioSession
 from botocore.awsrequest import AWSRequest
+from yarl import URL
 
 from streambatch.core.errors import StorageError
 from streambatch.storage import failures, open_files, patterns, replies, sockets
@@ -25,6 +27,11 @@ _PARTS_AT_ONCE = 4
 _MOST_PARTS = 10_000
 _READ_ONCE = ("shared-credentials-file", "config-file", "env")
 """The sources of credentials that botocore does not look at again by itself."""
+_SIGNATURE_SECONDS = 5
+"""How long a signature is used again. Botocore renews temporary credentials at least 10 seconds before they expire."""
+
+_Signed = tuple[Callable[..., Awaitable[Any]], dict[str, str]]
+"""A function that asks for one file, and the signed headers to give it."""
 
 _loaders: dict[str | None, Any] = {}
 
@@ -67,12 +74,13 @@ class S3Store(RemoteStore):
             with suppress(Exception):  # Then s3fs tries, and the first request reports the bad option.
                 self._filesystem.session = _session(self._filesystem.kwargs)
         self._routes: dict[str, _Route] = {}
-        self._renewed_at = 0.0
+        self._signed: dict[Address, _Signed] = {}
+        self._signed_until = self._renewed_at = 0.0
 
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
-        target, wanted = self._object(file), replies.range_header(start, end)
+        wanted = replies.range_header(start, end)
         try:
-            reply = await self._get_by_route(target, wanted) or await self._get_by_botocore(target, wanted)
+            reply = await self._get_by_route(file, wanted) or await self._get_by_botocore(self._object(file), wanted)
         except Exception as error:
             if failures.status_of(error) != 416:
                 raise
@@ -97,24 +105,42 @@ class S3Store(RemoteStore):
             self._routes[target["Bucket"]] = _Route(url.removesuffix(key), headers, parsed["Context"])
         return reply
 
-    async def _get_by_route(self, target: dict[str, str], wanted: dict[str, str]) -> Any:
+    async def _get_by_route(self, file: Address, wanted: dict[str, str]) -> Any:
         """Returns aiohttp's reply, or None if botocore must make the request, to follow or to explain the answer."""
-        route = self._routes.get(target["Bucket"])
-        if route is None or "VersionId" in target:
-            return None
-        request = AWSRequest("GET", route.url + quote(target["Key"]), {**route.headers, **wanted}, stream_output=True)
-        request.context = dict(route.context)
-        client = await self._filesystem.get_s3(target["Bucket"])
-        await client._request_signer.sign("GetObject", request)
-        prepared = request.prepare()
-        prepared.headers.update(sockets.connection_header())
-        reply = (await client._endpoint.http_session.send(prepared)).raw
+        if time.monotonic() > self._signed_until:
+            self._signed, self._signed_until = {}, time.monotonic() + _SIGNATURE_SECONDS
+        if file not in self._signed:
+            target = self._object(file)
+            if target["Bucket"] not in self._routes or "VersionId" in target:
+                return None
+            self._signed[file] = await self._sign(target["Bucket"], target["Key"])
+        get, headers = self._signed[file]
+        reply = await get(headers=headers | wanted | sockets.connection_header())
         if reply.status < 300:
             return reply
         reply.release()
         if reply.status <= 400:
+            self._signed.clear()  # The route or the credentials may be about to change.
             return None
         raise failures.BadReply(reply.status, reply.headers)
+
+    async def _sign(self, bucket: str, key: str) -> _Signed:
+        """The signature need not cover the range, so one serves every read of a file."""
+        route, client = self._routes[bucket], await self._filesystem.get_s3(bucket)
+        request = AWSRequest("GET", route.url + quote(key), route.headers)
+        request.context = dict(route.context)
+        # Botocore's own connections, with its proxies and certificates, but without its work for each request.
+        http = client._endpoint.http_session
+        proxy = http._proxy_config.proxy_url_for(request.url)
+        get = partial(
+            (await http._get_session(proxy)).get,
+            URL(request.url, encoded=True),
+            allow_redirects=False,
+            proxy=proxy,
+            proxy_headers=http._proxy_config.proxy_headers_for(request.url) if proxy else None,
+        )
+        await client._request_signer.sign("GetObject", request)
+        return get, {**dict(request.headers.items()), "Accept-Encoding": "identity"}
 
     async def head(self, file: Address) -> Stat:
         reply = await self._call("head_object", **self._object(file))
@@ -157,6 +183,7 @@ class S3Store(RemoteStore):
                 if found.method == held.method and latest != await held.get_frozen_credentials():
                     held.access_key, held.secret_key, held.token = latest[:3]
                     self._renewed_at = time.monotonic()
+                    self._signed.clear()
         return self._renewed_at >= since
 
     async def _call(self, method: str, **arguments: Any) -> Any:

@@ -145,6 +145,28 @@ def test_later_reads_from_s3_pass_botocore_by_and_are_signed_as_it_signs(amazon,
     assert headers["Authorization"].endswith(f"Signature={expected}")
 
 
+@pytest.mark.parametrize(("seconds", "signatures"), [(600, 1), (-1, 3)])
+def test_a_signature_serves_all_ranges_of_a_file_until_it_is_old(amazon, monkeypatch, seconds, signatures):
+    monkeypatch.setattr("streambatch.storage.s3._SIGNATURE_SECONDS", seconds)
+    file, signed, add_auth = Location(f"s3://{BUCKET}/file", amazon.options), [], S3SigV4Auth.add_auth
+    file.read()
+    monkeypatch.setattr(S3SigV4Auth, "add_auth", lambda *arguments: signed.append(add_auth(*arguments)))
+    assert [file.read(start, 9) for start in range(3)] == [DATA[start:9] for start in range(3)]
+    assert len(signed) == signatures
+
+
+def test_a_kept_signature_is_dropped_with_the_keys_that_made_it(
+    amazon, no_keys_in_the_environment, monkeypatch, tmp_path, short_pauses
+):
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    (tmp_path / "keys").write_text("[default]\naws_access_key_id=old\naws_secret_access_key=s\n")
+    file = Location(f"s3://{BUCKET}/file", amazon.options)
+    assert file.read() == file.read() == DATA
+    (tmp_path / "keys").write_text("[default]\naws_access_key_id=new\naws_secret_access_key=s\n")
+    amazon.script.append(403)
+    assert file.read() == DATA and "Credential=new/" in amazon.requests[-1][2]["Authorization"]
+
+
 @pytest.mark.parametrize("scheme", ["gs", "http"])
 def test_an_object_that_google_would_unpack_comes_as_it_is_stored(tmp_path, scheme, monkeypatch, short_pauses):
     if scheme == "gs":
