@@ -10,8 +10,9 @@ import pickle
 import traceback
 import weakref
 import zlib
+from multiprocessing import sharedctypes
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.sharedctypes import RawValue
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -49,6 +50,10 @@ class _Shared(ctypes.Structure):
             raise RuntimeError("this stream has had too many changes for torch's own loader; use sb.DataLoader")
         ctypes.memmove(self.pickled, data, len(data))
         self.size = len(data)
+
+
+# Python does this when the first one is made, which is too late if that happens while a worker's stream is pickled.
+ForkingPickler.register(_Shared, sharedctypes.reduce_ctype)  # type: ignore[attr-defined]
 
 
 class _KnownToWorkers(State):
@@ -108,7 +113,7 @@ class _Watch:
 
     def __init__(self, progress: Progress, workers: int) -> None:
         self._progress, self._workers = weakref.ref(progress), workers
-        self.shared: Any = RawValue(_Shared)
+        self.shared: Any = sharedctypes.RawValue(_Shared)
         self._pass: Pass | None = None
         self.start()
 
