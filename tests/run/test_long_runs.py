@@ -89,8 +89,11 @@ class LongRun(RuleBasedStateMachine):
         self.by, self.epoch_size = self.pick("records", "length"), self.number(80, 200)
 
     def new_size(self):
-        """Only a size that splits records can deliver just the rest of one, so none other follows it here."""
-        self.splits |= self.pick(True, False, False, False)
+        """Only a size that splits records can deliver just the rest of one, so none other follows it here.
+
+        With `lanes` a run may end within a record, which the check at the end could not finish.
+        """
+        self.splits |= self.pick(True, False, False, False) and not self.fixed["lanes"]
 
         def size():
             if self.splits:
@@ -249,7 +252,7 @@ class LongRun(RuleBasedStateMachine):
         """Use up what the changes have left of each source, and then go on to the end of its cycle."""
         sizes = self.sizes if hasattr(self, "loops") else {}
         for name in sizes:
-            self.run_alone(name, sb.Pack(LONGEST - 1, rows=40, cut=True), 5)
+            self.run_alone(name, sb.Pack(LONGEST - 1, rows=40, cut=True) if self.splits else 70, 5)
         for name, size in sizes.items():
             groups = list(zip(self.ages[name], [*self.ages[name][1:], size], strict=True))
             counts = self.counts()
