@@ -180,12 +180,15 @@ def spdl_jpegs(folder: Path, threads: int) -> Epoch:
             members = spdl.io.iter_tarfile(file.read_bytes())
             yield from ((int(name[:-4]), bytes(data)) for name, data in members if name.endswith(".jpg"))
 
-    def batch(pairs: list[Pair]) -> dict[str, Any]:
-        return {"id": np.array([number for number, _ in pairs]), "x": np.stack([image for _, image in pairs])}
+    def batch(some: list[tuple[int, bytes]]) -> dict[str, Any]:
+        return {"id": np.array([number for number, _ in some]), "x": np.stack([decode_jpeg(data) for _, data in some])}
 
     def epoch() -> Iterator[dict[str, Any]]:
-        decoded = PipelineBuilder().add_source(samples()).pipe(lambda s: (s[0], decode_jpeg(s[1])), concurrency=threads)
-        pipeline = decoded.aggregate(64).pipe(batch).add_sink(3).build(num_threads=threads)
+        # A whole batch for each task is faster than a picture for each, since every item costs its event loop time.
+        remaining = samples()
+        groups = iter(lambda: list(islice(remaining, 64)), [])
+        batches = PipelineBuilder().add_source(groups).pipe(batch, concurrency=threads)
+        pipeline = batches.add_sink(3).build(num_threads=threads)
         with pipeline.auto_stop():
             yield from pipeline
 
