@@ -235,7 +235,7 @@ def _shrunk(pixels: Array, sides: tuple[int, int]) -> Array:
 
     batch = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
     batch = torch.nn.functional.interpolate(batch, sides, mode="bilinear", antialias=True)
-    return batch.numpy()[0].transpose(1, 2, 0)
+    return batch[0].permute(1, 2, 0).numpy()
 
 
 def _middle(height: float, width: float, sides: tuple[int, int]) -> tuple[float, float, float, float]:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
@@ -161,6 +162,11 @@ class ThreadPool(Pool):
         super().__init__(maker, width)
         self._is_own = executor is None
         self._executor = executor or ThreadPoolExecutor(width, "streambatch_maker")
+        # Decoded arrays need the sample, which only the consumer may read. The first tasks would find that out only
+        # after decoding their records, and would then be done again.
+        if maker.function is None and any(field.kind == "other" for field in maker.decoder.fields.values()):
+            with suppress(Exception):  # It is raised by the batch that it concerns.
+                _ = maker.sample.shapes
 
     def _submit(self, pending: Pending) -> Future[Any]:
         return self._executor.submit(attempt, self._maker, pending.read, pending.together)

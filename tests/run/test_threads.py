@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import tarfile
 import threading
 import weakref
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -239,3 +240,13 @@ def test_a_dask_cluster_that_loses_a_worker(data):
         assert plain([*first, *batches]) == plain(stream())
         assert worker not in client.run(os.getpid).values()
         assert loader.stats().records == 400 and loader.stats().transform > 0
+
+
+def test_threads_decode_no_batch_twice(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for number in range(200):
+            tar.addfile(tarfile.TarInfo(f"{number}.bin"))
+    calls = []
+    records = sb.Records(tmp_path, decode={"bin": lambda data: calls.append(data) or np.zeros((4, 4))})
+    assert len(list(sb.DataLoader(sb.BatchStream(records, 50), threads=2))) == 4
+    assert 200 <= len(calls) < 250
