@@ -35,6 +35,9 @@ class Entry(NamedTuple):
 OWN = "streambatch"
 """The format that `ShardWriter` writes."""
 
+LIKE_FILES = "webdataset"
+"""The format whose fields are named and measured as those of loose files are, and whose index serves for them."""
+
 REGISTRY = {
     OWN: Entry("tar_own.OwnTar"),
     "parquet": Entry("parquet.Parquet", ("parquet", "parq", "pq"), rb"PAR1"),

@@ -37,6 +37,7 @@ from streambatch.formats.base import MAX_BLOCK, Block, Cursor, FetchedBlock, Fet
 from streambatch.formats.compression import Bytes
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.streams import changed
+from streambatch.storage import Location
 
 if TYPE_CHECKING:
     from streambatch.index.columns import Columns
@@ -105,6 +106,12 @@ class _File:
 
 
 class Arrow(ArrowTables):
+    @classmethod
+    def column_names(cls, location: Location, size: int) -> list[str]:
+        open_arrow = pa.ipc.open_file if location.read(0, 6) == b"ARROW1" else pa.ipc.open_stream
+        with location.open() as file:
+            return list(open_arrow(file).schema.names)
+
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
         self._files: dict[Shard, _File] = {}

@@ -201,6 +201,11 @@ class Format(ABC):
         return fields, columns
 
     @classmethod
+    def column_names(cls, location: Location, size: int) -> list[str]:
+        """The names of the fields, if the start or the end of a file shows them without a scan."""
+        return []
+
+    @classmethod
     def cache_key(cls) -> object:
         """A JSON value that changes whenever a scan of the same file would find something else."""
         return False

@@ -22,8 +22,9 @@ from streambatch.formats.compression import Bytes
 from streambatch.formats.csv_header import UNNAMED, Header, read_header
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.lines import MAX_LINE, BadLine, check_text, cut_text, whole_lines
-from streambatch.formats.recognize import extension
+from streambatch.formats.recognize import extension, head_of
 from streambatch.formats.streams import ByteFormat, Cut, Lookahead, changed, cuts_of
+from streambatch.storage import Location
 
 _HEAD = 1 << 18
 _END = rb"(?:\r\n?|\n|\Z)"
@@ -37,6 +38,12 @@ _IS_UNNAMED = re.compile(UNNAMED.format(r"\d+"))
 
 class Csv(ByteFormat):
     """A shard's notes have its header, and say whether its types came from a second scan."""
+
+    @classmethod
+    def column_names(cls, location: Location, size: int) -> list[str]:
+        first_line = re.match(rb"(?i)(sep=.\s+)?[^\r\n]*", head_of(location, size))
+        header = read_header(first_line[0], ",")[0] if first_line else None
+        return list(header.names) if header else []
 
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)

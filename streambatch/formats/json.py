@@ -15,8 +15,9 @@ from streambatch.formats.base import FetchedBlocks
 from streambatch.formats.compression import Bytes
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.lines import MAX_LINE, BadLine, Lines, check_text, cut_text, find_lines
-from streambatch.formats.recognize import extension
+from streambatch.formats.recognize import extension, head_of
 from streambatch.formats.streams import Cut, Lookahead, check_counts, cuts_of
+from streambatch.storage import Location
 
 MAX_DEPTH = 100
 
@@ -36,6 +37,11 @@ class Json(Lines):
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
         self._decode = _JsonDecoder(fields, decoding)
+
+    @classmethod
+    def column_names(cls, location: Location, size: int) -> list[str]:
+        text = head_of(location, size).decode(errors="replace")
+        return list(json.JSONDecoder().raw_decode(text, text.index("{"))[0])
 
     def table(self, lines: Arrays) -> Table:
         return {WHOLE: Encoded(lines, self._decode)}

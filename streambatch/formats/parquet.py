@@ -30,6 +30,7 @@ from streambatch.formats.base import Block, Cursor, FetchedBlock, FetchedBlocks,
 from streambatch.formats.compression import Bytes
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.parquet_file import SPAN, CheckedFile, Footer, Footers, digest
+from streambatch.storage import Location
 
 if TYPE_CHECKING:
     from streambatch.index.stored import StoredIndex
@@ -44,6 +45,11 @@ _ROWS_PER_PAGE = 1024
 
 
 class Parquet(ArrowTables):
+    @classmethod
+    def column_names(cls, location: Location, size: int) -> list[str]:
+        with location.open() as file:
+            return list(pq.read_schema(file).names)
+
     def __init__(self, fields: Mapping[str, Field], decoding: Decoding) -> None:
         super().__init__(fields, decoding)
         self._footers = Footers()

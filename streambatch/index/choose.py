@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from streambatch.core.arguments import listed
 from streambatch.core.errors import DataError
-from streambatch.formats import codecs, recognize
-from streambatch.index import completeness, kinds, layouts, media_folders, side_tables, splits
+from streambatch.formats import codecs, recognize, side_tables
+from streambatch.index import completeness, kinds, layouts, media_folders, splits
 from streambatch.index.listing import File, Listing, folder_of, name_of
 from streambatch.index.manifest import MANIFEST, is_own_file
 from streambatch.index.names import FILES, Named

@@ -49,8 +49,7 @@ def measure_files(table: FileTable, how: Work, runs: list[range] | None = None) 
     for run in runs or groups_of(table):
         part = table.part(run)
         stamp = part.digest(with_stamps=True)
-        # The fields are named and measured as those of a tar are, so the index is that of tars.
-        groups.append(_Group(table.folders[0].location / stamp, _HEADER * len(run), stamp, formats.named("tar"), part))
+        groups.append(_Group(table.folders[0].location / stamp, _HEADER * len(run), stamp, formats.LIKE_FILES, part))
     return foreign.cached(groups, how, _scan)
 
 

@@ -2,7 +2,7 @@
 
     measurer = Measurer()                        # fed one shard's records or tables
     shard_index = ShardIndex(shard, stamp, blocks, *measurer.finish())
-    index = save(folder, "jsonl", [shard_index, ...])
+    index = save(folder, format, [shard_index, ...])
     index = load(folder)
 
 An index is two files: one index file named after its content, and the manifest, which is written last.
