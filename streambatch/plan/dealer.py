@@ -126,8 +126,10 @@ class Dealer:
         """One per record, or per piece of a record. For a mixture it is an upper bound."""
         records = self.records
         if records.mixture or not self.settings.splits:
-            return records.epoch_size * self.settings.most_pieces
+            return records.epoch_size * self.settings.piece_number_limit
         lengths = records.length_columns[0].array
         assert isinstance(lengths, np.ndarray)
         starts = range(0, len(lengths), 1 << 20)  # a few at a time, since the counts are wider than the lengths
-        return sum(int(self.settings.size.piece_counts(lengths[start : start + (1 << 20)]).sum()) for start in starts)
+        return sum(
+            int(self.settings.size.piece_number_limits(lengths[start : start + (1 << 20)]).sum()) for start in starts
+        )

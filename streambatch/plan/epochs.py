@@ -8,6 +8,7 @@ from streambatch.core.shared_array import SharedArray
 from streambatch.plan.course import Course, Cursor, Round, advanced
 from streambatch.plan.deal import Deal
 from streambatch.plan.dealer import Dealer
+from streambatch.plan.equal_tokens import EqualTokens
 from streambatch.plan.groups import UnevenError
 from streambatch.plan.mixing import ByLength, divide, quotas_of, shares_of_records
 from streambatch.plan.orders import Orders
@@ -29,12 +30,14 @@ class Epochs(Course):
         self._latest: tuple[int, Round] | None = None
         self._rest_size, self._settle_every = 0, 1
         self._starts: dict[int, int] = {}
+        self._by_tokens: EqualTokens | None = None
         if mixture := recipe.mixture:
             if cursor.step and not cursor.finished:
                 self._rest_size = max(0, mixture.epoch_size - cursor.delivered)
             if self.settings.version > 1 and self.settings.size.step_sizes(self.settings) is None:
                 self._settle_every = min(max(_RECORDS_COUNTED_BACK // mixture.epoch_size, 1), _EPOCHS_COUNTED_BACK)
             self._divide = self._divider()
+            self._by_tokens = EqualTokens.of(self.records, self.queues, self._divide, self._rest_size)
             self.records = self.records.with_epochs(self._spans_of_whole)
 
     def _divider(self) -> Callable[[int], list[int]]:
@@ -85,6 +88,8 @@ class Epochs(Course):
         An epoch whose records do not make as many batches as the others' ends a little early or late, and the next
         makes up for it. To learn that, the epochs before must be counted, so every so many start in the usual place.
         """
+        if self._by_tokens:
+            return self._by_tokens.start_of(number)
         settled = number - number % self._settle_every
         self._starts[settled] = self._usual_start(settled)
         known = next(earlier for earlier in range(number, settled - 1, -1) if earlier in self._starts)
@@ -113,14 +118,18 @@ class Epochs(Course):
     def _fitted_deal(self, number: int, ranks: int) -> Deal:
         assert isinstance(self._dealer, Dealer)
         start, stop = self._start_of(number), self._start_of(number + 1)
-        return self._fitted(start, stop, self._dealer.target(ranks))(number, ranks)
+        target = self._by_tokens.batches if self._by_tokens else self._dealer.target(ranks)
+        try:
+            return self._fitted(start, stop, target)(number, ranks)
+        except UnevenError:  # a batch that is one row of a long record cannot be split
+            return self._fitted(start, stop, None)(number, ranks)
 
     def round(self, epoch: int) -> Round | None:
         """None if an earlier phase has left nothing of the epoch."""
         if self._latest is None or self._latest[0] != epoch:
             if epoch >= self._first_whole:
                 number = epoch - self._first_whole if self.recipe.mixture else epoch
-                dealer = self._fitted_deal if self._settle_every > 1 else self._dealer
+                dealer = self._fitted_deal if self._by_tokens or self._settle_every > 1 else self._dealer
                 self._latest = epoch, Round(self.records, dealer, number)
             else:
                 queues, counts = self._draw(epoch)

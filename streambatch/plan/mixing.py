@@ -107,7 +107,7 @@ class ByLength:
 
     def __init__(self, mixture: MixtureWeights, orders: Sequence[EndlessOrder], lengths: SharedArray) -> None:
         self.orders, self.weights = orders, list(mixture.used().values())
-        self._sums = [_LengthSums(order, lengths) for order in orders]
+        self._sums = [LengthSums(order, lengths) for order in orders]
         self._known: dict[int, list[int]] = {}
         # The records that each source gives, on average, while it gives as much length as its weight.
         rates = [w * sums.order.records / sums.per_cycle for sums, w in zip(self._sums, self.weights, strict=True)]
@@ -143,7 +143,7 @@ class ByLength:
         return taken
 
 
-class _LengthSums:
+class LengthSums:
     """The running sum of the lengths in a source's endless order. It remembers its latest cycle and block."""
 
     def __init__(self, order: EndlessOrder, lengths: SharedArray) -> None:

@@ -69,7 +69,7 @@ def carried_over(parts: Iterable[Part], shift: int, settings: Settings | None, f
         if settings:  # a piece may be just the separator, which these settings may not have
             pieces = pieces.only(pieces.stops - pieces.starts + settings.size.added_length > 0)
         pieces = pieces._replace(places=pieces.places + shift)
-        if len(pieces.places) and (settings is None or settings.splits):
+        if len(pieces.places) and (settings is None or settings.size.may_split):
             yield Part(LeftPieces(pieces, room), 0, len(pieces.places), part.cycle, first_place)
             first_place += len(pieces.places)
         elif len(pieces.places):

@@ -61,7 +61,7 @@ class SelectedRecords:
         self._records = self.edges.item(-1)
         self.epoch_size = (mixture and mixture.epoch_size) or self._records
         self.piece_unit = 1 << (self._records + len(pieces.places)).bit_length()
-        self.repeat_unit = self.piece_unit << (settings.most_pieces - 1).bit_length()
+        self.repeat_unit = self.piece_unit << (settings.piece_number_limit - 1).bit_length()
         self._items_are_places = mixture is None and not settings.splits
         may_join = settings.shuffle and settings.version > 1 and not len(pieces.places)
         self._stored = StoredBlocks.if_shared(sources) if may_join else None
@@ -113,8 +113,8 @@ class SelectedRecords:
         cycles = max((stop - start) // order.records + 2 for order, (start, stop) in zip(orders, spans, strict=True))
         if cycles * self.repeat_unit >= 1 << 63:
             raise ValueError(
-                f"an epoch cannot number {self.settings.most_pieces:,} pieces and {cycles - 1:,} repeats for each of "
-                "so many records; use longer rows or a smaller epoch_size"
+                f"an epoch cannot number the pieces and {cycles - 1:,} repeats of so many and such long records; "
+                "use longer rows or a smaller epoch_size"
             )
         if self._stored:
             orders, spans = self._stored.join(orders, spans, seed, self.repeat_unit)

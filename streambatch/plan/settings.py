@@ -89,15 +89,15 @@ class Settings:
         return self.buckets is not None and self.size.packed_shape is None
 
     @property
-    def most_pieces(self) -> int:
-        """Into how many pieces the longest record is split."""
+    def piece_number_limit(self) -> int:
+        """Every piece's number is below this. It is 1 if no record is split."""
         longest = np.array([field.longest for field in self.length_fields[:1]])
-        return int(self.size.piece_counts(longest).max(initial=1))
+        return int(self.size.piece_number_limits(longest).max(initial=1))
 
     @property
     def splits(self) -> bool:
         """Whether some record is split into pieces."""
-        return self.most_pieces > 1
+        return self.piece_number_limit > 1
 
     @property
     def may_fetch_on_demand(self) -> bool:

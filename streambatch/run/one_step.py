@@ -30,7 +30,7 @@ def records_at(catalog: SourceCatalog, planner: Planner, position: Position) -> 
             indexes = np.searchsorted(recipe.firsts, places, "right") - 1
             for index, place in zip(indexes.tolist(), places.tolist(), strict=True):
                 records.append(_entry(catalog, recipe.members[index].source, place - recipe.firsts[index]))
-            if recipe.settings.splits:
+            if recipe.settings.size.may_split:
                 starts, sizes = recipe.settings.size.piece_spans(planner.lengths[0].take(places), pieces)
                 for record, start, size in zip(records, starts.tolist(), sizes.tolist(), strict=True):
                     record |= {"start": start, "size": size}

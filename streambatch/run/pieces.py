@@ -32,7 +32,7 @@ class Cutter:
     def spans(self, lengths: Ints, last: Array | None, pieces: Ints, planned: Array, describe: Describe) -> Spans:
         """`last` has each record's last token, if there is an `eos`. One that ends with it already gets no second."""
         pack = self.pack
-        room = planned if pack.cut else pack.piece_counts(planned) * pack.length
+        room = planned if pack.cut else pack.piece_number_limits(planned) * pack.length
         for row in np.flatnonzero(lengths > room)[:1].tolist():
             raise ValueError(outgrown(f"{describe(row)} is {lengths[row]:,} long, not {planned[row]:,}"))
         starts, sizes = pack.piece_spans(lengths, pieces)

@@ -1,11 +1,13 @@
 import json
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.plans import MadeUp, token_lengths
 from support.samples import tokens_of, write
 
 import streambatch as sb
@@ -153,3 +155,38 @@ def test_mistakes_are_refused(stored):
     with pytest.raises(ValueError, match="outgrown"):
         options = {"length": "tokens", "transform": lambda record: {"tokens": np.append(record["tokens"], 1)}}
         next(iter(sb.BatchStream(stored, sb.Pack(16, cut=True), **options)))
+
+
+def weighted(first, second, **options):
+    return sb.mix([sb.Records(MadeUp([np.asarray(lengths)], 100)) for lengths in (first, second)], [3, 1], **options)
+
+
+@pytest.mark.parametrize("by", ["records", "length"])
+def test_the_epochs_of_a_weighted_mixture_are_equally_long_and_hardly_padded(by):
+    source = weighted(token_lengths(30_000), token_lengths(9000, seed=1), epoch_size=20_000, by=by)
+    loader = sb.DataLoader(sb.BatchStream(source, sb.Pack(1024, rows=2, cut=True), length="a"))
+    lengths = set()
+    for epoch in (0, 1, 2, 5000):
+        loader.set_epoch(epoch)
+        lengths.add(len(loader))
+    assert len(lengths) == 1
+    assert sum(batch.lengths["a"].sum().item() for batch in loader) > 0.999 * 2048 * lengths.pop()
+
+
+@pytest.mark.parametrize("how", [{"cut": True}, {"oversize": "split"}], ids=str)
+@pytest.mark.parametrize("lengths", [[8] * 6, [80, 161, 33, 240, 16, 85]], ids=["full rows", "long"])
+def test_a_weighted_mixture_of_rows_that_cannot_be_split_further(how, lengths):
+    stream = sb.BatchStream(weighted(lengths * 5, lengths * 4, epoch_size=20), sb.Pack(8, **how), length="a")
+    loader = sb.DataLoader(stream)
+    for _ in range(3):
+        assert len(loader) == len(list(iter(loader)))
+
+
+def test_rows_that_are_longer_than_every_record_take_just_the_rest_of_a_begun_one(stored):
+    first, second = (
+        sb.DataLoader(sb.BatchStream(stored, size, length="tokens"))
+        for size in (sb.Pack(7, cut=True), sb.Pack(400, oversize="split"))
+    )
+    before = tokens_by_record(islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    assert len(pairs := before + tokens_by_record(second)) == len(set(pairs)) == sum(LENGTHS)

@@ -66,9 +66,14 @@ class BatchSize(ABC):
         """The records in a batch at each step, if that is known without their lengths. The last size repeats."""
         return None
 
-    def piece_counts(self, lengths: Array) -> Ints:
-        """How many piece numbers records of these lengths may have, which is at least their number of pieces."""
+    def piece_number_limits(self, lengths: Array) -> Ints:
+        """What the piece numbers of records of these lengths stay below. Split pieces use all those numbers."""
         return np.ones(len(lengths), np.int64)
+
+    @property
+    def may_split(self) -> bool:
+        """Whether a batch may hold part of a record."""
+        return False
 
     @property
     def added_length(self) -> int:

@@ -64,12 +64,16 @@ class Pack(SameAtEveryStep):
                 raise ValueError(f"Pack needs an array field to fill its rows, and {field.name!r} is a number")
 
     def too_long(self, settings: Settings, field: LengthField) -> str | None:
-        if self.cut or self.oversize == "split" or field.longest <= self.length:
+        if self.may_split or field.longest <= self.length:
             return None
         return f', above a row of {self.length:,}; use longer rows, filter it out, or pass oversize="split"'
 
     def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
         return (CutLayout if self.cut else _PackLayout)(records, epoch, seed, self)
+
+    @property
+    def may_split(self) -> bool:
+        return self.cut or self.oversize == "split"
 
     @property
     def added_length(self) -> int:
@@ -79,7 +83,7 @@ class Pack(SameAtEveryStep):
     def fills_batches(self) -> bool:
         return self.cut
 
-    def piece_counts(self, lengths: Array) -> Ints:
+    def piece_number_limits(self, lengths: Array) -> Ints:
         if self.cut:
             return lengths.astype(np.int64) + self.added_length + self.length
         return np.maximum(-(-lengths.astype(np.int64) // self.length), 1)
@@ -141,7 +145,7 @@ class _PackLayout(Layout):
         lengths = self.records.lengths(items)[0]
         if lengths.max() <= self.pack.length:
             return items, lengths, np.zeros_like(items)
-        full = self.pack.piece_counts(lengths) - 1
+        full = self.pack.piece_number_limits(lengths) - 1
         lengths = self.pack.piece_spans(lengths, full)[1]
         if self.settings.version > 1:
             return items, lengths, full
