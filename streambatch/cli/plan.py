@@ -117,6 +117,7 @@ def _one_step(data: tuple[str, ...], ranks: int, workers: int, options: dict[str
     from streambatch.plan.position import VERSION, Position
     from streambatch.run.history import UnknownRecipeError
     from streambatch.run.one_step import records_at, records_in_state
+    from streambatch.run.state import OtherDataError
 
     if not options["state"]:
         pipeline = _stream(data, options).pipeline
@@ -137,6 +138,11 @@ def _one_step(data: tuple[str, ...], ranks: int, workers: int, options: dict[str
         return records_in_state(saved, [records_to_plan(one, **opening) for one in sources], options["step"])
     except UnknownRecipeError as error:
         raise click.UsageError(f"{error}, which this state does not hold in full; give the settings instead.") from None
+    except OtherDataError as error:
+        raise click.UsageError(
+            f"{error.differences}. Give all the datasets of the state. This command cannot know what a filter, split "
+            "or transform left out; for such a stream, call loader.seek(step) and look at batch.record_ids."
+        ) from None
 
 
 def _step_report(listing: "Listing") -> str:

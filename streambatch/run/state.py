@@ -69,11 +69,16 @@ def from_json(saved: Mapping[str, Any], pipeline: Pipeline) -> tuple[State, list
         if identity.setdefault(name, False if name == "contiguous" else None) != value
     }
     if fixed := [changes[name] for name in changes if name in _FIXED]:
-        raise _other_data("; ".join(fixed))
+        raise OtherDataError("; ".join(fixed))
     read = _read_released if version == 1 else _read_history
     try:
         position, recipe = read(saved, position, pipeline, changes)
     except history.UnknownRecipeError as error:
+        if version == 1:
+            raise ValueError(
+                f"{error}, which a state of version 1 does not hold in full; load it with the settings that it had "
+                "and save it again, and then make the change"
+            ) from None
         raise ValueError(
             f"{error}, which is too long or too special for a state to hold, so it cannot change on resuming; restore "
             "it, or start an epoch afresh with set_epoch() instead of loading the state"
@@ -113,7 +118,7 @@ def _read_history(
     was_in_order = all(member.source == index for index, member in enumerate(recipe.members))
     # With `steps=`, the lengths of a large source go into the identity in another way.
     if data and is_same_data and was_in_order and not changes.keys() & {"length", "steps"}:
-        raise _other_data(f"{data}, as the records' lengths differ")
+        raise OtherDataError(f"{data}, as the records' lengths differ")
     return position, recipe
 
 
@@ -126,7 +131,7 @@ def phases_of(
     try:
         sources = catalog.recognise(stored)
     except LookupError as error:
-        raise _other_data(preface + error.args[0]) from None
+        raise OtherDataError(preface + error.args[0]) from None
     with _reading():
         *phases, last = history.phases_from_json(saved, sources, [one.records for one in stored], sizes)
         legs = history.legs_from_json(saved["legs"])
@@ -151,7 +156,7 @@ def _read_released(
         recipe = history.released_recipe(identity, pipeline.planner.timeline.recipes[0], pipeline.identity)
     fields = recipe.settings.length_fields
     if identity["data"] != (data := catalog.identity(fields, version=1)):
-        raise _other_data(
+        raise OtherDataError(
             f"data was {identity['data']!r} and is now {data!r}; to add data to a state of version 1, load it on the "
             "records that it had, as in records[:N], and save it again"
         )
@@ -167,8 +172,10 @@ def _reading() -> Iterator[None]:
         raise ValueError(f"this is not a state from streambatch's state_dict(): {error!r}") from None
 
 
-def _other_data(differences: str) -> ValueError:
-    return ValueError(
-        f"this state belongs to other data or settings: {differences}. Restore them, or start an epoch afresh with "
-        "set_epoch() instead of loading it"
-    )
+class OtherDataError(ValueError):
+    def __init__(self, differences: str) -> None:
+        super().__init__(differences)
+        self.differences = f"this state belongs to other data or settings: {differences}"
+
+    def __str__(self) -> str:
+        return f"{self.differences}. Restore them, or start an epoch afresh with set_epoch() instead of loading it"

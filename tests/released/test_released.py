@@ -68,3 +68,16 @@ def test_states_resume_on_the_same_ranks_and_workers(folder, name):
     saved, (ranks, workers, _) = EXPECTED["states"][name], cases.SEVERAL_LEGS[-1]
     loader = cases.resumed(cases.RESUMED[name], folder, saved["state"], 1, ranks, workers)
     assert cases.summary(loader) == saved["as saved"]
+
+
+def test_weights_that_a_state_does_not_hold_in_full_can_change_once_it_is_saved_again(folder):
+    state = EXPECTED["states"]["mixture by length"]["state"]
+    changed = cases.case(cases.thirds([1, 1, 1], by="length"), cases.BUDGET)
+    with pytest.raises(ValueError, match="load it with the settings that it had and save it again"):
+        cases.resumed(changed, folder, state, 0, 1)
+    state = cases.resumed(cases.RESUMED["mixture by length"], folder, state, 0, 1).state_dict()
+    assert {source for batch in cases.resumed(changed, folder, state, 0, 1) for source in batch.sources.tolist()} == {
+        0,
+        1,
+        2,
+    }

@@ -234,3 +234,9 @@ def test_the_command_lists_any_step_of_settings_or_of_a_state(data, tmp_path):
     assert "rank 1: 4 record(s)" in text and f"id {history[3][1].record_ids[0]} " in text
     shares = plan(data, lines, "--weights", "1,3", "--batch-size", 4, "--steps", 50)
     assert "75.0% of the records, gone through 2.50 times" in shares
+
+
+def test_the_command_says_that_it_cannot_know_a_filter(data, tmp_path):
+    (tmp_path / "state.json").write_text(json.dumps(loader(sb.Records(data)[::2], steps=5).state_dict()))
+    result = CliRunner().invoke(main, ["plan", str(data), "--state", str(tmp_path / "state.json"), "--step", "0"])
+    assert result.exit_code and "call loader.seek(step)" in result.output
