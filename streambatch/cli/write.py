@@ -57,10 +57,10 @@ def write(
 
     from streambatch.storage import Location
     from streambatch.writer.repack import repack
-    from streambatch.writer.tokens import Tokens
+    from streambatch.writer.tokens import Tokenising
 
     folder = Location(output, opening["storage_options"])
-    tokens = None if tokenizer is None else Tokens(tokenizer, text_field or ("text",), eos)
+    tokens = None if tokenizer is None else Tokenising(tokenizer, text_field or ("text",), eos)
     layout = {
         "shard_size": shard_size,
         "block_size": block_size,

@@ -16,7 +16,7 @@ from streambatch.formats.base import Format
 from streambatch.formats.decoding import Decoding
 
 
-class Entry(NamedTuple):
+class FormatEntry(NamedTuple):
     """What is known of a format without importing it, so that reading tars never waits for pyarrow.
 
     Attributes:
@@ -39,15 +39,15 @@ LIKE_FILES = "webdataset"
 """The format whose fields are named and measured as those of loose files are, and whose index serves for them."""
 
 REGISTRY = {
-    OWN: Entry("tar_own.OwnTar"),
-    "parquet": Entry("parquet.Parquet", ("parquet", "parq", "pq"), rb"PAR1"),
-    "webdataset": Entry("tar_foreign.ForeignTar", ("tar", "tgz", "tzst"), rb"(?s).{257}ustar"),
-    "jsonl": Entry("json.Json", ("jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"), rb'\s*\[?\s*\{\s*["}]'),
-    "arrow": Entry("arrow.Arrow", ("arrow", "arrows", "feather", "ipc"), rb"ARROW1|\xff{4}"),
-    "csv": Entry("csv.Csv", ("csv", "tsv")),
-    "megatron": Entry("megatron.Megatron", ("idx",), rb"MMIDIDX\0\0"),
-    "tokens": Entry("tokens.Tokens", ("bin", "npy"), needs_options=True),
-    "text": Entry("lines.TextLines", ("txt", "text")),
+    OWN: FormatEntry("tar_own.OwnTar"),
+    "parquet": FormatEntry("parquet.Parquet", ("parquet", "parq", "pq"), rb"PAR1"),
+    "webdataset": FormatEntry("tar_foreign.ForeignTar", ("tar", "tgz", "tzst"), rb"(?s).{257}ustar"),
+    "jsonl": FormatEntry("json.Json", ("jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"), rb'\s*\[?\s*\{\s*["}]'),
+    "arrow": FormatEntry("arrow.Arrow", ("arrow", "arrows", "feather", "ipc"), rb"ARROW1|\xff{4}"),
+    "csv": FormatEntry("csv.Csv", ("csv", "tsv")),
+    "megatron": FormatEntry("megatron.Megatron", ("idx",), rb"MMIDIDX\0\0"),
+    "tokens": FormatEntry("tokens.Tokenising", ("bin", "npy"), needs_options=True),
+    "text": FormatEntry("lines.TextLines", ("txt", "text")),
 }
 
 
@@ -81,7 +81,7 @@ def is_own(format: str) -> bool:
     return format == OWN
 
 
-def entry(format: str) -> Entry:
+def entry(format: str) -> FormatEntry:
     found = REGISTRY.get(format.partition("?")[0])
     if found is None:
         raise DataError(f"the format {format!r} is not one of {listed(REGISTRY)}; upgrade streambatch to read it")

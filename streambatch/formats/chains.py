@@ -107,7 +107,7 @@ class Chains:
         self._finished = -1, {}
 
 
-class Copies:
+class ChainCopies:
     """Keeps each block of a chain as an entry of its own in a cache that all of a user's processes share.
 
     The first process to miss a block copies its whole chain, while others that need the same chain wait. Setting

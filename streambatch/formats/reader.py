@@ -15,7 +15,7 @@ from streambatch.core.ranges import changes
 from streambatch.core.stats import Meter
 from streambatch.formats import raw_frames
 from streambatch.formats.base import SEEKABLE, Block, Blocks, FetchedBlocks, Format, Shard
-from streambatch.formats.chains import Chains, Copies
+from streambatch.formats.chains import ChainCopies, Chains
 from streambatch.storage import BlockCache, Location
 
 _SHARDS_REMEMBERED = 1024
@@ -151,7 +151,7 @@ class BlockReader:
         self.shard = shard = lru_cache(_SHARDS_REMEMBERED)(shards.__getitem__)
         self.file = lru_cache(_SHARDS_REMEMBERED)(lambda number: shard(number).location.local_file())
         self._chains = Chains(format, shard, blocks, self.meter)
-        self.copies = Copies(format, shard, blocks, self.meter)
+        self.copies = ChainCopies(format, shard, blocks, self.meter)
 
     def fetch(self, numbers: Ints) -> Fetch:
         """Start on several blocks that are not in chains."""

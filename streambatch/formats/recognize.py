@@ -24,7 +24,7 @@ _JSON_RECORDS = re.compile(rb"\s*(\[\s*\{|\{[^\r\n]*\}[ \t]*[\r\n]\s*\{)")
 _NUMBERED = r"[-_.]\d+(-of-\d+)?"
 
 
-class Found(Protocol):
+class RecognizedFile(Protocol):
     """A file whose format is known."""
 
     @property
@@ -96,7 +96,7 @@ def is_plain_text(format: str) -> bool:
     return format == "text"
 
 
-def side_files(files: Sequence[Found], map: Callable[..., Iterable[bool]] = map) -> dict[Location, str]:
+def side_files(files: Sequence[RecognizedFile], map: Callable[..., Iterable[bool]] = map) -> dict[Location, str]:
     """Which of a folder's files only describe the others, each with the reason. `map` may look at several at once."""
     tars = {_stem(file) for file in files if file.format == "webdataset"}
     reasons = {
@@ -117,15 +117,15 @@ def side_files(files: Sequence[Found], map: Callable[..., Iterable[bool]] = map)
     return reasons
 
 
-def _stem(file: Found) -> tuple[Location, str]:
+def _stem(file: RecognizedFile) -> tuple[Location, str]:
     return file.location.parent, file.location.name.partition(".")[0]
 
 
-def _total(files: Sequence[Found]) -> int:
+def _total(files: Sequence[RecognizedFile]) -> int:
     return sum(file.size for file in files)
 
 
-def _is_json_document(file: Found, others: set[str]) -> bool:
+def _is_json_document(file: RecognizedFile, others: set[str]) -> bool:
     """Whether a `.json` file beside shards of the formats `others` is some tool's notes."""
     head, among_lines = head_of(file.location, file.size).strip(), "jsonl" in others
     if head.startswith(b"["):

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from streambatch import formats
 from streambatch.formats.lines import BadLine
-from streambatch.formats.recognize import Found
+from streambatch.formats.recognize import RecognizedFile
 
-F = TypeVar("F", bound=Found)
+F = TypeVar("F", bound=RecognizedFile)
 
 
 def with_records(files: Sequence[F], passed_over: Container[object]) -> list[F]:
@@ -21,11 +21,11 @@ def with_records(files: Sequence[F], passed_over: Container[object]) -> list[F]:
     return [file for file in tables if columns and columns <= _columns(file)]
 
 
-def _stem(file: Found) -> str:
+def _stem(file: RecognizedFile) -> str:
     return file.location.name.partition(".")[0]
 
 
-def _columns(file: Found) -> set[str]:
+def _columns(file: RecognizedFile) -> set[str]:
     """A file's faults are left to the scan. The index that pandas adds is no column."""
     with suppress(ValueError, BadLine, RecursionError):
         names = formats.class_of(file.format).column_names(file.location, file.size)

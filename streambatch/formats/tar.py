@@ -12,8 +12,8 @@ from streambatch.core.errors import DataError
 from streambatch.formats.base import LARGE_RECORD, MAX_BLOCK, FetchedBlocks, Shard
 from streambatch.formats.compression import Bytes, RawStream, sniff
 from streambatch.formats.streams import ByteFormat, Cut, Lookahead, changed
-from streambatch.formats.tar_headers import SECTOR, BadTarError, Listing, Members, list_members
-from streambatch.formats.tar_records import Grouped, Survey, decode_name, group
+from streambatch.formats.tar_headers import SECTOR, BadTarError, MemberList, Members, list_members
+from streambatch.formats.tar_records import Survey, TarRecords, decode_name, group
 
 MAX_PADDING = 16 << 20
 """The most zeros after the last member. No tar program writes as many, but an unfinished download leaves them."""
@@ -28,7 +28,7 @@ class Tar(ByteFormat):
     has_keys = True
 
     @abstractmethod
-    def tabulate(self, grouped: Grouped, shard: Shard, origin: int) -> Table:
+    def tabulate(self, grouped: TarRecords, shard: Shard, origin: int) -> Table:
         """Make columns of records that a scan found, in a buffer that starts at the offset `origin` of a shard."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Tar(ByteFormat):
             done = ahead.offset - origin
             wanted = max(listing.needed - done + step, 0 if done else wanted * 3 // 2)
 
-    def _cut_listing(self, ahead: Lookahead, listing: Listing, block_size: int, survey: Survey) -> Iterator[Cut]:
+    def _cut_listing(self, ahead: Lookahead, listing: MemberList, block_size: int, survey: Survey) -> Iterator[Cut]:
         """Yield the blocks that no later member can join, and leave `ahead` at the start of the rest."""
         origin, grouped = ahead.offset, group(listing.members, [])
         bounds = grouped.bounds()
@@ -123,7 +123,7 @@ def _block_edges(begins: Ints, ends: Ints, apart: Array, block_size: int) -> lis
     return [*edges, len(begins)]
 
 
-def _look_ahead(ahead: Lookahead, wanted: int) -> Listing:
+def _look_ahead(ahead: Lookahead, wanted: int) -> MemberList:
     raw = ahead.peek(wanted)
     try:
         listing = list_members(raw, verify=True)

@@ -18,7 +18,7 @@ from streambatch.formats.tar import Tar, all_members, block_at
 from streambatch.formats.tar_columns import encoded, npy_arrays, npy_layout, numbers, scattered
 from streambatch.formats.tar_headers import LINKS, SECTOR, Members
 from streambatch.formats.tar_links import LinkReader, note_links
-from streambatch.formats.tar_records import Grouped, group, key_column
+from streambatch.formats.tar_records import TarRecords, group, key_column
 from streambatch.index.columns import ColumnName, Columns
 from streambatch.media import audio
 
@@ -44,7 +44,7 @@ class ForeignTar(Tar):
             grouped.members = self._links.followed(grouped.members, links, places)
         return self._table(grouped)
 
-    def tabulate(self, grouped: Grouped, shard: Shard, origin: int) -> Table:
+    def tabulate(self, grouped: TarRecords, shard: Shard, origin: int) -> Table:
         if len(links := _links(grouped)):
             if not shard.notes:
                 note_links(shard, all_members(shard))
@@ -76,7 +76,7 @@ class ForeignTar(Tar):
     def delivered(cls, fields: Mapping[str, Field]) -> Mapping[str, Field]:
         return {name: replace(field, codec=codecs.codec_of(name)) for name, field in fields.items()}
 
-    def _table(self, grouped: Grouped) -> Table:
+    def _table(self, grouped: TarRecords) -> Table:
         wanted = self.decoding.fields
         table: Table = {KEY: key_column(grouped.keys)} if wanted is not None and KEY in wanted else {}
         codes = {name: code for code, name in enumerate(grouped.fields)}
@@ -105,7 +105,7 @@ class ForeignTar(Tar):
         return Objects.of([_decoded_if_sound(value, dtype) for value in column.values()])
 
 
-def _links(grouped: Grouped) -> Ints:
+def _links(grouped: TarRecords) -> Ints:
     """The rows of the members that are links. Only an empty member can be one, which is quicker to see."""
     members = grouped.members
     return NOTHING if members.sizes.all() else np.flatnonzero(LINKS.take(members.kinds()))

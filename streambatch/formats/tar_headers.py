@@ -93,7 +93,7 @@ class Members:
         return names
 
 
-class Listing(NamedTuple):
+class MemberList(NamedTuple):
     """The members that lie wholly in a buffer, up to `end`.
 
     If `marked`, the end-of-archive mark is there. Otherwise the next member needs a buffer of at least `needed` bytes.
@@ -105,13 +105,13 @@ class Listing(NamedTuple):
     needed: int
 
 
-def list_members(raw: Bytes, verify: bool) -> Listing:
+def list_members(raw: Bytes, verify: bool) -> MemberList:
     """List a buffer that starts with a header. Headers' own checksums may go unchecked unless `verify` is set."""
     raw = raw[: len(raw) & -SECTOR]
     return _list_at_once(raw, verify) or _list_in_turn(raw)
 
 
-def _list_at_once(raw: Bytes, verify: bool) -> Listing | None:
+def _list_at_once(raw: Bytes, verify: bool) -> MemberList | None:
     found = _linked_headers(raw)
     if found is None:
         return None
@@ -130,7 +130,7 @@ def _list_at_once(raw: Bytes, verify: bool) -> Listing | None:
     if last > len(raw) and not _EXTENDS[kinds[-1]]:
         members = members.take(slice(-1))
     end = int(members.take(slice(-1, None)).ends().sum())
-    return Listing(members, end, marked, last if last > len(raw) else last + SECTOR)
+    return MemberList(members, end, marked, last if last > len(raw) else last + SECTOR)
 
 
 def _linked_headers(raw: Bytes) -> tuple[Ints, Ints, Ints] | None:
@@ -209,7 +209,7 @@ def _find_pax_paths(members: Members, owners: Ints, starts: Ints, ends: Ints) ->
     return False
 
 
-def _list_in_turn(raw: Bytes) -> Listing:
+def _list_in_turn(raw: Bytes) -> MemberList:
     rows: list[tuple[int, ...]] = []
     begin = at = 0
     pending: dict[bytes, tuple[int, int]] = {}
@@ -240,7 +240,7 @@ def _list_in_turn(raw: Bytes) -> Listing:
             begin, pending = at, {}
         needed = at + SECTOR
     members = Members(raw, *np.array(rows, np.int64).reshape(-1, 5).T)
-    return Listing(members, at if marked else begin, marked, needed)
+    return MemberList(members, at if marked else begin, marked, needed)
 
 
 def _payload_size(raw: Bytes, at: int, header: bytes, pending: dict[bytes, tuple[int, int]]) -> int:

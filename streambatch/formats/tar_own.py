@@ -13,13 +13,13 @@ from streambatch.formats.tar import Tar
 from streambatch.formats.tar_bytes import load
 from streambatch.formats.tar_columns import ArrayLayout, encoded, npy_arrays, numbers, read_npy, scattered, with_rows
 from streambatch.formats.tar_headers import BadTarError, Members
-from streambatch.formats.tar_records import Grouped, Names, key_column
+from streambatch.formats.tar_records import Names, TarRecords, key_column
 
 
 class OwnTar(Tar):
     """Tells members apart by their order, so it needs the schema even to scan."""
 
-    def tabulate(self, grouped: Grouped, shard: Shard, origin: int) -> Table:
+    def tabulate(self, grouped: TarRecords, shard: Shard, origin: int) -> Table:
         if len(grouped.members) != len(grouped) * len(self.fields):
             raise BadTarError(None, f"its records do not have the index's {len(self.fields)} fields")
         return self._table(grouped.members)

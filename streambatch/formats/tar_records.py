@@ -44,7 +44,7 @@ class Names(NamedTuple):
 
 
 @dataclass(slots=True)
-class Grouped:
+class TarRecords:
     """Records: a key each, and for each member its record and its place in `fields`."""
 
     members: Members
@@ -80,7 +80,7 @@ def key_column(keys: Array) -> Encoded:
     return Encoded(Arrays(as_matrix(keys).ravel(), starts, np.char.str_len(keys)[:, None]), decode_name)
 
 
-def group(members: Members, breaks: list[int]) -> Grouped:
+def group(members: Members, breaks: list[int]) -> TarRecords:
     """Pass over members that are not data, and make records of the rest. No record crosses an offset in `breaks`."""
     members, names = _data_members(members)
     keys = names.keys()
@@ -88,7 +88,7 @@ def group(members: Members, breaks: list[int]) -> Grouped:
     opens[1:-1] = keys[1:] != keys[:-1]
     opens[np.searchsorted(members.begins, breaks)] = True
     opens = opens[:-1]
-    grouped = Grouped(members, keys[opens], np.cumsum(opens) - 1, *_field_codes(members, names))
+    grouped = TarRecords(members, keys[opens], np.cumsum(opens) - 1, *_field_codes(members, names))
     places = np.sort(grouped.records * MAX_FIELDS + grouped.codes)
     for place in places[1:][places[1:] == places[:-1]][:1].tolist():
         record, code = divmod(place, MAX_FIELDS)
@@ -152,7 +152,7 @@ class Survey:
         self._signatures: list[Ints] = []
         self._count = self._checked = 0
 
-    def wanted(self, grouped: Grouped, last_is_open: bool) -> Array:
+    def wanted(self, grouped: TarRecords, last_is_open: bool) -> Array:
         """Which records are data. The last one may still be short of members.
 
         A README.md or the like is not, unless other records have that one field and no more. Nor is a record that
@@ -173,7 +173,7 @@ class Survey:
             wanted[grouped.records[marks]] = False
         return wanted
 
-    def add(self, grouped: Grouped) -> None:
+    def add(self, grouped: TarRecords) -> None:
         self._fields.update(dict.fromkeys(grouped.fields))
         if len(self._fields) > MAX_FIELDS:
             raise _too_many_fields(None, list(self._fields))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from streambatch.core.arguments import listed
 from streambatch.core.errors import DataError
 from streambatch.formats import codecs, recognize, side_tables
-from streambatch.index import completeness, kinds, layouts, media_folders, splits
+from streambatch.index import completeness, kinds, media_folders, other_tools, splits
 from streambatch.index.listing import File, Listing, folder_of, name_of
 from streambatch.index.manifest import MANIFEST, is_own_file
 from streambatch.index.names import FILES, Named
@@ -26,7 +26,7 @@ class Choice:
 
     def __init__(self, listing: Listing, named: Named, *, by_extension: bool = False) -> None:
         """`by_extension` is for a glob that ends in an extension, whose matches are data whatever they are called."""
-        self.listing = listing = layouts.current_files(listing)
+        self.listing = listing = other_tools.current_files(listing)
         self.shards: list[File] = []
         self.datasets: list[Location] = []
         self.files_are_records = False
@@ -35,7 +35,7 @@ class Choice:
             if reason := kinds.why_not_data(path):
                 listing.pass_over([path], reason)
         if self._format is None:
-            layouts.refuse_foreign_datasets(listing.root, listing.kept)
+            other_tools.refuse_foreign_datasets(listing.root, listing.kept)
         if listing.is_folder:
             completeness.check_pulled(listing, self._split)
         if own := [path for path in listing.kept if "streambatch" in path and is_own_file(name_of(path))]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from streambatch import formats
 from streambatch.formats import recognize
-from streambatch.index import completeness, kinds, layouts, splits, store
+from streambatch.index import completeness, kinds, other_tools, splits, store
 from streambatch.index.choose import Choice, own_file_error
 from streambatch.index.listing import File, Listing, folder_of, map_requests, name_of
 from streambatch.index.manifest import is_own_file
@@ -144,7 +144,7 @@ def _file(location: Location, named: Named) -> Found | None:
             listings=[Listing(location.parent, [(location.name, stat)], is_folder=False)], roots=[location.parent]
         )
     if named.format is None:
-        layouts.refuse_foreign_datasets(location.parent, [location.name])
+        other_tools.refuse_foreign_datasets(location.parent, [location.name])
     if error := completeness.pointer_at(location, stat.size):
         raise error
     format = named.format or recognize.format_of(location, stat.size, named=True)

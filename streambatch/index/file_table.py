@@ -30,7 +30,7 @@ class Folder(NamedTuple):
     prefix: str
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """A file on its way into a table. `folder` is a position in the table's folders."""
 
     field: str
@@ -62,7 +62,7 @@ class FileTable:
     first_files: SharedArray
 
     @classmethod
-    def of(cls, folders: Sequence[Folder], codecs: Mapping[str, str], records: Sequence[Sequence[Entry]]) -> Self:
+    def of(cls, folders: Sequence[Folder], codecs: Mapping[str, str], records: Sequence[Sequence[FileEntry]]) -> Self:
         entries = [entry for record in records for entry in record]
         numbers = {name: number for number, name in enumerate(codecs)}
         paths = [entry.path.encode(errors="surrogateescape") for entry in entries]
@@ -88,7 +88,7 @@ class FileTable:
             for number in [numbers[listing.root]]
             for path, stat in listing.kept.items()
         ]
-        records: dict[str, list[Entry]] = {}
+        records: dict[str, list[FileEntry]] = {}
         for (number, path, stat), (key, field) in zip(
             files, _keys_and_fields([file[1] for file in files]), strict=True
         ):
@@ -99,7 +99,7 @@ class FileTable:
                         f"{root + '/' + path!r} comes more than once"
                         + (f", as {other.path!r} too; rename one" if other.path != path else "; name it once")
                     )
-            record.append(Entry(field, number, path, stat))
+            record.append(FileEntry(field, number, path, stat))
         names = sorted({entry.field for record in records.values() for entry in record})
         return cls.of(folders, {name: codecs.codec_of(name) for name in names}, list(records.values()))
 

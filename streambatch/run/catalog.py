@@ -17,7 +17,7 @@ from streambatch.plan.paged import is_huge
 from streambatch.plan.position import VERSION
 from streambatch.plan.recipe import Member
 from streambatch.plan.settings import LengthField
-from streambatch.read.copies import sources_to_copy
+from streambatch.read.chain_copies import sources_to_copy
 from streambatch.run.length_fields import usable_lengths
 from streambatch.sources.base import BlockMap
 from streambatch.sources.subset import Subset, Subsets

@@ -19,7 +19,7 @@ from streambatch.core.stats import Meter
 from streambatch.formats import codecs
 from streambatch.formats.decoding import Decoding
 from streambatch.index.completeness import pointer_at
-from streambatch.index.file_table import Entry, FileTable, Folder
+from streambatch.index.file_table import FileEntry, FileTable, Folder
 from streambatch.index.listing import map_requests
 from streambatch.index.work import Work
 from streambatch.sources.base import BlockMap, Reader, Request, Source
@@ -125,17 +125,17 @@ class _Manifest(View):
     def _measured(self) -> MeasuredFiles:
         """The files' headers. Most manifests have a column of lengths, so they are read only when asked for."""
         folders: dict[Location, int] = {}
-        records: list[list[Entry]] = []
+        records: list[list[FileEntry]] = []
         with closing(_Rows(self)) as reader:
             for ids in _in_runs(len(self), _ROWS_AT_ONCE):
-                rows, entries = to_records(reader.read(ids)), list[list[Entry]]([] for _ in ids)
+                rows, entries = to_records(reader.read(ids)), list[list[FileEntry]]([] for _ in ids)
                 for name in self.rules:
                     places = self.locations(name, ids, rows)
                     stats = map_requests(_stat, places, remote=self.is_remote)
                     for record, at, stat in zip(entries, places, stats, strict=True):
                         if at and stat:
                             folder = folders.setdefault(at.parent, len(folders))
-                            record.append(Entry(name, folder, f"{at.parent}/{at.name}", stat))
+                            record.append(FileEntry(name, folder, f"{at.parent}/{at.name}", stat))
                 records += entries
         if not folders:
             raise ValueError(f"no row points to a file that exists, so {listed(self.rules)} has no lengths")

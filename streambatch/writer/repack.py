@@ -30,7 +30,7 @@ from streambatch.writer.convert import Converter, file_codecs
 from streambatch.writer.output import Append, Output
 from streambatch.writer.parallel import write_parts
 from streambatch.writer.shard_writer import ShardWriter, checked_layout
-from streambatch.writer.tokens import TOKENS, Tokens
+from streambatch.writer.tokens import TOKENS, Tokenising
 from streambatch.writer.values import AsFile
 
 _SAMPLE = 1000
@@ -45,7 +45,7 @@ def repack(
     *,
     opening: Mapping[str, Any],
     fields: Sequence[str] | None,
-    tokens: Tokens | None,
+    tokens: Tokenising | None,
     jobs: int,
     overwrite: bool,
     append: Append,
@@ -85,7 +85,7 @@ class _Converted(NamedTuple):
     text: str
 
 
-def _tokenised(records: Iterator[_Converted], tokens: Tokens) -> Iterator[_Converted]:
+def _tokenised(records: Iterator[_Converted], tokens: Tokenising) -> Iterator[_Converted]:
     """Add the tokens. The tokenizer works on the next records while these are written and later ones are read."""
     with ThreadPoolExecutor(1) as thread:
         started = ((some, thread.submit(tokens.encoded, [one.text for one in some])) for some in _in_lists(records))
@@ -122,7 +122,7 @@ class _Job:
     index: Index | None
     convert: Converter
     only_tokenised: list[str]
-    tokens: Tokens | None
+    tokens: Tokenising | None
     first_key: int
 
     def copy(self, writer: ShardWriter, run: range, report: Callable[[], Any] = lambda: None) -> None:
@@ -167,7 +167,10 @@ class _Job:
 
 
 def _job_for(
-    open_records: Callable[..., Records], fields: Sequence[str] | None, tokens: Tokens | None, previous: Index | None
+    open_records: Callable[..., Records],
+    fields: Sequence[str] | None,
+    tokens: Tokenising | None,
+    previous: Index | None,
 ) -> _Job:
     whole = open_records()
     for name in fields or ():

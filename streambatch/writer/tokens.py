@@ -14,7 +14,7 @@ from streambatch.writer.values import utf8
 TOKENS = "tokens"
 
 
-class Tokens:
+class Tokenising:
     """Tokenises text fields, joined by newlines. `tokenizer` is "bytes", a file, its folder, or a name on the Hub.
 
     `eos` is the id or the text of a token to end each record with, unless the tokenizer has done so.

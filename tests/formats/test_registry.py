@@ -25,7 +25,7 @@ class Numbers(Lines):
 
 def test_a_new_format_takes_one_method_and_one_entry(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "streambatch.formats.numbers", sys.modules[__name__])
-    monkeypatch.setitem(formats.REGISTRY, "numbers", formats.Entry("numbers.Numbers", ("nums",)))
+    monkeypatch.setitem(formats.REGISTRY, "numbers", formats.FormatEntry("numbers.Numbers", ("nums",)))
     put(tmp_path / "a.nums", b"1 2 3\n4\n")
     put(tmp_path / "b.nums.gz", gzip.compress(b"5 6\n"))
     assert plain(list(sb.Records(tmp_path))) == [{"values": [1, 2, 3]}, {"values": [4]}, {"values": [5, 6]}]
