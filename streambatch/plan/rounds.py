@@ -34,6 +34,7 @@ _MOST_ENDS = 4
 
 _MANY_FILTERS = 4
 _TRIES_TO_FIT = 12
+_TRIES_TO_EVEN = 32
 _ROUNDS_KEPT = 3
 
 
@@ -236,7 +237,10 @@ class Rounds(Course):
             turns = int(min(turns_left, max(1, batches // ranks)))
             records = self._records_for(turns * ranks, start, records, batches)
             current, batches = self._count(start, records)
+        tried: list[int] = []
         while not self._can_fill_last_step(current, records, batches):
+            tried.append(batches)
+            self._refuse_if_never_even(tried)
             records += 1
             current, batches = self._count(start, records)
         end = Mark(start.turn - (-batches // ranks), start.drawn + records, start.shortened or shortened)
@@ -268,6 +272,15 @@ class Rounds(Course):
             records = guess if low < guess < high else min((low + high) // 2, 2 * low + 1)
             batches = self._count(start, records)[1]
         return max(low, records if batches <= wanted else 1)
+
+    def _refuse_if_never_even(self, batches: list[int]) -> None:
+        """`batches` are the counts with one more record each. If every record adds whole steps, none will help."""
+        added = np.diff(batches).tolist()
+        if len(added) >= _TRIES_TO_EVEN and all(added) and batches[-1] % math.gcd(self._ranks, *added):
+            raise ValueError(
+                f"what is left cannot be split into the same number of batches on {self._ranks} ranks, as every batch "
+                "is one full row of one record; pass rows=2 or more to Pack, with which the state loads too"
+            )
 
     def _can_fill_last_step(self, current: Round, records: int, batches: int) -> bool:
         missing = -batches % self._ranks
