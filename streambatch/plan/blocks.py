@@ -72,7 +72,7 @@ class SourceBlocks(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Blocks:
+class DrawnBlocks:
     """The blocks that have selected records, of one source or of several that are shuffled as one.
 
     Attributes:

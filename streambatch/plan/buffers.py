@@ -8,7 +8,7 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, edges_of, expand, run_of
 from streambatch.plan import draw
-from streambatch.plan.blocks import Blocks
+from streambatch.plan.blocks import DrawnBlocks
 from streambatch.plan.draw import Seed
 
 _BLOCKS_REMEMBERED = 10_000
@@ -34,7 +34,7 @@ class EndlessOrder:
     """
 
     def __init__(
-        self, blocks: Blocks, seed: Seed | None, buffer_size: int, ranks: int = 1, fewest_buffers: int = 1
+        self, blocks: DrawnBlocks, seed: Seed | None, buffer_size: int, ranks: int = 1, fewest_buffers: int = 1
     ) -> None:
         self.blocks, self.seed, self.buffer_size = blocks, seed, buffer_size
         self.ranks, self.fewest_buffers = ranks, fewest_buffers

@@ -17,14 +17,14 @@ from streambatch.plan.deal import Deal
 from streambatch.plan.orders import Orders
 from streambatch.plan.pieces import Pieces
 from streambatch.plan.position import Legs, Mark, Phase, taken
-from streambatch.plan.queues import Backlog, Joined, Part, Queue
+from streambatch.plan.queues import Backlog, Joined, Queue, QueuePart
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rest import Delivered, LeftPieces, carried_over
 from streambatch.plan.selected import SelectedRecords, Spans
 
 
 @dataclass(frozen=True)
-class Cursor:
+class Standing:
     """Where some phases have left the stream.
 
     Attributes:
@@ -64,7 +64,7 @@ class Round:
             deals.append(deals[-1].after(leg.workers, leg.steps, following.ranks))
         return deals
 
-    def rest(self, legs: Legs, queues: Mapping[int, Queue], counts: Mapping[int, int]) -> dict[int, list[Part]]:
+    def rest(self, legs: Legs, queues: Mapping[int, Queue], counts: Mapping[int, int]) -> dict[int, list[QueuePart]]:
         """What these legs have left of the records that it took from each queue, with any that were to be dropped."""
         delivered = Delivered(self.records, self._items(taken(legs)))
         return {member: delivered.rest(queue.head(counts[member])) for member, queue in queues.items()}
@@ -77,7 +77,7 @@ class Round:
 class Course(ABC):
     """Plans the phase that starts at `cursor`. Its queues and counts are kept by a member's index in the recipe."""
 
-    def __init__(self, orders: Orders, recipe: Recipe, cursor: Cursor) -> None:
+    def __init__(self, orders: Orders, recipe: Recipe, cursor: Standing) -> None:
         self.recipe, self.settings, self.cursor = recipe, recipe.settings, cursor
         self._orders, self._firsts = orders, recipe.firsts
         carried: list[Pieces] = []
@@ -96,7 +96,7 @@ class Course(ABC):
         carried += [part.order.pieces for part in parts if settings and isinstance(part.order, LeftPieces)]
         if member.records > before.records and before.cycle:
             appended = self._orders.of(self.recipe, index, before.records)
-            parts.append(Part(appended, 0, appended.records, before.cycle - 1))
+            parts.append(QueuePart(appended, 0, appended.records, before.cycle - 1))
         return Backlog(tuple(parts), before.cycle, member.records, first)
 
     @cached_property
@@ -106,7 +106,7 @@ class Course(ABC):
         return {i: Queue.of(backlogs[i].parts, self._orders.of(recipe, i), backlogs[i].cycle) for i in recipe.drawn}
 
     @abstractmethod
-    def end(self, phase: Phase) -> Cursor:
+    def end(self, phase: Phase) -> Standing:
         """Where this course leaves the stream if it stops as `phase` says."""
 
     def _spans(self, queues: Mapping[int, Queue], counts: Mapping[int, int]) -> Spans:
@@ -130,8 +130,12 @@ class Course(ABC):
         return Round(records, self.settings.size.from_step(step).dealer(records), number)
 
     def _cursor_after(
-        self, phase: Phase, queues: Mapping[int, Queue], left: Mapping[int, Sequence[Part]], mark: Mark | None = None
-    ) -> Cursor:
+        self,
+        phase: Phase,
+        queues: Mapping[int, Queue],
+        left: Mapping[int, Sequence[QueuePart]],
+        mark: Mark | None = None,
+    ) -> Standing:
         """`queues` are those after the last round, of which `left` was not delivered."""
         backlogs = {
             member.number: queues[i].backlog(left.get(i, ()), self._firsts[i]) if i in queues else self._backlogs[i]
@@ -139,7 +143,7 @@ class Course(ABC):
         }
         step = phase.steps + (self.cursor.step if phase.epoch == self.cursor.epoch else 0)
         finished = phase.finished or (self.cursor.finished and phase.epoch == self.cursor.epoch)
-        return Cursor(backlogs, phase.epoch, step, 0, finished, (*self.cursor.marks, mark))
+        return Standing(backlogs, phase.epoch, step, 0, finished, (*self.cursor.marks, mark))
 
 
 def advanced(queues: Mapping[int, Queue], counts: Mapping[int, int]) -> dict[int, Queue]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from streambatch.core.shared_array import SharedArray
-from streambatch.plan.course import Course, Cursor, Round, advanced
+from streambatch.plan.course import Course, Round, Standing, advanced
 from streambatch.plan.deal import Deal
 from streambatch.plan.dealer import Dealer
 from streambatch.plan.equal_tokens import EqualTokens
@@ -24,7 +24,7 @@ _EPOCHS_COUNTED_BACK = 1024
 class Epochs(Course):
     """If the phase starts within an epoch, its first round is the rest of that, and whole epochs follow."""
 
-    def __init__(self, orders: Orders, recipe: Recipe, cursor: Cursor) -> None:
+    def __init__(self, orders: Orders, recipe: Recipe, cursor: Standing) -> None:
         super().__init__(orders, recipe, cursor)
         self._first_whole = cursor.epoch + (cursor.step > 0 or cursor.finished)
         self._latest: tuple[int, Round] | None = None
@@ -168,7 +168,7 @@ class Epochs(Course):
             )
         return deal
 
-    def end(self, phase: Phase) -> Cursor:
+    def end(self, phase: Phase) -> Standing:
         queues, counts = self._draw(phase.epoch)
         before = self.cursor.delivered if phase.epoch == self.cursor.epoch else 0
         if phase.finished:

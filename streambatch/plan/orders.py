@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.plan.blocks import Blocks, SourceBlocks
+from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
 from streambatch.plan.buffers import EndlessOrder
 from streambatch.plan.paged import PagedOrder, is_huge
 from streambatch.plan.pieces import Pieces
@@ -28,7 +28,7 @@ class Orders:
             number = list(recipe.mixture.used()).index(index)
         first = recipe.firsts[index] + skip
         is_paged = self._is_paged(recipe, member, skip)
-        # All that `Blocks.of` asks of the settings.
+        # All that `DrawnBlocks.of` asks of the settings.
         asked = settings.version, settings.buffer_size, settings.may_fetch_on_demand
         key = member, number, first, skip, is_paged, asked
         if key not in self._made:
@@ -39,7 +39,7 @@ class Orders:
                     partial(self.catalog.blocks_of_pages, member.source), pages, first, seed, settings
                 )
             else:
-                blocks = Blocks.of([(first, self.catalog.blocks(member.source, skip, member.records))], settings)
+                blocks = DrawnBlocks.of([(first, self.catalog.blocks(member.source, skip, member.records))], settings)
                 self._made[key] = EndlessOrder(blocks, seed, settings.buffer_size)
             self.on_demand |= self._made[key].blocks.on_demand
         return self._made[key]

@@ -12,7 +12,7 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import edges_of, run_of
 from streambatch.plan import draw
-from streambatch.plan.blocks import Blocks, SourceBlocks
+from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
 from streambatch.plan.buffers import EndlessOrder
 from streambatch.plan.draw import Seed
 from streambatch.plan.settings import Settings
@@ -65,10 +65,10 @@ class PagedOrder(EndlessOrder):
         self._sets_of: dict[int, _Sets] = {}
         self._orders: dict[int, EndlessOrder] = {}
 
-    def _blocks_of(self, pages: Ints, on_demand: bool | None) -> Blocks:
+    def _blocks_of(self, pages: Ints, on_demand: bool | None) -> DrawnBlocks:
         starts, stops = self._pages[pages], self._pages[pages + 1]
         firsts = (starts - self._pages[0] + self._first).tolist()
-        return Blocks.of(list(zip(firsts, self._fetch(starts, stops), strict=True)), self._settings, on_demand)
+        return DrawnBlocks.of(list(zip(firsts, self._fetch(starts, stops), strict=True)), self._settings, on_demand)
 
     def _sets(self, cycle: int) -> _Sets:
         if cycle not in self._sets_of:

@@ -11,7 +11,7 @@ from streambatch.core.checksum import checksum
 from streambatch.core.columns import Ints
 from streambatch.core.paged_lengths import Lengths
 from streambatch.plan import draw
-from streambatch.plan.course import Course, Cursor
+from streambatch.plan.course import Course, Standing
 from streambatch.plan.deal import Deal
 from streambatch.plan.epochs import Epochs
 from streambatch.plan.orders import Orders
@@ -59,7 +59,7 @@ class Planner:
         self.timeline, self._orders = Timeline(recipes), Orders(catalog)
         self.settings, self.mixture = recipes[0].settings, recipes[0].mixture
         self._courses: dict[tuple[object, ...], Course] = {}
-        self._cursors: dict[tuple[Phase, ...], Cursor] = {}
+        self._cursors: dict[tuple[Phase, ...], Standing] = {}
         self._latest_fingerprint: tuple[object, str] | None = None
         self._records = self._course(Position(), 1).records  # which also refuses a mixture that cannot be planned
         for recipe in recipes[1:]:  # so that `on_demand` is known before the first batch
@@ -150,17 +150,17 @@ class Planner:
             self._courses = {**dict(list(self._courses.items())[1 - _COURSES_KEPT :]), key: course}
         return self._courses[key]
 
-    def _new_course(self, recipe: Recipe, cursor: Cursor, epoch: int, ranks: int) -> Course:
+    def _new_course(self, recipe: Recipe, cursor: Standing, epoch: int, ranks: int) -> Course:
         if recipe.until is None:
             return Epochs(self._orders, recipe, cursor)
         if epoch != cursor.epoch:
-            cursor = Cursor(cursor.backlogs, epoch, marks=cursor.marks)
+            cursor = Standing(cursor.backlogs, epoch, marks=cursor.marks)
         return Rounds(self._orders, recipe, cursor, ranks)
 
-    def _cursor(self, phases: tuple[Phase, ...]) -> Cursor:
+    def _cursor(self, phases: tuple[Phase, ...]) -> Standing:
         """Where these phases leave the stream. Each is followed from the last that is known."""
         known = next((count for count in range(len(phases), 0, -1) if phases[:count] in self._cursors), 0)
-        cursor = self._cursors[phases[:known]] if known else Cursor()
+        cursor = self._cursors[phases[:known]] if known else Standing()
         for count, phase in enumerate(phases[known:], known):
             ranks = phase.legs[0].ranks if phase.legs else 1
             cursor = self._course(Position(phase.epoch, phases=phases[:count]), ranks, phase.recipe).end(phase)

@@ -19,7 +19,7 @@ class Order(Protocol):
     def room_before(self, offsets: Ints) -> Ints: ...
 
 
-class Part(NamedTuple):
+class QueuePart(NamedTuple):
     """The records between two offsets of an order, which all belong to one cycle of their source.
 
     Adding `shift` to the order's places gives those of the recipe at hand, which may have other sources before this.
@@ -54,7 +54,7 @@ class Backlog(NamedTuple):
     In the recipe that left it, the source had so many `records`, from the place `first` on.
     """
 
-    parts: tuple[Part, ...]
+    parts: tuple[QueuePart, ...]
     cycle: int
     records: int
     first: int
@@ -64,12 +64,12 @@ class Backlog(NamedTuple):
 class Queue:
     """A source under one recipe: `parts`, and then its `order` from `offset` on."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[QueuePart, ...]
     order: EndlessOrder
     offset: int
 
     @classmethod
-    def of(cls, parts: Sequence[Part], order: EndlessOrder, cycle: int) -> Self:
+    def of(cls, parts: Sequence[QueuePart], order: EndlessOrder, cycle: int) -> Self:
         offset = cycle * order.records
         if parts and parts[-1].order is order and parts[-1].stop == offset:
             return cls(tuple(parts[:-1]), order, parts[-1].start)
@@ -82,7 +82,7 @@ class Queue:
             records -= part.records
         return type(self)((), self.order, self.offset + records)
 
-    def head(self, records: int) -> list[Part]:
+    def head(self, records: int) -> list[QueuePart]:
         """The first so many records."""
         parts = []
         for part in self.parts:
@@ -91,7 +91,7 @@ class Queue:
             records -= part.records
         size, start, stop = self.order.records, self.offset, self.offset + records
         for cycle in range(start // size, -(-stop // size)) if records > 0 else ():
-            parts.append(Part(self.order, max(start, cycle * size), min(stop, (cycle + 1) * size), cycle))
+            parts.append(QueuePart(self.order, max(start, cycle * size), min(stop, (cycle + 1) * size), cycle))
         return parts
 
     @property
@@ -111,7 +111,7 @@ class Queue:
         """How many records come before the first cycle of which none has been drawn."""
         return sum(part.records for part in self.parts) + -self.offset % self.order.records
 
-    def backlog(self, left: Sequence[Part], first: int) -> Backlog:
+    def backlog(self, left: Sequence[QueuePart], first: int) -> Backlog:
         """What the next recipe takes over. `left` was drawn before all that is in this queue."""
         size = self.order.records
         return Backlog((*left, *self.head(self.begun)), -(-self.offset // size), size, first)
@@ -123,7 +123,7 @@ class Joined(EndlessOrder):
     The span is so placed that a cycle ends after `rest_of_cycle` records. The parts' cycles count from 0.
     """
 
-    def __init__(self, parts: Sequence[Part], order: EndlessOrder, rest_of_cycle: int) -> None:
+    def __init__(self, parts: Sequence[QueuePart], order: EndlessOrder, rest_of_cycle: int) -> None:
         self.parts, self.records, self.blocks, self.buffer_size = parts, order.records, order.blocks, order.buffer_size
         start = order.records + -rest_of_cycle % order.records
         self._edges = start + edges_of(np.array([part.records for part in parts]))

@@ -8,7 +8,7 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, expand, run_of
 from streambatch.plan.pieces import Pieces
-from streambatch.plan.queues import Part
+from streambatch.plan.queues import QueuePart
 from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.settings import Settings
 
@@ -47,14 +47,16 @@ class Left:
 
 
 class LeftPieces(Left):
-    """An order of pieces. Its places are their numbers, which the shift of its `Part` turns into places."""
+    """An order of pieces. Its places are their numbers, which the shift of its `QueuePart` turns into places."""
 
     def __init__(self, pieces: Pieces, room: int) -> None:
         super().__init__(np.arange(len(pieces.places)), room)
         self.pieces = pieces
 
 
-def carried_over(parts: Iterable[Part], shift: int, settings: Settings | None, first_place: int) -> Iterator[Part]:
+def carried_over(
+    parts: Iterable[QueuePart], shift: int, settings: Settings | None, first_place: int
+) -> Iterator[QueuePart]:
     """Parts as a recipe with these settings takes them, in which their source's places are higher by `shift`.
 
     Pieces get the places from `first_place` on. A size that cannot split records delivers their records whole.
@@ -70,11 +72,11 @@ def carried_over(parts: Iterable[Part], shift: int, settings: Settings | None, f
             pieces = pieces.only(pieces.stops - pieces.starts + settings.size.added_length > 0)
         pieces = pieces._replace(places=pieces.places + shift)
         if len(pieces.places) and (settings is None or settings.size.may_split):
-            yield Part(LeftPieces(pieces, room), 0, len(pieces.places), part.cycle, first_place)
+            yield QueuePart(LeftPieces(pieces, room), 0, len(pieces.places), part.cycle, first_place)
             first_place += len(pieces.places)
         elif len(pieces.places):
             places = pieces.places[changes(pieces.places)[:-1]]
-            yield Part(Left(places, room), 0, len(places), part.cycle)
+            yield QueuePart(Left(places, room), 0, len(places), part.cycle)
 
 
 class Delivered:
@@ -111,9 +113,9 @@ class Delivered:
         whole = np.add.reduceat(stops - starts, edges[:-1]) >= self._full(items[edges[:-1]])
         return items[edges[:-1]][whole], spans[:, np.repeat(~whole, np.diff(edges))]
 
-    def rest(self, parts: Sequence[Part]) -> list[Part]:
+    def rest(self, parts: Sequence[QueuePart]) -> list[QueuePart]:
         """What is left of the parts that the round took from one source."""
-        left: list[Part] = []
+        left: list[QueuePart] = []
         for whole_part in parts:
             # In two halves at least, since an order shuffles a block only when it is asked for some of it.
             size = min(_AT_ONCE, -(-whole_part.records // 2))
@@ -121,7 +123,7 @@ class Delivered:
                 left += self._rest_of(part, (part.cycle - parts[0].cycle) * self._records.repeat_unit)
         return left
 
-    def _rest_of(self, part: Part, repeat: int) -> Iterator[Part]:
+    def _rest_of(self, part: QueuePart, repeat: int) -> Iterator[QueuePart]:
         items = part.places() + repeat
         room = part.room_before(np.array([part.records])).item()
         items = items[items >= self._stops[np.searchsorted(self._starts, items, "right")]]
@@ -129,9 +131,9 @@ class Delivered:
         in_pieces = (first < stop) | isinstance(part.order, LeftPieces)
         if count := int(np.count_nonzero(in_pieces)):
             pieces = self._gaps(items[in_pieces], first[in_pieces], (stop - first)[in_pieces])
-            yield Part(LeftPieces(pieces, room * count // part.records), 0, len(pieces.places), part.cycle)
+            yield QueuePart(LeftPieces(pieces, room * count // part.records), 0, len(pieces.places), part.cycle)
         if count := len(items) - count:
-            yield Part(Left(items[~in_pieces] - repeat, room * count // part.records), 0, count, part.cycle)
+            yield QueuePart(Left(items[~in_pieces] - repeat, room * count // part.records), 0, count, part.cycle)
 
     def _gaps(self, items: Ints, first: Ints, counts: Ints) -> Pieces:
         """The tokens before, between and after the delivered spans, of which item i has `counts[i]` from `first[i]`."""

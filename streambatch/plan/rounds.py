@@ -14,7 +14,7 @@ import numpy as np
 
 from streambatch.core.columns import Ints
 from streambatch.plan import draw
-from streambatch.plan.course import Course, Cursor, Round, advanced
+from streambatch.plan.course import Course, Round, Standing, advanced
 from streambatch.plan.dealer import Dealer
 from streambatch.plan.groups import UnevenError
 from streambatch.plan.mixing import divide, shares_of_records
@@ -49,7 +49,7 @@ class Placed(NamedTuple):
 class Rounds(Course):
     """Rounds are planned for a number of ranks. With `lanes` that is 1, and the real ranks take the batches in turn."""
 
-    def __init__(self, orders: Orders, recipe: Recipe, cursor: Cursor, ranks: int) -> None:
+    def __init__(self, orders: Orders, recipe: Recipe, cursor: Standing, ranks: int) -> None:
         super().__init__(orders, recipe, cursor)
         assert recipe.mixture is not None
         assert recipe.until is not None
@@ -103,7 +103,7 @@ class Rounds(Course):
         queues = self._queues_at(start.drawn)
         return np.array([queues[index].cycle if index in queues else 0 for index in range(len(self.recipe.members))])
 
-    def end(self, phase: Phase) -> Cursor:
+    def end(self, phase: Phase) -> Standing:
         legs = self.legs_in(phase.legs)
         start = self.start_at(steps_of(legs), phase.mark)
         queues = self._queues_at(start.drawn)

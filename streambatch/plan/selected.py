@@ -10,7 +10,7 @@ import numpy as np
 from streambatch.core.columns import Array, Ints
 from streambatch.core.paged_lengths import LengthColumn, PagedLengths
 from streambatch.core.ranges import edges_of
-from streambatch.plan.blocks import Blocks, SourceBlocks
+from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
 from streambatch.plan.buffers import Buffers, EndlessOrder, Span
 from streambatch.plan.draw import Seed
 from streambatch.plan.mixing import MixtureWeights, total_length
@@ -53,7 +53,7 @@ class SelectedRecords:
         sources: Sequence[SourceBlocks],
         lengths: Sequence[LengthColumn],
         mixture: MixtureWeights | None,
-        blocks: list[Blocks] | None,
+        blocks: list[DrawnBlocks] | None,
         pieces: Pieces,
     ) -> None:
         self.settings, self.mixture, self.length_columns, self._pieces = settings, mixture, lengths, pieces
@@ -66,7 +66,9 @@ class SelectedRecords:
         may_join = settings.shuffle and settings.version > 1 and not len(pieces.places)
         self._stored = StoredBlocks.if_shared(sources) if may_join else None
         placed = list(zip(self.edges.tolist(), sources, strict=False))
-        self.blocks = blocks or [Blocks.of(some, settings) for some in _shuffled_together(placed, settings.shuffle)]
+        self.blocks = blocks or [
+            DrawnBlocks.of(some, settings) for some in _shuffled_together(placed, settings.shuffle)
+        ]
 
     def with_epochs(self, spans_of: Callable[[int], Spans]) -> Self:
         """The same, where each epoch takes the records that a function gives for its number."""
@@ -120,7 +122,7 @@ class SelectedRecords:
             orders, spans = self._stored.join(orders, spans, seed, self.repeat_unit)
         return Buffers(orders, spans, fewest, multiple, self.repeat_unit, self.settings.version)
 
-    def _order(self, blocks: Blocks, seed: Seed, ranks: int, fewest_buffers: int) -> EndlessOrder:
+    def _order(self, blocks: DrawnBlocks, seed: Seed, ranks: int, fewest_buffers: int) -> EndlessOrder:
         """A plain epoch's order may depend on the ranks, since no other epoch goes on with it."""
         order_seed = seed if self.settings.shuffle else None
         return EndlessOrder(blocks, order_seed, self.settings.buffer_size, ranks, fewest_buffers)

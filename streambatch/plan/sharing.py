@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from streambatch.plan.blocks import Blocks
+from streambatch.plan.blocks import DrawnBlocks
 from streambatch.plan.settings import Settings
 
 _BUFFERS_PER_RANK = 16
@@ -51,7 +51,7 @@ class Sharing:
         fewest = batch_size * (_BATCHES_TO_BUCKET if settings.length_fields else _BATCHES)
         return cls(settings.lanes or ranks, 1 if settings.lanes else ranks, fewest, settings.size.needs_length, most)
 
-    def buffers(self, buffer_size: int, sources: Sequence[Blocks], taken: Sequence[int]) -> int:
+    def buffers(self, buffer_size: int, sources: Sequence[DrawnBlocks], taken: Sequence[int]) -> int:
         """The fewest buffers for an epoch that takes so many records of each source, or 1 if it has enough."""
         if any(blocks.on_demand for blocks in sources):  # such records are fetched one by one
             return 1
@@ -70,7 +70,7 @@ class Sharing:
             buffers = self.shares * 2 ** ((buffers * 7 // (5 * self.shares)).bit_length() - 1)
         return buffers if (buffers - 1) * buffer_size >= total > 0 else 1
 
-    def _room_to_mix(self, blocks: Blocks, buffer_size: int) -> int:
+    def _room_to_mix(self, blocks: DrawnBlocks, buffer_size: int) -> int:
         """The least room for a buffer of these blocks.
 
         The buffers of one step hold at least half of `buffer_size`, as the buffers of a small epoch do on one rank, and

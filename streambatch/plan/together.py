@@ -13,7 +13,7 @@ import numpy as np
 
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, runs_of
-from streambatch.plan.blocks import Blocks, SourceBlocks
+from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
 from streambatch.plan.buffers import EndlessOrder, Span
 from streambatch.plan.draw import Seed
 
@@ -127,7 +127,7 @@ class _ByBlock(EndlessOrder):
         firsts = changes(stored.numbers[entries])[:-1]
         counts = np.add.reduceat(runs.records, firsts)
         room = np.add.reduceat(stored.room[entries] * runs.counts // stored.selected[entries] * runs.times, firsts)
-        blocks = Blocks(self._edges[firsts], counts, room, stored.chains[entries[firsts]], on_demand=False)
+        blocks = DrawnBlocks(self._edges[firsts], counts, room, stored.chains[entries[firsts]], on_demand=False)
         super().__init__(blocks, seed, buffer_size)
 
     def places(self, start: int, stop: int) -> dict[int, Ints]:

@@ -15,7 +15,7 @@ from streambatch.plan.settings import Settings
 from streambatch.read.ahead import ReadAhead
 from streambatch.read.load import Load
 from streambatch.run.batch_maker import BatchMaker, Task
-from streambatch.run.decode import Decoder
+from streambatch.run.decode import RecordDecoder
 from streambatch.run.pools import Parallel, Pending
 from streambatch.run.sample import Sample
 from streambatch.run.shaping import Shaper
@@ -45,7 +45,9 @@ class Assembler:
     ) -> None:
         self.planner = planner
         sources = [part.source for part in subsets.parts]
-        self.decoder = Decoder(sources, fields, transform, settings.seed, "skip" if skip else "raise", subsets.names)
+        self.decoder = RecordDecoder(
+            sources, fields, transform, settings.seed, "skip" if skip else "raise", subsets.names
+        )
         sample = Sample(self.decoder, subsets, planner.lengths)
         options = collate if isinstance(collate, Collate) else Collate()
         shaper = Shaper(subsets, settings, planner.lengths, sample, options)

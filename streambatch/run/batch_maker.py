@@ -21,7 +21,7 @@ from streambatch.core.stats import Meter, Stats
 from streambatch.core.values import classify
 from streambatch.plan import draw
 from streambatch.read.load import Load
-from streambatch.run.decode import Decoder, takes_rng
+from streambatch.run.decode import RecordDecoder, takes_rng
 from streambatch.run.long_records import LongRecords, Transformed
 from streambatch.run.sample import Sample
 from streambatch.run.shaping import Shaper, successor
@@ -51,7 +51,7 @@ class BatchMaker:
     """Makes batches from tasks. It can be pickled, and the result depends on the task alone, wherever it is done."""
 
     def __init__(
-        self, decoder: Decoder, shaper: Shaper, sample: Sample, collate: Callable[..., Any], mixed: bool
+        self, decoder: RecordDecoder, shaper: Shaper, sample: Sample, collate: Callable[..., Any], mixed: bool
     ) -> None:
         self.decoder, self.shaper, self.sample, self.mixed = decoder, shaper, sample, mixed
         # A subclass that overrides __call__ wants to see the records, like any other function.

@@ -44,7 +44,7 @@ logger = logging.getLogger("streambatch")
 
 
 @dataclass(frozen=True)
-class Decoder:
+class RecordDecoder:
     """Its methods take a load of one batch, and give first the positions of the records that were not skipped.
 
     Attributes:

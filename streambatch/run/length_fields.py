@@ -14,7 +14,7 @@ from streambatch.core.schema import Field
 from streambatch.index.columns import narrowest
 from streambatch.mixture import Mixture
 from streambatch.plan.mixing import source_name
-from streambatch.plan.sizes import BatchSize, Pack
+from streambatch.plan.sizes import BatchSize
 from streambatch.run.made_length import MadeLength
 from streambatch.run.sample import generators_set_aside
 from streambatch.sources.base import Source
@@ -68,7 +68,7 @@ def with_made_lengths(
 def _has_length(source: Source, name: str, axis: int, size: BatchSize) -> bool:
     if name in source.fields and (kind := source.fields[name].kind) in ("array", "text", "bytes", "number"):
         # Full rows need exact lengths, and text that a transform turns into tokens has none.
-        return kind == "array" or not (isinstance(size, Pack) and size.cut)
+        return kind == "array" or not (size.packing and size.packing.cut)
     try:
         _ = source.paged_lengths(name, axis) or source.lengths(name, axis)
     except DataError:

@@ -22,7 +22,7 @@ from streambatch.core.values import classify
 from streambatch.formats.codecs import media_kind
 from streambatch.read.load import Load
 from streambatch.run.consumer_only import require_consumer
-from streambatch.run.decode import Decoder
+from streambatch.run.decode import RecordDecoder
 from streambatch.sources.subset import Subsets
 
 _FROM_FIRST_BLOCK = 8
@@ -32,7 +32,7 @@ _CHEAP_BYTES = 16_000_000
 class Sample:
     """Some records of the first block, the shortest and the longest of all, and a few from further on."""
 
-    def __init__(self, decoder: Decoder, subsets: Subsets, lengths: Sequence[Lengths]) -> None:
+    def __init__(self, decoder: RecordDecoder, subsets: Subsets, lengths: Sequence[Lengths]) -> None:
         self.decoder = replace(decoder, on_error="ignore")
         part = next(part for part in subsets.parts if len(part))
         _, counts = part.by_block(part.source.blocks_near(part.ids(np.array([0]))))

@@ -16,7 +16,6 @@ from streambatch.core.schema import Field
 from streambatch.core.values import classify, is_array
 from streambatch.formats.codecs import media_kind
 from streambatch.plan.settings import LengthField, Settings
-from streambatch.plan.sizes import Pack
 from streambatch.run.pieces import Cutter
 from streambatch.run.sample import LengthAxes, Sample
 from streambatch.sources.subset import Subsets
@@ -32,7 +31,7 @@ class Shaper:
         self.axes = LengthAxes(sample, {field.name: field.axis for field in settings.length_fields})
         size, self._splits = settings.size, settings.splits
         self.packed_shape = size.packed_shape
-        self._cutter = Cutter(size, settings.length_fields[0].name) if isinstance(size, Pack) else None
+        self._cutter = Cutter(size.packing, settings.length_fields[0].name) if size.packing else None
         fields, transformed = sample.decoder.fields, sample.decoder.transform is not None
         # A user's dataset may crop or stretch records at random. Lengths with fractions are not sizes of its arrays.
         may_vary = any(source.random_access and source.runs_user_code for source in sample.decoder.sources)
@@ -84,7 +83,8 @@ class Shaper:
                 continue
             whole = {name: arrays[name] for name in alike}
             cut, guide.endings = self._cutter.columns(whole, guide.axes, pieces, planned[0], describe)
-            columns, guide.packed = {**columns, **cut}, dict.fromkeys(alike, self._cutter.pack.packed_shape)
+            pack = self._cutter.pack
+            columns, guide.packed = {**columns, **cut}, dict.fromkeys(alike, (pack.rows, pack.length))
         return columns, guide
 
     def cut_records(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from streambatch.plan.draw import Seed
 from streambatch.plan.layout import Layout
 from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.settings import LengthField, Settings
+
+if TYPE_CHECKING:
+    from streambatch.plan.sizes.pack import Pack
 
 
 class BatchSize(ABC):
@@ -83,9 +86,14 @@ class BatchSize(ABC):
     # Making and measuring batches
 
     @property
+    def packing(self) -> "Pack | None":
+        """How records share rows, if they do."""
+        return None
+
+    @property
     def packed_shape(self) -> tuple[int, int] | None:
         """The rows and length of every batch, if records share rows."""
-        return None
+        return (self.packing.rows, self.packing.length) if self.packing else None
 
     def piece_spans(self, lengths: Array, pieces: Ints) -> tuple[Ints, Array]:
         """Where these pieces start in records of these lengths, and their sizes, `added_length` included."""

@@ -89,8 +89,8 @@ class Pack(SameAtEveryStep):
         return np.maximum(-(-lengths.astype(np.int64) // self.length), 1)
 
     @property
-    def packed_shape(self) -> tuple[int, int]:
-        return self.rows, self.length
+    def packing(self) -> "Pack":
+        return self
 
     def piece_spans(self, lengths: Array, pieces: Ints) -> tuple[Ints, Array]:
         """Split pieces count from 0. A cut piece's number is where its row ends, counted from the record's start."""
