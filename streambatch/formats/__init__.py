@@ -46,7 +46,7 @@ REGISTRY = {
     "arrow": FormatEntry("arrow.Arrow", ("arrow", "arrows", "feather", "ipc"), rb"ARROW1|\xff{4}"),
     "csv": FormatEntry("csv.Csv", ("csv", "tsv")),
     "megatron": FormatEntry("megatron.Megatron", ("idx",), rb"MMIDIDX\0\0"),
-    "tokens": FormatEntry("tokens.Tokenising", ("bin", "npy"), needs_options=True),
+    "tokens": FormatEntry("tokens.Tokens", ("bin", "npy"), needs_options=True),
     "text": FormatEntry("lines.TextLines", ("txt", "text")),
 }
 
