@@ -94,7 +94,8 @@ def test_a_stopped_run_ends_with_the_same_weights(train, tmp_path):
     assert train(*common, tmp_path / "parts.pt").count("records seen: 40 of 40 stored") == 2
     whole, parts = (torch.load(tmp_path / name)["model"] for name in ("whole.pt", "parts.pt"))
     torch.testing.assert_close(parts, whole, rtol=0, atol=0)
-    assert "other data or settings" in train(*common, tmp_path / "parts.pt", "--max-tokens", 64, status=1)
+    other = write_numbered(tmp_path / "other", 41)
+    assert "other data" in train(other, *common[1:], tmp_path / "parts.pt", status=1)
 
 
 def test_a_failed_save_keeps_the_last_checkpoint(script, tmp_path):
@@ -130,9 +131,14 @@ def test_the_gradient_on_two_ranks_equals_that_of_one(script, tmp_path):
 
 
 def test_a_step_without_records_leaves_the_model_finite(script, tmp_path):
-    loader = sb.DataLoader(sb.BatchStream(write_numbered(tmp_path / "data", 4), 2))
-    run = script.Run(loader, 256, 0.1)
-    totals = run.train_on(next(iter(loader)).map_tensors(lambda tensor: tensor[:0]), "input_ids")
+    def without_the_first_two(record):
+        return record if record["input_ids"][0] >= 2 else None
+
+    data = write_numbered(tmp_path / "data", 40)
+    loader = sb.DataLoader(sb.BatchStream(data, 2, shuffle=False, transform=without_the_first_two, on_error="skip"))
+    run, batch = script.Run(loader, 256, 0.1), next(iter(loader))
+    assert batch.skipped == 2
+    totals = run.train_on(batch, "input_ids")
     assert totals.loss == 0 and all(weights.isfinite().all() for weights in run.model.parameters())
 
 
