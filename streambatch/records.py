@@ -79,6 +79,7 @@ class Records:
         if in_files:
             _refuse_unused("files and folders", names=names)
             source = names_in(source) if isinstance(source, Iterator) else source
+            locations = [Location(name, storage_options) for name in names_in(source)]
         else:
             unused = {} if files else {"storage_options": storage_options, "cache": cache}
             _refuse_unused(f"a {type(source).__name__}", format=format, **unused)
@@ -106,12 +107,13 @@ class Records:
             opened(fields),
             lengths,
             all_fields=None if fields is None else partial(opened, None),
-            names=[Location(name) for name in names_in(source)] if as_the_command_reads and lengths else None,
+            names=locations if as_the_command_reads and lengths else None,
         )
         if in_files and not lengths:
             choices = decoders.by_name, decoders.by_type, decoders.default, decoders.unpickle
             options = split, format, list(measured.fields), dict(files or {}), block_cache is None
-            measured.opened_as = (measured.fingerprint, *choices, *options)
+            # The fingerprint alone is not enough: for loose files it covers only their names and sizes.
+            measured.opened_as = (locations, measured.fingerprint, *choices, *options)
         self.subset = Subset.whole(measured)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -68,3 +68,15 @@ def test_records_without_a_length_can_be_filtered_out(tmp_path):
     whole = records.filter(lambda r: (r.length("x") >= 0) & (r["s"] >= 0))
     for length in ("x", "s"):
         assert sum(len(batch.x) for batch in sb.BatchStream(whole, sb.TokenBudget(60), length=length)) == 16
+
+
+def test_folders_whose_files_have_the_same_names_and_sizes_stay_apart_in_a_mixture(tmp_path):
+    folders = [tmp_path / "cats", tmp_path / "dogs"]
+    for label, folder in enumerate(folders):
+        folder.mkdir()
+        for number in range(4):
+            np.save(folder / f"{number}.npy", np.array([label]))
+        (folder / "rows.jsonl").write_text('{"path": "0.npy"}\n' * 4)
+    for name, options in (("*.npy", {}), ("rows.jsonl", {"files": {"npy": "path"}})):
+        (batch,) = sb.BatchStream(sb.mix([sb.Records(folder / name, **options) for folder in folders]), 8)
+        assert batch["npy"][:, 0].tolist() == batch.sources.tolist()
