@@ -65,14 +65,14 @@ def source_of(found: Found, named: Named, decoding: Decoding, cache: BlockCache 
     return _assembled(lambda chosen: ShardSource(index, chosen, cache), index.fields, _runs(index, found), decoding)
 
 
-def checked(decoding: Decoding, fields: Collection[str]) -> Decoding:
+def checked(decoding: Decoding, fields: Collection[str], *, has_keys: bool = True) -> Decoding:
     """Refuse `fields=` or `unpickle=` if it names a field that the records lack, and settle its alternatives."""
     decoding = decoding.among(fields)
     if decoding.fields == ():
         raise ValueError(f"fields is empty; name some of {listed(fields)}, or pass None for all")
     for argument, names in (("fields", decoding.fields or ()), ("unpickle", decoding.unpickle)):
         for name in names:
-            if name != KEY and name not in fields:
+            if name not in fields and not (has_keys and name == KEY):
                 raise ValueError(
                     f"{argument} names {name!r}, but the records have only {listed(fields)}{suggestion(name, fields)}"
                 )

@@ -10,6 +10,7 @@ from streambatch.core.paths import name_of
 from streambatch.core.schema import Field, FieldPath
 from streambatch.formats.decoding import Decoding
 from streambatch.sources.base import Source
+from streambatch.sources.opening import checked
 from streambatch.sources.view import View
 
 
@@ -105,17 +106,9 @@ def with_names(source: Source, names: Sequence[str] | None) -> Source:
 
 def with_only(source: Source, decoding: Decoding) -> Source:
     """Keep the fields that `decoding` asks for, and what is nested in them."""
-    names = decoding.among(source.fields).fields
+    names = checked(decoding, dict.fromkeys([*_top_level_names(source.fields), *source.fields]), has_keys=False).fields
     if names is None:
         return source
-    known = list(dict.fromkeys([*_top_level_names(source.fields), *source.fields]))
-    if not names:
-        raise ValueError(f"fields is empty; name some of {listed(known)}, or pass None for all")
-    for name in names:
-        if name not in known:
-            raise ValueError(
-                f"fields names {name!r}, but the records have only {listed(known)}{suggestion(name, known)}"
-            )
     paths = {name: _path(name, field) for name, field in source.fields.items()}
     return Renamed(source, {n: path for name in names for n, path in paths.items() if name in (n, name_of(path[:1]))})
 

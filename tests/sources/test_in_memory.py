@@ -207,3 +207,9 @@ def test_a_column_may_be_any_sequence():
 def test_masked_values_are_not_read_as_data():
     with pytest.raises(ValueError, match=r"'x' has masked values.*filled"):
         sb.Records({"x": np.ma.array([1, 2], mask=[False, True])})
+
+
+@pytest.mark.parametrize(("option", "name"), [("unpickle", "blb"), ("fields", "blb"), ("fields", "__key__")])
+def test_an_option_that_names_no_field_is_refused(option, name):
+    with pytest.raises(ValueError, match=f"{option} names '{name}', but the records have only 'blob'"):
+        sb.Records([{"blob": b"x"}], **{option: [name]})
