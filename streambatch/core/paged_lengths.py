@@ -1,6 +1,6 @@
 """Lengths of so many records that only the pages in use are in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self, TypeAlias
@@ -9,15 +9,14 @@ import numpy as np
 
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array, Ints
-from streambatch.core.ranges import edges_of, run_of
+from streambatch.core.ranges import changes, edges_of, run_of
 from streambatch.core.shared_array import SharedArray
 
 SUMMARY = np.dtype([("shortest", "<i8"), ("longest", "<i8"), ("total", "<i8"), ("checksum", "<u8")])
 """What is known of a page's lengths without loading them. In `total`, a length of 0 counts as 1."""
 
-_PAGES_KEPT = 72
-_RECORDS_KEPT = 20_000_000
-"""Pages are let go only beyond both limits, which leave room for two sets of the pages that are shuffled together."""
+_PAGES_KEPT = 34
+"""Of each source: room for one set of the pages that are shuffled together. One with up to two sets is kept whole."""
 
 Fetch: TypeAlias = Callable[[list[int]], list[Array]]
 """Gives the lengths in the pages with these numbers."""
@@ -39,7 +38,8 @@ class PagedLengths:
 
     def __init__(self, counts: Ints, summaries: Array, dtype: np.dtype[Any], origins: list[tuple[Fetch, range]]):
         self.edges, self.summaries, self.dtype, self._origins = edges_of(counts), summaries, dtype, origins
-        self._held = _HeldPages({}, self.edges, dtype)
+        self._room = sum(len(pages) if len(pages) <= 2 * _PAGES_KEPT else _PAGES_KEPT for _, pages in origins)
+        self._kept: dict[int, Array] = {}  # The latest come last. Threads may share it, so it is only ever replaced.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PagedLengths, (np.diff(self.edges), self.summaries, self.dtype, self._origins)
@@ -68,14 +68,14 @@ class PagedLengths:
         """The lengths of a run of records. A page that lies partly outside it is loaded, to sum up the rest."""
         first, end = int(self.edges.searchsorted(start)), run_of(self.edges, stop)
         if first >= end:
-            return self.of(self.take(np.arange(start, stop)), np.unique(self.edges.clip(start, stop)) - start)
+            return self.of(self[start:stop], np.unique(self.edges.clip(start, stop)) - start)
         firsts = edges_of(np.array([len(numbers) for _, numbers in self._origins])).tolist()
         origins = [
             (fetch, numbers[max(first - before, 0) : max(end - before, 0)])
             for (fetch, numbers), before in zip(self._origins, firsts, strict=False)
         ]
         whole_pages = PagedLengths(np.diff(self.edges)[first:end], self.summaries[first:end], self.dtype, origins)
-        head, tail = (self.take(np.arange(*ends)) for ends in [(start, self.edges[first]), (self.edges[end], stop)])
+        head, tail = self[start : self.edges[first]], self[self.edges[end] : stop]
         return self.joined([self.of(head), whole_pages, self.of(tail)])
 
     def __len__(self) -> int:
@@ -89,7 +89,7 @@ class PagedLengths:
     @property
     def nbytes(self) -> int:
         """About the most memory that the pages in use take."""
-        return min(len(self), _PAGES_KEPT * len(self) // len(self.summaries)) * self.dtype.itemsize
+        return self._room * len(self) // len(self.summaries) * self.dtype.itemsize
 
     def total(self) -> int:
         """The sum of all lengths, in which a length of 0 counts as 1."""
@@ -111,24 +111,56 @@ class PagedLengths:
         page = int(self.summaries["shortest"].argmin())
         return self.edges.item(page) + int(self._fetched([page])[page].argmin())
 
-    def take(self, positions: Ints) -> Array:
-        held = self._held  # Another thread may replace it meanwhile.
-        if (lengths := held.take(positions)) is None:
-            held = self._held = self._holding(np.unique(self.edges.searchsorted(positions, "right") - 1).tolist(), held)
-            lengths = held.take(positions)
-        assert lengths is not None
+    def __getitem__(self, span: slice) -> Array:
+        start, stop, _ = span.indices(len(self))
+        lengths = np.empty(stop - start, self.dtype)
+        for page, values in self._pages(range(run_of(self.edges, start), int(self.edges.searchsorted(stop)))):
+            first = self.edges.item(page)
+            values = values[max(start - first, 0) : stop - first]
+            lengths[max(first - start, 0) :][: len(values)] = values
         return lengths
 
-    def _holding(self, wanted: list[int], held: "_HeldPages") -> "_HeldPages":
-        """The wanted pages, and as many of the latest others as there is room for."""
-        pages = {page: held.pages[page] for page in wanted if page in held.pages}
-        pages |= self._fetched([page for page in wanted if page not in pages])
-        records, sources = sum(map(len, pages.values())), sum(len(numbers) > 1 for _, numbers in self._origins)
-        for page, lengths in held.pages.items():
-            has_room = len(pages) < _PAGES_KEPT * sources + len(self._origins) or records < _RECORDS_KEPT * sources
-            if has_room and page not in pages:
-                pages[page], records = lengths, records + len(lengths)
-        return _HeldPages(pages, self.edges, self.dtype)
+    def take(self, positions: Ints) -> Array:
+        lengths, by_page = np.empty(len(positions), self.dtype), self._by_page(positions)
+        for page, values in self._pages(list(by_page)):
+            first = self.edges.item(page)
+            for where in by_page[page]:
+                lengths[where] = values.take(positions[where] - first)
+        return lengths
+
+    def _by_page(self, positions: Ints) -> dict[int, list[slice | Ints]]:
+        """For each page that has any of these positions, where they are in the array."""
+        if not len(positions):
+            return {}
+        found: dict[int, list[slice | Ints]] = {}
+        # Positions mostly come a block at a time. Then only the ends of consecutive ones need be looked up.
+        runs = np.flatnonzero(np.concatenate([[True], positions[1:] - positions[:-1] != 1, [True]]))
+        pages = self.edges.searchsorted(positions[runs[:-1]], "right") - 1
+        firsts = changes(pages)
+        if (positions[runs[1:] - 1] >= self.edges[pages + 1]).any():
+            pages = self.edges.searchsorted(positions, "right") - 1
+        elif len(firsts) * 32 > len(positions):
+            pages = np.repeat(pages, np.diff(runs))
+        else:
+            for page, ends in zip(pages[firsts[:-1]].tolist(), pairwise(runs[firsts].tolist()), strict=True):
+                found.setdefault(page, []).append(slice(*ends))
+            return found
+        order = np.argsort(pages.astype(np.min_scalar_type(len(self.edges))), kind="stable")
+        return {pages.item(where[0]): [where] for where in np.split(order, changes(pages[order])[1:-1])}
+
+    def _pages(self, wanted: Sequence[int]) -> Iterator[tuple[int, Array]]:
+        """Those in memory come first, so that they can make room before the others are fetched."""
+        kept = dict(self._kept)
+        missing = [page for page in wanted if page not in kept]
+        for page in [page for page in wanted if page in kept]:
+            kept[page] = kept.pop(page)
+            yield page, kept[page]
+        if missing:
+            self._kept = kept = dict(list(kept.items())[max(0, len(kept) + len(missing) - self._room) :])
+            fetched = self._fetched(missing)
+            kept = kept | fetched
+            yield from fetched.items()
+        self._kept = kept
 
     def _fetched(self, pages: list[int]) -> dict[int, Array]:
         found: dict[int, Array] = {}
@@ -138,36 +170,6 @@ class PagedLengths:
                 found.update(zip(own, fetch([numbers[page - first] for page in own]), strict=True))
             first += len(numbers)
         return found
-
-
-class _HeldPages:
-    """Some pages end to end in one array, so that one gather serves them all. `pages` has the latest first."""
-
-    def __init__(self, pages: dict[int, Array], edges: Ints, dtype: np.dtype[Any]) -> None:
-        numbers = np.array(sorted(pages), np.int64)
-        starts, stops = edges[numbers], edges[numbers + 1]
-        offsets = edges_of(stops - starts)
-        self._lengths = np.concatenate([np.empty(0, dtype), *(pages[page] for page in numbers.tolist())], dtype=dtype)
-        views = dict(zip(numbers.tolist(), np.split(self._lengths, offsets[1:-1]), strict=False))
-        self.pages = {page: views[page] for page in pages}
-        # A position has an odd number of these bounds at or below it just if it lies in a page that is held.
-        # Neighbouring pages are neighbours in the array too, so the bound between them is left out.
-        is_first, is_last = ~np.isin(starts, stops), ~np.isin(stops, starts)
-        self._bounds = np.stack([starts[is_first], stops[is_last]], axis=1).ravel()
-        self._shifts = np.repeat((offsets[:-1] - starts)[is_first], 2)
-
-    def take(self, positions: Ints) -> Array | None:
-        """None if some position is in no page that is held."""
-        if not len(positions):
-            return self._lengths[:0]
-        # Positions mostly come a block at a time, so only the ends of consecutive ones are looked up.
-        runs = np.flatnonzero(np.concatenate([[True], np.diff(positions) != 1, [True]]))
-        passed = self._bounds.searchsorted(positions[runs[:-1]], "right")
-        if not (passed & 1).all() or (positions[runs[1:] - 1] >= self._bounds[passed]).any():
-            return None
-        rows = np.repeat(self._shifts[passed], np.diff(runs))
-        rows += positions
-        return self._lengths.take(rows)
 
 
 def _slices(lengths: SharedArray, edges: Ints, pages: list[int]) -> list[Array]:

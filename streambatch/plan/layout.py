@@ -43,6 +43,11 @@ class Layout(ABC):
     def total(self) -> int:
         return int(self.counts.sum())
 
+    @property
+    def fewest_items(self) -> Ints:
+        """How many items the batches of each buffer are known to hold without cutting it."""
+        return self.counts
+
     def waiting(self, buffer: int) -> Ints:
         """The items that were drawn by the end of this buffer, but whose batches come later."""
         return NOTHING

@@ -147,7 +147,9 @@ class SelectedRecords:
     def pieces_and_repeats(self, items: Ints) -> tuple[Ints, Ints]:
         if self._items_are_places:
             return np.zeros(len(items), np.int64), np.zeros(len(items), np.int64)
-        return (items & (self.repeat_unit - 1)) // self.piece_unit, items // self.repeat_unit
+        pieces = items & (self.repeat_unit - 1)
+        pieces >>= self.piece_unit.bit_length() - 1
+        return pieces, items >> self.repeat_unit.bit_length() - 1
 
     def pieces_of_records(self, items: Ints) -> Ints:
         """Which piece of its whole record each item is."""

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +16,8 @@ from streambatch.index.listing import map_requests
 from streambatch.index.model import Index
 from streambatch.sources.base import BlockMap, Reader, Request
 
-_PAGES_KEPT = 128
+_PAGES_KEPT = 68
+"""Room for two sets of the pages that are shuffled together."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,8 @@ class LoadedPages:
     def get(self, numbers: list[int]) -> list[LoadedPage]:
         kept = self._kept  # It is replaced and never changed, so no lock is needed that a fork could inherit.
         if missing := [number for number in numbers if number not in kept]:
-            fetched = map_requests(self.index.page, missing, remote=True)
+            is_local = any(page.shards[0].location.is_local for page in islice(kept.values(), 1))
+            fetched = map_requests(self.index.page, missing, remote=not is_local)
             wanted = {number: kept[number] for number in numbers if number in kept}
             wanted |= {number: LoadedPage.of(*page) for number, page in zip(missing, fetched, strict=True)}
             others = [pair for pair in self._kept.items() if pair[0] not in wanted]
@@ -62,7 +64,7 @@ class LoadedPages:
         """
         edges, ids = self.index.pages, np.sort(ids)
         numbers = np.unique(runs_of(edges, ids)).tolist()
-        if len(numbers) > _PAGES_KEPT:
+        if len(numbers) > 2 * _PAGES_KEPT:
             return None
         columns: list[Ints] = []
         reached = 0

@@ -144,16 +144,19 @@ def test_a_damaged_page_is_reported(folder):
 
 @given(st.lists(st.lists(st.integers(0, 300), min_size=1, max_size=4), min_size=1, max_size=8), st.data())
 def test_paged_lengths_act_as_an_array(parts, data):
+    parts = [np.repeat(part, data.draw(st.sampled_from([1, 100]))) for part in parts]
     array, edges = np.concatenate(parts).astype(np.uint16), edges_of(np.array(list(map(len, parts))))
     start = data.draw(st.integers(0, len(array) - 1))
     stop = data.draw(st.integers(start + 1, len(array)))
     whole = PagedLengths.of(array, edges)
-    paged = pickle.loads(pickle.dumps(PagedLengths.joined([whole.between(start, stop), whole])))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(paged_lengths, "_PAGES_KEPT", 1)
+        paged = pickle.loads(pickle.dumps(PagedLengths.joined([whole.between(start, stop), whole])))
     array = np.concatenate([array[start:stop], array])
     assert (paged.max(), paged.argmax(), paged.argmin()) == (array.max(), array.argmax(), array.argmin())
     assert paged.summaries["total"].sum() == np.maximum(array, 1).sum()
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(paged_lengths, "_PAGES_KEPT", 0)
-        monkeypatch.setattr(paged_lengths, "_RECORDS_KEPT", 0)
-        for positions in data.draw(st.lists(st.lists(st.integers(0, len(array) - 1)), max_size=4)):
-            assert paged.take(np.array(positions, np.int64)).tolist() == array[positions].tolist()
+    assert paged[start:stop].tolist() == array[start:stop].tolist()
+    runs = st.tuples(st.integers(0, len(array) - 1), st.sampled_from([1, 99]))
+    for some in data.draw(st.lists(st.lists(runs), max_size=4)):
+        positions = np.array([at for first, count in some for at in range(len(array))[first : first + count]], np.int64)
+        assert paged.take(positions).tolist() == array[positions].tolist()

@@ -143,6 +143,10 @@ class _BudgetLayout(Layout):
         lengths = (Copies(self.records, one).raised_lengths(partial(budget.capacity, self.settings)) for one in buckets)
         return sum(int(self._sizes_in_pairs(budget, some)[1].sum()) for some in lengths)
 
+    @property
+    def fewest_items(self) -> Ints:
+        return self.buffers.sizes
+
     def _budget_and_buckets(self, buffer: int) -> tuple[TokenBudget, list[Ints]]:
         items, budget = self.buffers.items(buffer), self.budget
         if self._limits_records:

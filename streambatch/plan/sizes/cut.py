@@ -1,5 +1,6 @@
 """The layout of `Pack(cut=True)`: an epoch's records end to end, cut into rows."""
 
+from bisect import bisect_left
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,16 +25,32 @@ class CutLayout(Layout):
     def __init__(self, records: SelectedRecords, epoch: int, seed: Seed, pack: "Pack") -> None:
         super().__init__(records, epoch, seed)
         self.pack, self.count_is_constant = pack, records.mixture is None
-        tokens = [self._lengths(self.buffers.items(buffer)).sum() for buffer in range(len(self.buffers))]
-        self._buffer_starts = edges_of(np.array(tokens))
         self._batch_size = pack.rows * pack.length
-        self._batches_before = self._buffer_starts // self._batch_size
-        self._batches_before[-1] = max(-(-self._buffer_starts[-1] // self._batch_size), 1)
-        self.counts = np.diff(self._batches_before)
+        self._tokens_before = [0]
         self._latest_rest = -1, NOTHING, NOTHING
 
+    def count(self, buffer: int) -> int:
+        return self._batches_before(buffer + 1) - self._batches_before(buffer)
+
+    @property
+    def fewest_items(self) -> Ints:
+        """Every row has one, except in the very last batch."""
+        return np.append(self.counts[:-1], max(self.counts[-1] - 1, 0)) * self.pack.rows
+
+    def _start_of(self, buffer: int) -> int:
+        """The position of a buffer's first token."""
+        while (known := len(self._tokens_before) - 1) < buffer:
+            lengths = self.records.lengths(self.buffers.items(known))[0]
+            tokens = int(lengths.sum(dtype=np.int64)) + len(lengths) * self.pack.added_length
+            self._tokens_before.append(self._tokens_before[-1] + tokens)
+        return self._tokens_before[buffer]
+
+    def _batches_before(self, buffer: int) -> int:
+        tokens = self._start_of(buffer)
+        return tokens // self._batch_size if buffer < len(self.buffers) else max(-(-tokens // self._batch_size), 1)
+
     def batches(self, buffer: int) -> Batches:
-        width, first, count = self.pack.length, self._batches_before.item(buffer), self.counts.item(buffer)
+        width, first, count = self.pack.length, self._batches_before(buffer), self.count(buffer)
         items, starts = self._undelivered(buffer)
         last_positions = starts + np.maximum(self._lengths(items) - 1, 0)
         first_rows = np.maximum(starts // width, first * self.pack.rows)
@@ -57,20 +74,21 @@ class CutLayout(Layout):
         if before == buffer - 1:
             parts = [(rest[0], rest[1]), self._laid_out(buffer)]
         else:
-            first = self._buffer_starts[1:].searchsorted(self._batches_before[buffer] * self._batch_size)
+            start = self._batches_before(buffer) * self._batch_size
+            first = bisect_left(range(1, buffer + 1), start, key=self._start_of)
             parts = list(map(self._laid_out, range(first, buffer + 1)))
         items, starts = map(np.concatenate, zip(*parts, strict=True))
         stops = starts + np.maximum(self._lengths(items), 1)
-        unfinished = slice(np.count_nonzero(stops <= self._batches_before[buffer + 1] * self._batch_size), None)
+        unfinished = slice(np.count_nonzero(stops <= self._batches_before(buffer + 1) * self._batch_size), None)
         self._latest_rest = buffer, items[unfinished].copy(), starts[unfinished].copy()
         return items, starts
 
     def _laid_out(self, buffer: int) -> tuple[Ints, Ints]:
         items, seed = self.buffers.items(buffer), self.seed(buffer)
         items = items if seed is None else items[draw.permutation(len(items), seed)]
-        starts = self._buffer_starts[buffer] + edges_of(self._lengths(items))[:-1]
+        starts = self._start_of(buffer) + edges_of(self._lengths(items))[:-1]
         # An empty record at the very end must not start a batch of its own.
-        return items, np.minimum(starts, self._batches_before[-1] * self._batch_size - 1)
+        return items, np.minimum(starts, self._batches_before(len(self.buffers)) * self._batch_size - 1)
 
     def _lengths(self, items: Ints) -> Ints:
         return self.records.lengths(items)[0].astype(np.int64) + self.pack.added_length

@@ -122,6 +122,10 @@ class _PackLayout(Layout):
         rows, _ = _fill_rows(lengths, self.pack.length, self.seed(buffer))
         return -(-(rows + int(full.sum())) // self.pack.rows)
 
+    @property
+    def fewest_items(self) -> Ints:
+        return self.buffers.sizes
+
     def batches(self, buffer: int) -> Batches:
         width, seed = self.pack.length, self.seed(buffer)
         items, lengths, full = self._last_pieces(buffer)
