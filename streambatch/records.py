@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from streambatch.core.columns import Array, Ints
 from streambatch.core.default_device import on_cpu
 from streambatch.core.schema import Field
 from streambatch.core.spawning import holds_user_code
+from streambatch.index.discover import discover
 from streambatch.index.model import Index
-from streambatch.index.names import names_in
+from streambatch.index.names import Named
 from streambatch.sources import splitting
 from streambatch.sources.alternatives import with_alternatives
 from streambatch.sources.base import Source
@@ -22,16 +23,14 @@ from streambatch.sources.decoded import decoded
 from streambatch.sources.decoders import Decoders
 from streambatch.sources.grouped import Grouped
 from streambatch.sources.lengths import with_lengths
-from streambatch.sources.lookup import Lookup
 from streambatch.sources.manifest import with_files
 from streambatch.sources.objects import is_path, source_of_object
-from streambatch.sources.opening import open_source
+from streambatch.sources.opening import shards_behind, source_of
 from streambatch.sources.renamed import renamed, with_names, with_only
-from streambatch.sources.shards import ShardSource
+from streambatch.sources.single_records import SingleRecords
 from streambatch.sources.subset import Subset
-from streambatch.sources.view import View
 from streambatch.sources.windows import windows
-from streambatch.storage import BlockCache, Location
+from streambatch.storage import BlockCache
 
 
 class Records:
@@ -55,7 +54,7 @@ class Records:
     subset: Subset
     """The source and the selected ids, for the package's own use."""
 
-    _lookup: Lookup | None = None
+    _single_records: SingleRecords | None = None
 
     @on_cpu()
     def __init__(
@@ -78,8 +77,7 @@ class Records:
         decoders, block_cache, in_files = Decoders(decode, unpickle), BlockCache.of(cache), is_path(source)
         if in_files:
             _refuse_unused("files and folders", names=names)
-            source = names_in(source) if isinstance(source, Iterator) else source
-            locations = [Location(name, storage_options) for name in names_in(source)]
+            named = Named.of(source, storage_options, format, split)
         else:
             unused = {} if files else {"storage_options": storage_options, "cache": cache}
             _refuse_unused(f"a {type(source).__name__}", format=format, **unused)
@@ -88,14 +86,7 @@ class Records:
             decoding = decoders.decoding(wanted)
             of_rows = decoding if files is None else replace(decoding, fields=None, unpickle=())
             if in_files:
-                found = open_source(
-                    source,
-                    format=format,
-                    split=split,
-                    decoding=of_rows,
-                    storage_options=storage_options,
-                    cache=block_cache,
-                )
+                found = source_of(discover(named), named, of_rows, block_cache)
             else:
                 found = with_only(with_names(source_of_object(source, split), names), of_rows)
             found = with_files(found, files, decoding=decoding, cache=block_cache, storage_options=storage_options)
@@ -107,13 +98,13 @@ class Records:
             opened(fields),
             lengths,
             all_fields=None if fields is None else partial(opened, None),
-            names=locations if as_the_command_reads and lengths else None,
+            names=named.locations if as_the_command_reads and lengths else None,
         )
         if in_files and not lengths:
             choices = decoders.by_name, decoders.by_type, decoders.default, decoders.unpickle
-            options = split, format, list(measured.fields), dict(files or {}), block_cache is None
+            options = list(measured.fields), dict(files or {}), block_cache is None
             # The fingerprint alone is not enough: for loose files it covers only their names and sizes.
-            measured.opened_as = (locations, measured.fingerprint, *choices, *options)
+            measured.opened_as = (named, measured.fingerprint, *choices, *options)
         self.subset = Subset.whole(measured)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,12 +113,9 @@ class Records:
     @property
     def index(self) -> Index:
         """The index of the shards that these records lie in."""
-        source = self.subset.source
-        while isinstance(source, View):
-            source = source.base
-        if not isinstance(source, ShardSource):
+        if (shards := shards_behind(self.subset.source)) is None:
             raise AttributeError("these records do not lie in indexed shards, so they have no index")
-        return source.index
+        return shards.index
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -147,24 +135,28 @@ class Records:
     def __getitem__(self, positions: Any) -> Any:
         """One record, or the subset for a slice, for positions in any order, or for an array of bools."""
         if isinstance(positions, slice):
-            return self._of(self.subset.narrowed(positions))
+            return with_subset(self, self.subset.narrowed(positions))
         if isinstance(positions, str):
             raise TypeError(f"records are numbered; for a field's values, use records.column({positions!r})")
         if np.ndim(positions):
             array = np.asarray(positions)
-            return self.filter(array) if array.dtype == bool else self._of(self.subset.narrowed(self._checked(array)))
+            return (
+                self.filter(array)
+                if array.dtype == bool
+                else with_subset(self, self.subset.narrowed(self._checked(array)))
+            )
         position = self._checked(np.array([whole_number("a record's position", positions, least=None)]))
-        if self._lookup is None or self._lookup.process != os.getpid():
-            self._lookup = Lookup(self.subset.source)
-        return self._lookup.record(self.subset.ids(position).item())
+        if self._single_records is None or self._single_records.process != os.getpid():
+            self._single_records = SingleRecords(self.subset.source)
+        return self._single_records.record(self.subset.ids(position).item())
 
     def __iter__(self) -> Iterator[Any]:
-        lookup = Lookup(self.subset.source)
-        return (lookup.record(self.subset.ids(np.array([position])).item()) for position in range(len(self)))
+        single = SingleRecords(self.subset.source)
+        return (single.record(self.subset.ids(np.array([position])).item()) for position in range(len(self)))
 
     def column(self, name: str) -> Array:
         """Every record's value of a number, a bool or a short text, from the index."""
-        return _widened(self.subset.values(str(name)))
+        return Indexed(self.subset)[name]
 
     def filter(self, keep: Callable[["Indexed"], Any] | Array) -> Self:
         """Keep the records for which `keep` is true: an array of bools, or a function that computes one.
@@ -178,7 +170,7 @@ class Records:
                 f"a filter must give one bool for each of the {len(self):,} records, not {mask.dtype} of shape "
                 f'{mask.shape}; write it on whole columns, as in lambda r: r.length("tokens") <= 2048'
             )
-        return self._of(self.subset.narrowed(np.flatnonzero(mask)))
+        return with_subset(self, self.subset.narrowed(np.flatnonzero(mask)))
 
     def split(self, fractions: Sequence[float], seed: int = 0, *, by: str | int | Array | None = None) -> list[Self]:
         """Deal the records at random into parts that do not overlap, by fractions that sum to 1 or by counts.
@@ -196,20 +188,20 @@ class Records:
                 raise ValueError(f"by= must be a field, or a key for each of {len(self):,} records, not {keys.shape}")
             groups = splitting.group_numbers(keys, repr(by) if isinstance(by, str) else "key")
             parts = splitting.split_groups(groups, fractions, seed)
-        return [self._of(self.subset.narrowed(positions)) for positions in parts]
+        return [with_subset(self, self.subset.narrowed(positions)) for positions in parts]
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more_names: str) -> Self:
         """Give fields other names, as in `rename(content="text")` or `rename({"tokens.npy": "tokens"})`."""
         pairs = {**(names or {}), **more_names}
         source = with_alternatives(self.subset.source, map(str, [*pairs, *pairs.values()]))
-        return self._of(Subset(renamed(source, pairs), self.subset.selection))
+        return with_subset(self, Subset(renamed(source, pairs), self.subset.selection))
 
     def group(self, key: str | None = None) -> Self:
         """Make one record of the rows that share a key, or without a key, of all rows.
 
         Numbers and arrays of one shape become arrays with a row for each, and other fields become lists.
         """
-        return self._of(Subset.whole(Grouped(self.subset, key)))
+        return with_subset(self, Subset.whole(Grouped(self.subset, key)))
 
     def windows(self, field: str | tuple[str, int] | list[Any], size: int, stride: int = 1) -> Self:
         """Sliding windows of `size` steps, `stride` apart, along a field's first axis or along `(field, axis)`.
@@ -217,12 +209,7 @@ class Records:
         Fields that are as long as it in every record are cut alike, and the others are repeated. A list of fields
         says exactly which to cut.
         """
-        return self._of(Subset.whole(windows(self.subset, field, size, stride)))
-
-    def _of(self, subset: Subset) -> Self:
-        records = object.__new__(type(self))
-        records.subset = subset
-        return records
+        return with_subset(self, Subset.whole(windows(self.subset, field, size, stride)))
 
     def _checked(self, positions: Array) -> Ints:
         if positions.ndim != 1 or (positions.dtype.kind not in "iu" and len(positions)):
@@ -232,6 +219,16 @@ class Records:
         if (outside := (positions < -len(self)) | (positions >= len(self))).any():
             raise IndexError(f"record {positions[outside][0]} is out of range for {len(self):,} records")
         return positions.astype(np.int64) % max(1, len(self))
+
+
+R = TypeVar("R", bound=Records)
+
+
+def with_subset(records: R, subset: Subset) -> R:
+    """Records of the same class, for another subset."""
+    made = object.__new__(type(records))
+    made.subset = subset
+    return made
 
 
 class Indexed:

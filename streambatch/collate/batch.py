@@ -183,6 +183,15 @@ def assembled(fields: Any, beside: Mapping[str, Any], kind: Callable[[Any], B]) 
     return batch
 
 
+def placements_of(batch: BatchBase) -> Mapping[str, Placement]:
+    """How each array field's records lie. It is no attribute, because that would hide a field of the same name."""
+    return batch._placements
+
+
+def with_placements(fields: Any, placements: Mapping[str, Placement], kind: Callable[[Any], B]) -> B:
+    return assembled(fields, {"_placements": placements}, kind)
+
+
 def nested(batch: Batch, paths: Paths) -> Any:
     """Give a flat batch the form that its records have: nested dicts, a tuple or a bare tensor."""
     if not paths:

@@ -14,6 +14,7 @@ import torch
 
 from streambatch.collate.media import check_audio, check_images
 from streambatch.core.columns import ABSENT, Array, Arrays, Ints, Loose, Ragged, Scalars, as_tensor
+from streambatch.core.decode_table import NUMBER_DTYPES, as_scalars
 from streambatch.core.paths import Paths, flatten
 from streambatch.core.ranges import edges_of
 from streambatch.core.schema import EXACT, Field
@@ -28,7 +29,6 @@ Describe: TypeAlias = Callable[[int], str]
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _INTEGERS = (int, np.integer, np.bool_)
 _NEVER_NESTED = {np.ndarray, torch.Tensor, list, str, bytes, int, float, bool, type(None)}
-_USUAL_DTYPES = {int: "int64", float: "float64", bool: "bool"}
 _SMALL_BYTES = 8192
 
 
@@ -93,11 +93,8 @@ def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars |
     first, kind = values[0], type(values[0])
     if countOf(map(type, values), kind) < len(values):
         return None
-    if kind in _USUAL_DTYPES and stored in (None, _USUAL_DTYPES[kind]):
-        try:
-            return Scalars(np.fromiter(values, _USUAL_DTYPES[kind], len(values)))
-        except OverflowError:
-            return None
+    if kind in NUMBER_DTYPES and stored in (None, NUMBER_DTYPES[kind]):
+        return as_scalars(values)
     # For large arrays, a second copy would cost more than taking them one by one.
     if kind not in (np.ndarray, torch.Tensor) or first.nbytes > _SMALL_BYTES:
         return None
@@ -123,7 +120,7 @@ def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars |
     if {value.ndim for value in values} != {1}:
         return None
     sizes = np.array([value.shape[0] for value in values], np.int64)
-    # The longest comes again at the end, so that every row can be read at its width in one gather.
+    # A copy of the longest is added as spare room, so that one gather can read every row at that width.
     data = (torch.cat if field.tensor else np.concatenate)([*values, values[int(sizes.argmax())]])
     return Arrays(flat(data), edges_of(sizes)[:-1], sizes[:, None], field.tensor)
 
@@ -163,11 +160,11 @@ def _arrays(values: list[Any]) -> list[tuple[Array, str | None]] | None:
 
 
 def _from_mixed_list(items: Sequence[Any]) -> Array | None:
-    """Lists that a transform makes and no file stores: Python's and numpy's numbers side by side, or arrays."""
+    """A list that mixes Python's and numpy's numbers, or that holds arrays. Only a transform makes such lists."""
     if (numbers := _numbers(list(items))) is not None:
         return numbers
     inner = _arrays(list(items)) if all(is_array(item) or isinstance(item, list | tuple) for item in items) else None
-    if not inner or any(exotic or array.shape != inner[0][0].shape for array, exotic in inner):
+    if not inner or any(torch_only or array.shape != inner[0][0].shape for array, torch_only in inner):
         return None
     arrays = [array for array, _ in inner]
     dtype = _common_dtype(arrays, None)
@@ -177,7 +174,7 @@ def _from_mixed_list(items: Sequence[Any]) -> Array | None:
 def _joined(name: str, column: list[tuple[Array, str | None]], stored: str | None, describe: Describe) -> Loose:
     # An empty list says nothing about dtype or dimensions.
     rows = [row for row, (array, _) in enumerate(column) if array.shape != (0,)] or [0]
-    model, exotic = column[rows[0]]
+    example, torch_only = column[rows[0]]
 
     def unlike(row: int) -> ValueError:
         one, other = (f"{array.ndim}-d {kind or array.dtype}" for array, kind in (column[row], column[rows[0]]))
@@ -186,17 +183,17 @@ def _joined(name: str, column: list[tuple[Array, str | None]], stored: str | Non
             "make them alike with a transform, or pass a collate function"
         )
 
-    arrays = [np.empty((0, *model.shape[1:]), model.dtype)] * len(column)
+    arrays = [np.empty((0, *example.shape[1:]), example.dtype)] * len(column)
     for row in rows:
         arrays[row] = column[row][0]
-        if (arrays[row].ndim, column[row][1]) != (model.ndim, exotic):
+        if (arrays[row].ndim, column[row][1]) != (example.ndim, torch_only):
             raise unlike(row)
-    if not model.ndim and len(rows) < len(column):
+    if not example.ndim and len(rows) < len(column):
         raise unlike(min(set(range(len(column))) - set(rows)))
-    dtype = _common_dtype(arrays, None if exotic else stored)
+    dtype = _common_dtype(arrays, None if torch_only else stored)
     if dtype is None:
-        raise unlike(next(row for row in rows if arrays[row].dtype != model.dtype))
-    return Loose.of(arrays, dtype, exotic)
+        raise unlike(next(row for row in rows if arrays[row].dtype != example.dtype))
+    return Loose.of(arrays, dtype, torch_only)
 
 
 def _common_dtype(arrays: list[Array], stored: str | None) -> np.dtype[Any] | None:

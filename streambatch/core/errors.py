@@ -1,6 +1,9 @@
 """The package's errors. Each takes a single message, because that is all that survives the trip from a worker."""
 
 import traceback
+from collections.abc import Collection
+
+from streambatch.core.arguments import listed, suggestion
 
 
 class DataError(ValueError):
@@ -9,6 +12,10 @@ class DataError(ValueError):
 
 class StorageError(OSError):
     """A store refused a request, or kept failing until the retries ran out."""
+
+
+def unknown_field(option: str, name: str, fields: Collection[str]) -> ValueError:
+    return ValueError(f"{option} names {name!r}, but the records have only {listed(fields)}{suggestion(name, fields)}")
 
 
 def is_damage(error: BaseException) -> bool:

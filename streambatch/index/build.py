@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from streambatch import formats
 from streambatch.core.errors import DataError
@@ -23,6 +23,9 @@ from streambatch.index.scan import misleads
 from streambatch.index.stored import StoredIndex
 from streambatch.index.work import Work
 from streambatch.storage import Location
+
+if TYPE_CHECKING:
+    from streambatch.sources.length_function import LengthFunction
 
 
 def open_index(source: Names, *, format: Any = None, storage_options: Mapping[str, Any] | None = None) -> Index:
@@ -49,7 +52,10 @@ def build_index(
     The results of the functions in `lengths` are kept under their names. `force` reads every shard again.
     `format` and `split` are those of `Records`, and an index in `output` remembers them.
     """
-    from streambatch.sources.lengths import check_functions, publish_lengths  # Sources build on this package.
+    # These are imported late because sources build on this package.
+    from streambatch.sources import length_cache
+    from streambatch.sources.lengths import check_functions
+    from streambatch.sources.lengths_in_index import default_source
 
     functions, how = check_functions(lengths), Work(executor=executor, force=force)
     named = Named.of(source, storage_options, format, split)
@@ -66,7 +72,7 @@ def build_index(
                 return foreign.shared(stored)
         return _build_shared(foreign.source_of(stored), stored.file.parent, functions, how)
     index = index_of(found, named, how)
-    publish_lengths(index, functions, how)
+    length_cache.publish(default_source(index), functions, how)
     return index
 
 
@@ -85,10 +91,8 @@ def _require_records(index: Index, name: Location) -> None:
         raise DataError(f"the source {name} has no records; check that it is the right one and was written in full")
 
 
-def _build_shared(
-    named: Named, folder: Location, functions: Mapping[str, Callable[[Any], Any]], how: Work
-) -> StoredIndex:
-    from streambatch.sources.lengths import save_with_lengths
+def _build_shared(named: Named, folder: Location, functions: list["LengthFunction"], how: Work) -> StoredIndex:
+    from streambatch.sources.lengths_in_index import save_with_lengths
 
     old = _existing(folder, how)
     notes: dict[str, Any]

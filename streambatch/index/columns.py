@@ -108,6 +108,13 @@ def narrowest(low: int, high: int) -> np.dtype[Any] | None:
     return None
 
 
+def narrowed(lengths: Array) -> Array:
+    """Whole numbers in the smallest dtype that holds them, others as float64."""
+    if lengths.dtype.kind == "f" and (lengths % 1 != 0).any():
+        return lengths.astype(np.float64)
+    return lengths.astype(narrowest(0, int(lengths.max(initial=0))) or np.float64)
+
+
 class Spill:
     """A temporary file for entries, so that memory does not grow with the records. It goes with its last user."""
 

@@ -17,7 +17,7 @@ from streambatch.core.errors import DataError
 from streambatch.core.schema import Field, MergedFields
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
-from streambatch.index import store, work
+from streambatch.index import cache_files, store, work
 from streambatch.index.completeness import successor
 from streambatch.index.discover import discover
 from streambatch.index.listing import File
@@ -51,10 +51,10 @@ def cached(files: list[File], how: work.Work, scan: Scan | None = None) -> Store
     with taking_turns(path):
         if not how.force and (index := _open_cached(path, name, files, how)):
             return index
-        earlier = [] if how.force else [file.name for file in work.last_used(path, "*.json")]
+        earlier = [] if how.force else [file.name for file in cache_files.last_used(path, "*.json")]
         index = update(Location(path), name, files, earlier, how, scan)
         (path / DRAFT).unlink(missing_ok=True)
-        work.remove_unused(path)
+        cache_files.remove_unused(path)
         return index
 
 
@@ -68,7 +68,7 @@ def _open_cached(path: Path, name: str, files: list[File], how: work.Work) -> St
             read_sections(index.file, index.manifest.index)
     except (FileNotFoundError, DataError):
         return None
-    work.mark_used(path / name, path / index.file.name)
+    cache_files.mark_used(path / name, path / index.file.name)
     return _located(index, files)
 
 

@@ -5,13 +5,11 @@ import os
 import shlex
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from streambatch.storage import Location
@@ -19,11 +17,7 @@ from streambatch.storage import Location
 FIRST_USE_LIMIT = 10 * 10**9
 """The most stored bytes that opening a source will read. More than that takes the `index` command."""
 
-KEEP_DAYS = 30
-"""A cached file that a newer one has replaced is deleted once nobody has opened it for this long."""
-
 _TASKS_AHEAD = 1024
-_SEARCHED = 8
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -106,29 +100,3 @@ def _bar(title: str, total: int) -> Any:
     quiet = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
     interval = 0.1 if sys.stderr.isatty() else 10
     return quiet(desc=title, total=total, unit="B", unit_scale=True, delay=0.5, mininterval=interval)
-
-
-def mark_used(*files: Path) -> None:
-    for file in files:
-        with suppress(OSError):
-            os.utime(file)
-
-
-def last_used(folder: Path, pattern: str) -> list[Path]:
-    """The few files in which earlier results are looked for, most recent first."""
-    return [file for _, file in _by_age(folder, pattern)[:_SEARCHED]]
-
-
-def remove_unused(folder: Path) -> None:
-    for age, file in _by_age(folder, "*"):
-        if age > KEEP_DAYS * 86_400 and file.name != ".lock":
-            with suppress(OSError):
-                file.unlink()
-
-
-def _by_age(folder: Path, pattern: str) -> list[tuple[float, Path]]:
-    found, now = [], time.time()
-    for file in folder.glob(pattern):
-        with suppress(OSError):
-            found.append((now - file.stat().st_mtime, file))
-    return sorted(found)

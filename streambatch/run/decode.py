@@ -3,10 +3,8 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from operator import countOf
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -15,11 +13,8 @@ import torch
 from streambatch.collate.values import Record
 from streambatch.core.columns import (
     ABSENT,
-    WHOLE,
     Array,
-    Coded,
     Column,
-    Encoded,
     Ints,
     Loose,
     Objects,
@@ -27,10 +22,9 @@ from streambatch.core.columns import (
     Scalars,
     Table,
     join_tables,
-    owned,
     take,
-    to_record,
 )
+from streambatch.core.decode_table import decode_table
 from streambatch.core.errors import DataError, is_damage
 from streambatch.core.paths import Paths, nest, paths_of
 from streambatch.core.ranges import NOTHING
@@ -45,7 +39,7 @@ logger = logging.getLogger("streambatch")
 
 @dataclass(frozen=True)
 class RecordDecoder:
-    """Its methods take a load of one batch, and give first the positions of the records that were not skipped.
+    """Its methods take the load of one batch. The first thing they return is the positions of the unskipped records.
 
     Attributes:
         sources: The source of each member of the mixture.
@@ -74,7 +68,7 @@ class RecordDecoder:
         ]
 
     @cached_property
-    def _is_ready(self) -> bool:
+    def _needs_no_decoding(self) -> bool:
         """Whether all records come straight from one dataset written in Python, which leaves nothing to decode."""
         return len(self.sources) == 1 and type(self.sources[0]) is MapStyleSource
 
@@ -89,7 +83,7 @@ class RecordDecoder:
 
     def table(self, load: Load, copy: bool = False) -> tuple[Ints, Table]:
         """One table with nothing left to decode. With `copy`, its values share no memory with the load."""
-        if self._is_ready and load.tables and not copy:
+        if self._needs_no_decoding and load.tables and not copy:
             return load.tables[0]
         parts = [self._decoded(load, where, table, copy) for where, table in load.tables]
         parts = [(where, table) for where, table in parts if len(where)]
@@ -147,44 +141,21 @@ class RecordDecoder:
 
     def _decoded(self, load: Load, where: Ints, table: Table, copy: bool) -> tuple[Ints, Table]:
         widenings = self.widenings[load.sources.item(where[0])]
-        ready: Table = {}
-        for name, column in table.items():
-            if type(column) is Encoded:
-                if name != WHOLE:
-                    with suppress(Exception):  # then go record by record, to find the one at fault
-                        ready[name] = Objects.of(column.decoded())
-            elif type(column) is not Objects or not countOf(map(type, column.items.tolist()), Coded):
-                is_shared = copy and type(column) is not Scalars
-                ready[name] = Objects.of([owned(value) for value in column.values()]) if is_shared else column
-        if not ready.keys() >= self.fields.keys():
-            rest = {name: column.values() for name, column in table.items() if name not in ready}
-            records = self._one_by_one(load, where, rest, copy)
-            if len(records) < len(where):
-                rows = np.array(list(records), np.int64)
-                where, ready = where[rows], take(ready, rows)
-            for name in self.fields.keys() - ready.keys():
-                ready[name] = Objects.of([record.get(name, ABSENT) for record in records.values()])
+        where, table = decode_table(table, where, self.fields, copy, partial(self._report_failure, load))
         for name, field in widenings.items() if len(where) else ():
-            ready[name] = _widened(ready[name], str(field.dtype))
-        return where, {name: ready[name] for name in self.fields}
+            table[name] = _widened(table[name], str(field.dtype))
+        return where, table
 
-    def _one_by_one(self, load: Load, where: Ints, columns: dict[str, list[Any]], copy: bool) -> dict[int, Record]:
-        """The records that can be decoded, by row."""
-        records = {}
-        for row, position in enumerate(where.tolist()):
-            try:
-                records[row] = to_record(((name, values[row]) for name, values in columns.items()), copy)
-            except Exception as error:  # decoders for images, audio and the like raise whatever they please
-                if not is_damage(error):
-                    error.add_note(f"while decoding {self.describe(load, position)}")
-                    raise
-                if self.on_error == "raise":
-                    raise DataError(
-                        f"{self.describe(load, position)} cannot be decoded: {error}; "
-                        'repair it, or leave such records out with on_error="skip"'
-                    ) from error
-                self._warn(load, position, f"which cannot be decoded: {error}")
-        return records
+    def _report_failure(self, load: Load, position: int, error: Exception) -> None:
+        if not is_damage(error):
+            error.add_note(f"while decoding {self.describe(load, position)}")
+            raise error
+        if self.on_error == "raise":
+            raise DataError(
+                f"{self.describe(load, position)} cannot be decoded: {error}; "
+                'repair it, or leave such records out with on_error="skip"'
+            ) from error
+        self._warn(load, position, f"which cannot be decoded: {error}")
 
     def _warn(self, load: Load, position: int, cause: str) -> None:
         if self.on_error == "skip":

@@ -15,10 +15,11 @@ from streambatch.index.columns import narrowest
 from streambatch.mixture import Mixture
 from streambatch.plan.mixing import source_name
 from streambatch.plan.sizes import BatchSize
+from streambatch.records import with_subset
 from streambatch.run.made_length import MadeLength
 from streambatch.run.sample import generators_set_aside
 from streambatch.sources.base import Source
-from streambatch.sources.lengths import with_measured
+from streambatch.sources.selected_lengths import with_measured
 from streambatch.sources.subset import Subsets
 
 
@@ -61,7 +62,7 @@ def with_made_lengths(
                     which = f" of {source_name(number, mixture.names)}" if len(parts) > 1 else ""
                     raise ValueError(f"the transform returned None for every record{which}; have it return the record")
                 parts[number] = part
-    sources = tuple(records._of(part) for records, part in zip(mixture.sources, parts, strict=True))
+    sources = tuple(map(with_subset, mixture.sources, parts))
     return replace(mixture, sources=sources)
 
 

@@ -1,11 +1,11 @@
-"""What only records can show about a stream, taken from the same few in every worker, rank and resume.
+"""A few records of a stream, for what the index cannot tell, such as the shapes that a transform makes.
 
-They are read when a question first comes up, which in most streams is never.
+Every worker, rank and resumed run takes the same ones. They are read only when needed, which in most streams is never.
 """
 
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,6 @@ from streambatch.collate.values import Describe, Record, flattened
 from streambatch.core.columns import Ints
 from streambatch.core.errors import DataError
 from streambatch.core.paged_lengths import Lengths
-from streambatch.core.stats import Meter
 from streambatch.core.values import classify
 from streambatch.formats.codecs import media_kind
 from streambatch.read.load import Load
@@ -40,19 +39,19 @@ class Sample:
         last = subsets.edges.item(-1) - 1
         further = [int(place) for column in lengths[:1] for place in (column.argmin(), column.argmax())]
         further += [last, last // 2, last // 4, last * 3 // 4]
-        groups = [first, *(np.array([place]) for place in dict.fromkeys(further) if place not in first)]
-        self._groups = [(members.item(0), np.unique(ids)) for members, ids in map(subsets.identify, groups)]
+        reads = [first, *(np.array([place]) for place in dict.fromkeys(further) if place not in first)]
+        self._reads = [(members.item(0), np.unique(ids)) for members, ids in map(subsets.identify, reads)]
 
     @cached_property
     def record(self) -> tuple[Record, Any] | None:
         """The first of them that is not skipped, as stored and as transformed."""
-        return next((pair for group in self._groups for pair in self._read(*group)), None)
+        return next((pair for read in self._reads for pair in self._read(*read)), None)
 
     @cached_property
     def shapes(self) -> dict[str, Ints]:
         """For each array field of the transformed records, the shapes that it has: `[records, axes]`."""
-        groups = [self._groups[0], *(group for group in self._groups[1:] if self._is_cheap(*group))]
-        made = [record for group in groups for _, record in self._read(*group)]
+        reads = [self._reads[0], *(read for read in self._reads[1:] if self._is_cheap(*read))]
+        made = [record for read in reads for _, record in self._read(*read)]
         found: dict[str, list[tuple[int, ...]]] = {}
         for record in flattened(made, self.decoder.paths)[0]:
             for name, value in record.items():
@@ -74,14 +73,10 @@ class Sample:
 
     def _read(self, member: int, ids: Ints) -> list[tuple[Record, Any]]:
         """Records that fail are passed over here, and reported when their batch is due."""
-        require_consumer()  # other threads may be drawing from the generators that are set aside here
-        with (
-            generators_set_aside(),
-            suppress(DataError),
-            closing(self.decoder.sources[member].open(Meter())) as reader,
-        ):
-            rows, zeros = np.arange(len(ids)), np.zeros_like(ids)
-            load = Load(ids, zeros, zeros, zeros + member, ids, [slice(0, len(ids))], [(rows, reader.read(ids))])
+        require_consumer()  # On another thread, setting the generators aside would disturb those who draw from them.
+        with generators_set_aside(), suppress(DataError):
+            table, zeros = self.decoder.sources[member].read_once(ids), np.zeros_like(ids)
+            load = Load(ids, zeros, zeros, zeros + member, ids, [slice(0, len(ids))], [(np.arange(len(ids)), table)])
             _, stored, made = self.decoder.transformed(load, *self.decoder.records(load), epoch=0)
             return list(zip(stored, made, strict=True))
         return []

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from streambatch.collate.batch import BatchBase, Placement, assembled
+from streambatch.collate.batch import BatchBase, Placement, placements_of, with_placements
 from streambatch.core.errors import DataError
 from streambatch.sources.base import Source
 
@@ -69,6 +69,6 @@ def emptied(one: Any, two: Any) -> Any:
         raise TypeError(f"{type(one).__name__} cannot be emptied")
     kind: Any = type(one)
     if isinstance(one, BatchBase):
-        placements = {name: Placement(was.mode, 0, was.width) for name, was in one._placements.items()}
-        return assembled(parts, {"_placements": placements}, kind)
+        placements = {name: Placement(was.mode, 0, was.width) for name, was in placements_of(one).items()}
+        return with_placements(parts, placements, kind)
     return kind(*parts) if hasattr(kind, "_fields") else kind(parts)

@@ -1,7 +1,6 @@
 """Refuses, before the first batch, stored records that the index shows can never be collated."""
 
 from collections.abc import Mapping
-from contextlib import closing
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from streambatch.core.arguments import listed
 from streambatch.core.columns import Array, Ints, to_records
 from streambatch.core.errors import is_damage
 from streambatch.core.schema import Field
-from streambatch.core.stats import Meter
 from streambatch.formats.codecs import media_kind
 from streambatch.plan.settings import Settings
 from streambatch.sources.subset import Subset, Subsets
@@ -67,8 +65,7 @@ def _who_lacks(part: Subset, name: str, ids: Ints) -> str | None:
     blocks = part.source.blocks_near(ids).holding(ids)
     ids = np.unique(ids[blocks == blocks[0]])
     try:
-        with closing(part.source.open(Meter())) as reader:
-            records = to_records(reader.read(ids))
+        records = to_records(part.source.read_once(ids))
     except Exception as error:
         if not is_damage(error):
             raise

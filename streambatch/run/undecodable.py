@@ -1,12 +1,9 @@
 """Refuses, before the first batch, sound images that their decoder would refuse when their batch is due."""
 
-from contextlib import closing
-
 import numpy as np
 
 from streambatch.core.columns import to_records
 from streambatch.core.errors import DataError
-from streambatch.core.stats import Meter
 from streambatch.formats.codecs import media_kind
 from streambatch.media.images import WouldLose
 from streambatch.sources.subset import Subset, Subsets
@@ -32,8 +29,7 @@ def _try_unusual_images(part: Subset, name: str) -> None:
             return
         for record_id in part.ids(unusual[:1]).tolist():
             try:
-                with closing(part.source.open(Meter())) as reader:
-                    to_records({name: reader.read(np.array([record_id]))[name]})
+                to_records({name: part.source.read_once(np.array([record_id]))[name]})
             except DataError as error:  # Damage is reported, or skipped, when its batch is due.
                 if isinstance(error.__cause__, WouldLose):
                     raise DataError(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
@@ -128,6 +129,11 @@ class Source(ABC):
     def open(self, meter: Meter) -> Reader:
         """A new reader, which tells `meter` the bytes it reads and the time it takes."""
 
+    def read_once(self, ids: Ints) -> Table:
+        """Read a few records with a reader of their own."""
+        with closing(self.open(Meter())) as reader:
+            return reader.read(ids)
+
     @abstractmethod
     def lengths(self, name: str, axis: int = 0) -> Array:
         """Every record's length: an array's size along `axis`, the bytes of text, or a number's value.
@@ -156,8 +162,8 @@ class Source(ABC):
         return iter(())
 
     def sections(self) -> list[tuple[str, range]]:
-        """The ids in parts that change separately, such as files, each with a name that changes with its records.
+        """The ids in ranges that change separately, such as files, each with a name that changes with its records.
 
-        What has been worked out for a section is kept under that name, and large jobs are divided by section.
+        Lengths that have been measured for a range are cached under its name.
         """
         return [(self.fingerprint, range(len(self)))]

@@ -4,28 +4,27 @@ A source only hands over bytes, and says in `Field.codec` what they are. They ar
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from streambatch.core.arguments import listed, suggestion
+from streambatch.core.arguments import listed
 from streambatch.core.columns import ABSENT, Array, Coded, Column, Encoded, Ints, Objects, Table
-from streambatch.core.errors import DataError
+from streambatch.core.errors import DataError, unknown_field
 from streambatch.core.schema import Field, describe
-from streambatch.core.stats import Meter
 from streambatch.formats import codecs
 from streambatch.formats.decoding import alternatives
+from streambatch.index.columns import narrowed
 from streambatch.index.digest import function_digest
-from streambatch.index.length_store import narrowed
 from streambatch.media.audio import Audio
 from streambatch.media.images import Image
 from streambatch.sources.alternatives import with_alternatives
 from streambatch.sources.base import Source
 from streambatch.sources.decoders import Choice, Decoders, media_kind_of, needs_inflating
-from streambatch.sources.measures import Measures
+from streambatch.sources.media_lengths import MediaLengths
 from streambatch.sources.view import View
 
 _SAMPLE = 16
@@ -57,9 +56,10 @@ def decoded(source: Source, decoders: Decoders, fields: Iterable[str] | None = N
 
 
 def _stray_extensions(source: Source, choices: dict[str, Choice], decoders: Decoders) -> dict[str, list[str]]:
-    """Photos are mostly "jpg", with some "png" among them. A decoder of images or audio for the commonest takes all.
+    """Fields to join because they differ only in extension, as when a folder of "jpg" has a few "png".
 
-    Gives that field with its alternatives, unless a record has two of them or the user has named another.
+    The commonest field takes in the others if it has an image or audio decoder, no record has two of them, and the user
+    has named at most one. The result has that field's name, with all of its alternatives.
     """
     alike: dict[tuple[str, str], list[str]] = {}
     for name in choices:
@@ -82,9 +82,7 @@ def _stray_extensions(source: Source, choices: dict[str, Choice], decoders: Deco
 def _named_fields(source: Source, name: str) -> list[str]:
     found = alternatives(name, source.fields)
     if not found:
-        raise ValueError(
-            f"decode names {name!r}, but the records have only {listed(source.fields)}{suggestion(name, source.fields)}"
-        )
+        raise unknown_field("decode", name, source.fields)
     for one in found:
         field = source.fields[one]
         if not _holds_files(source, one):
@@ -101,8 +99,7 @@ def _holds_files(source: Source, name: str) -> bool:
     if field.codec or field.kind not in ("json", "other"):
         return bool(field.codec) or field.kind == "bytes"
     # A struct of bytes and a path has no kind of its own, so its first value must tell.
-    with closing(source.open(Meter())) as reader:
-        column = reader.read(np.arange(min(source.blocks_near(np.array([0])).counts[0], _SAMPLE))).get(name)
+    column = source.read_once(np.arange(min(source.blocks_near(np.array([0])).counts[0], _SAMPLE))).get(name)
     values = [value for value in column.values() if value is not None and value is not ABSENT] if column else [None]
     return all(type(value) is not Coded and codecs.stored_bytes(value) is not None for value in values[:1])
 
@@ -112,7 +109,7 @@ class _Decoded(View):
         super().__init__(base)
         self._choices = choices
         self._decoders: dict[str, Callable[[bytes], Any]] = {}
-        self._measures: dict[str, Measures] = {}
+        self._measures: dict[str, MediaLengths] = {}
         self.fields = fields = dict(base.fields)
         for name, choice in choices.items():
             stored = fields[name]
@@ -121,7 +118,7 @@ class _Decoded(View):
             kind = media_kind_of(choice) or codecs.media_kind(stored.codec)
             # Files that stay bytes have the lengths that their source gives.
             if kind and choice is not False and not (kind == "video" and choice is True):
-                self._measures[name] = Measures(base, name, kind, choice)
+                self._measures[name] = MediaLengths(base, name, kind, choice)
 
     def convert(self, table: Table, ids: Ints) -> Table:
         return table | {

@@ -1,7 +1,6 @@
 """The view in which the rows that share a key are one record of arrays."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -10,7 +9,7 @@ import numpy as np
 
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import ABSENT, Array, Arrays, Column, Ints, Objects, Scalars, Table
-from streambatch.core.errors import DataError
+from streambatch.core.errors import DataError, unknown_field
 from streambatch.core.ranges import changes, edges_of, expand
 from streambatch.core.schema import EXACT, Field
 from streambatch.core.values import to_numpy
@@ -18,6 +17,7 @@ from streambatch.plan.draw import stable_order
 from streambatch.sources.derived import Derived, decoded_columns
 from streambatch.sources.splitting import group_numbers
 from streambatch.sources.subset import Subset
+from streambatch.sources.view import Convert
 
 _BLOCKS_TOGETHER = 4
 """A block's last group usually ends in the next block, which is then read twice. Joining blocks makes that rarer."""
@@ -30,9 +30,7 @@ class Grouped(Derived):
         if not isinstance(key, str | None):
             raise TypeError(f"group takes the name of one field, such as {next(iter(rows.fields))!r}, not {key!r}")
         if key is not None and key not in rows.fields:
-            raise ValueError(
-                f"group names {key!r}, but the fields are {listed(rows.fields)}{suggestion(key, rows.fields)}"
-            )
+            raise unknown_field("group", key, rows.fields)
         rows, edges = _groups(rows, key)
         super().__init__(rows)
         self.key = key
@@ -41,7 +39,7 @@ class Grouped(Derived):
         self._set_records(edges[:-1], np.diff(edges), np.diff(edges))
 
     def _set_records(self, starts: Ints, counts: Ints, new_rows: Ints) -> None:
-        """`new_rows` counts each record's rows that the record before it does not have too."""
+        """`new_rows` has, for each record, how many of its rows it does not share with the record before it."""
         self.starts, self.counts = starts, counts
         base = self.rows.source.blocks
         first_blocks = base.holding(self.rows.ids(starts))
@@ -58,14 +56,11 @@ class Grouped(Derived):
             name: replace(field, shape=(size, *field.shape[1:])) if field.shape and name != self.key else field
             for name, field in self.fields.items()
         }
-        view._set_records(
-            self.starts[groups] + offsets,
-            np.full(len(groups), size),
-            np.full(len(groups), size if self.random_access else min(size, stride)),
-        )
+        new_rows = size if self.random_access else min(size, stride)
+        view._set_records(self.starts[groups] + offsets, np.full(len(groups), size), np.full(len(groups), new_rows))
         return view
 
-    def recipe(self, ids: Ints) -> tuple[Ints, Callable[[Table], Table]]:
+    def made_from(self, ids: Ints) -> tuple[Ints, Convert]:
         starts, counts = self.starts[ids], self.counts[ids]
         # Where a record overlaps the one before it, the rows that they share are read and held once.
         stops, shared = starts + counts, np.zeros_like(counts)

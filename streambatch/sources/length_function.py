@@ -3,12 +3,12 @@
 import math
 import reprlib
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import chain, pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,16 +18,20 @@ from streambatch.core.paths import nest, paths_of
 from streambatch.core.ranges import edges_of
 from streambatch.core.stats import Meter
 from streambatch.core.values import is_array
+from streambatch.index.columns import narrowed
 from streambatch.index.digest import function_digest
-from streambatch.index.length_store import Results, Sections, narrowed
 from streambatch.index.work import Advance, Work
 from streambatch.sources.base import Reader, Source
-from streambatch.sources.lookup import only_fields
+from streambatch.sources.single_records import only_fields
+
+NamedRanges: TypeAlias = Sequence[tuple[str, range]]
+Results: TypeAlias = Mapping[str, Array]
+"""One function's lengths, by the name of each range of the source."""
 
 _SAMPLE = 8
 """Kept lengths are used only if the function still gives them for the first so many records."""
-_MOST_TASKS = 1024
-"""Each task carries a copy of the source, so with more sections than this a task takes several."""
+_MOST_CALLS = 1024
+"""Each call on an executor carries a copy of the source, so with more ranges than this a call takes several."""
 _BYTES_PER_READ = 8 << 20
 _RECORDS_PER_READ = 256
 
@@ -41,25 +45,25 @@ class LengthFunction:
         return function_digest(self._function)
 
     def try_first(self, source: Source) -> None:
-        """Show the function's own faults before any long work."""
+        """Call the function on a few records, so that its errors come before any long work."""
         self._lengths_of(source, [np.arange(min(_SAMPLE, len(source)))])
 
-    def reusable(self, source: Source, sections: Sections, earlier: Iterable[Results]) -> dict[str, Array]:
-        """Those `earlier` results of a function with this digest that are for these sections and still hold."""
+    def reusable(self, source: Source, ranges: NamedRanges, earlier: Iterable[Results]) -> dict[str, Array]:
+        """Those `earlier` results of a function with this digest that are for these ranges and still hold."""
         known: dict[str, Array] = {}
         for results in earlier:
-            found = {name: results[name] for name, _ in sections if name in results and name not in known}
-            if self._still_gives(source, sections, found):
+            found = {name: results[name] for name, _ in ranges if name in results and name not in known}
+            if self._still_gives(source, ranges, found):
                 known |= found
-            if all(name in known for name, _ in sections):
+            if covers(known, ranges):
                 break
         return known
 
-    def measure(self, source: Source, sections: Sections, known: Results, how: Work) -> Results:
-        """The results for all sections. Only those that are not `known` are read."""
-        missing = {name: ids for name, ids in sections if name not in known}
+    def measure(self, source: Source, ranges: NamedRanges, known: Results, how: Work) -> Results:
+        """The results for all ranges. Only those that are not `known` are read."""
+        missing = {name: ids for name, ids in ranges if name not in known}
         fresh = dict(zip(missing, self._measure_all(source, list(missing.values()), how), strict=True))
-        if not self._still_gives(source, sections, fresh):
+        if not self._still_gives(source, ranges, fresh):
             raise self._not_repeatable()
         return {**known, **fresh}
 
@@ -70,12 +74,12 @@ class LengthFunction:
         )
 
     def _measure_all(self, source: Source, ranges: Sequence[range], how: Work) -> list[Array]:
-        step = max(1, math.ceil(len(ranges) / _MOST_TASKS))
-        tasks = [ranges[first : first + step] for first in range(0, len(ranges), step)]
+        step = max(1, math.ceil(len(ranges) / _MOST_CALLS))
+        calls = [ranges[first : first + step] for first in range(0, len(ranges), step)]
         size = stored_bytes(source)
-        sizes = [sum(size(ids.start, ids.stop) for ids in task) for task in tasks]
+        sizes = [sum(size(ids.start, ids.stop) for ids in call) for call in calls]
         self._check_limit(source, sum(sizes), how)
-        parts = how.map(partial(self._measure_ranges, source), tasks, sizes, f"measuring {self.name!r}")
+        parts = how.map(partial(self._measure_ranges, source), calls, sizes, f"measuring {self.name!r}")
         return list(chain.from_iterable(parts))
 
     def _check_limit(self, source: Source, size: int, how: Work) -> None:
@@ -87,12 +91,13 @@ class LengthFunction:
             self.try_first(source)
             raise ValueError(f"{error}; then leave {self.name!r} out of lengths=") from None
 
-    def _still_gives(self, source: Source, sections: Sections, results: Results) -> bool:
+    def _still_gives(self, source: Source, ranges: NamedRanges, results: Results) -> bool:
         """Try a few records, to notice changes that the digest cannot, such as a new tokenizer file.
 
-        The longest record is among them, to notice another cap, unless reaching it means reading through a chain.
+        The longest record is among them, since only long ones show a change of truncation. It is left out if
+        reaching it means reading through a chain.
         """
-        parts = [(ids, results[name]) for name, ids in sections if len(results.get(name, ()))]
+        parts = [(ids, results[name]) for name, ids in ranges if len(results.get(name, ()))]
         if not parts:
             return True
         expected = dict(zip(parts[0][0][:_SAMPLE], parts[0][1][:_SAMPLE].tolist(), strict=True))
@@ -137,6 +142,14 @@ class LengthFunction:
             yield float(length)
 
 
+def covers(results: Results, ranges: NamedRanges) -> bool:
+    return all(name in results for name, _ in ranges)
+
+
+def joined(results: Results, ranges: NamedRanges) -> Array:
+    return narrowed(np.concatenate([results[name] for name, _ in ranges]))
+
+
 def reads(source: Source, ids: range, advance: Advance = lambda size: None) -> Iterator[Ints]:
     """The ids in amounts to read at once: whole blocks, unless any record can be reached alone."""
     edges, size = source.blocks.edges, stored_bytes(source)
@@ -155,5 +168,5 @@ def stored_bytes(source: Source) -> Callable[[int, int], int]:
     """A function that says about how many stored bytes lie between two ids."""
     blocks = source.blocks
     ids = blocks.edges.astype(float)
-    before = edges_of(blocks.sizes if blocks.stored_sizes is None else blocks.stored_sizes).astype(float)
+    before = edges_of(blocks.fetched_sizes).astype(float)
     return lambda start, stop: round(np.interp(stop, ids, before) - np.interp(start, ids, before))

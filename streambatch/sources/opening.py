@@ -3,18 +3,18 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
 from streambatch import formats
-from streambatch.core.arguments import listed, suggestion
+from streambatch.core.arguments import listed
 from streambatch.core.columns import KEY
+from streambatch.core.errors import unknown_field
 from streambatch.core.schema import Field
 from streambatch.formats.decoding import Decoding
 from streambatch.index import foreign
 from streambatch.index.build import index_of
-from streambatch.index.discover import Found, discover
+from streambatch.index.discover import Found
 from streambatch.index.file_table import FileTable
 from streambatch.index.listing import folder_of, name_of
 from streambatch.index.model import Index
@@ -24,24 +24,11 @@ from streambatch.sources.base import Source
 from streambatch.sources.files import FOLDER, PATH, FileSource
 from streambatch.sources.partitions import Partitioned, partition_columns
 from streambatch.sources.shards import ShardSource
+from streambatch.sources.view import View
 from streambatch.storage import BlockCache
 
 _Runs = list[tuple[str, int]]
 """For each run of records, the folders between the dataset's root and its file, and how many records it has."""
-
-
-def open_source(
-    what: Any,
-    *,
-    format: Any = None,
-    split: str | None = None,
-    decoding: Decoding,
-    storage_options: Mapping[str, Any] | None = None,
-    cache: BlockCache | None = None,
-) -> Source:
-    """The records of a folder, file or pattern, or of a list of them. The arguments are those of `Records`."""
-    named = Named.of(what, storage_options, format, split)
-    return source_of(discover(named), named, decoding, cache)
 
 
 def source_of(found: Found, named: Named, decoding: Decoding, cache: BlockCache | None = None) -> Source:
@@ -54,7 +41,7 @@ def source_of(found: Found, named: Named, decoding: Decoding, cache: BlockCache 
                 'format="files". For the rows of an array use sb.Records(numpy.load(path, mmap_mode="r")), and for '
                 "tokens format=sb.TokenFile(...)"
             )
-        return _assembled(
+        return _with_partitions(
             lambda chosen: FileSource(table, name_of(found.root), how, chosen, cache),
             [*table.codecs, PATH, FOLDER],
             _runs_of_files(table),
@@ -62,7 +49,16 @@ def source_of(found: Found, named: Named, decoding: Decoding, cache: BlockCache 
         )
     index = index_of(found, named, how)
     decoding = _with_nested(decoding, index.fields)
-    return _assembled(lambda chosen: ShardSource(index, chosen, cache), index.fields, _runs(index, found), decoding)
+    return _with_partitions(
+        lambda chosen: ShardSource(index, chosen, cache), index.fields, _runs(index, found), decoding
+    )
+
+
+def shards_behind(source: Source) -> ShardSource | None:
+    """The shards that a source reads, through any views. None if its records lie elsewhere."""
+    while isinstance(source, View):
+        source = source.base
+    return source if isinstance(source, ShardSource) else None
 
 
 def checked(decoding: Decoding, fields: Collection[str], *, has_keys: bool = True) -> Decoding:
@@ -73,9 +69,7 @@ def checked(decoding: Decoding, fields: Collection[str], *, has_keys: bool = Tru
     for argument, names in (("fields", decoding.fields or ()), ("unpickle", decoding.unpickle)):
         for name in names:
             if name not in fields and not (has_keys and name == KEY):
-                raise ValueError(
-                    f"{argument} names {name!r}, but the records have only {listed(fields)}{suggestion(name, fields)}"
-                )
+                raise unknown_field(argument, name, fields)
     return decoding
 
 
@@ -88,7 +82,9 @@ def _with_nested(decoding: Decoding, fields: Mapping[str, Field]) -> Decoding:
     return replace(decoding, fields=tuple(name for names in inside for name in names))
 
 
-def _assembled(make: Callable[[Decoding], Source], stored: Collection[str], runs: _Runs, decoding: Decoding) -> Source:
+def _with_partitions(
+    make: Callable[[Decoding], Source], stored: Collection[str], runs: _Runs, decoding: Decoding
+) -> Source:
     """A source with the fields that it stores, and those of its partition columns that it does not."""
     columns = partition_columns([folder for folder, _ in runs])
     columns = {name: column for name, column in columns.items() if name not in stored}

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streambatch.core.arguments import listed, suggestion
+from streambatch.core.arguments import listed
 from streambatch.core.columns import WHOLE, Array, Coded, Column, Encoded, Ints, Objects, Table
+from streambatch.core.errors import unknown_field
 from streambatch.core.paths import name_of
 from streambatch.core.schema import Field, FieldPath
 from streambatch.formats.decoding import Decoding
@@ -78,9 +79,7 @@ def renamed(source: Source, pairs: Mapping[str, str]) -> Source:
         if not (isinstance(second, str) and second):
             raise TypeError(f'rename takes names, as in rename(content="text"), not {first}={second!r}')
         if first not in present and second not in present:
-            raise ValueError(
-                f"rename names {first!r}, but the records have only {listed(present)}{suggestion(first, present)}"
-            )
+            raise unknown_field("rename", first, present)
         old, new = (first, second) if first in present else (second, first)
         if old in new_names:
             raise ValueError(f"rename names {old!r} twice; to copy a field, use a transform")

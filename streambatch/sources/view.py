@@ -1,13 +1,15 @@
 """The base of sources that have another source's records, one for one, with other fields or lengths."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 from streambatch.core.columns import Array, Ints, Table
 from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.stats import Meter
 from streambatch.formats.chains import Copying
 from streambatch.sources.base import BlockMap, Reader, Request, Source
+
+Convert = Callable[[Table], Table]
 
 
 class View(Source):
@@ -37,7 +39,7 @@ class View(Source):
         return table
 
     def open(self, meter: Meter) -> Reader:
-        return _ViewReader(self, self.base.open(meter))
+        return ConvertingReader(self.base.open(meter), lambda ids: (ids, partial(self.convert, ids=ids)))
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self.base.lengths(name, axis)
@@ -66,16 +68,20 @@ class View(Source):
         return self.base.sections()
 
 
-class _ViewReader(Reader):
-    def __init__(self, view: View, base: Reader) -> None:
-        self._view, self._base = view, base
+class ConvertingReader(Reader):
+    """Makes records out of another reader's. `made_from` gives the ids to read there, and the function to apply."""
+
+    def __init__(self, base: Reader, made_from: Callable[[Ints], tuple[Ints, Convert]]) -> None:
+        self._base, self._made_from = base, made_from
 
     def read(self, ids: Ints) -> Table:
-        return self._view.convert(self._base.read(ids), ids)
+        base_ids, convert = self._made_from(ids)
+        return convert(self._base.read(base_ids))
 
     def request(self, ids: Ints) -> Request:
-        request = self._base.request(ids)
-        return Request(lambda: self._view.convert(request.result(), ids), request.cancel)
+        base_ids, convert = self._made_from(ids)
+        request = self._base.request(base_ids)
+        return Request(lambda: convert(request.result()), request.cancel)
 
     def use_copies(self, copying: Copying | None) -> None:
         self._base.use_copies(copying)

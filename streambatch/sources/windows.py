@@ -1,21 +1,22 @@
 """The view whose records are sliding windows over the arrays of another's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from streambatch.core.arguments import listed, suggestion, whole_number
+from streambatch.core.arguments import listed, whole_number
 from streambatch.core.columns import Array, Arrays, Column, Ints, Objects, Table
-from streambatch.core.errors import DataError
-from streambatch.core.ranges import edges_of, expand
+from streambatch.core.errors import DataError, unknown_field
+from streambatch.core.ranges import edges_of, ramps
 from streambatch.core.schema import Field
 from streambatch.sources.base import Source
 from streambatch.sources.derived import Derived, decoded_columns
 from streambatch.sources.grouped import Grouped
 from streambatch.sources.subset import Subset
+from streambatch.sources.view import Convert
 
 
 def windows(series: Subset, field: Any, size: int, stride: int) -> Source:
@@ -31,7 +32,7 @@ def windows(series: Subset, field: Any, size: int, stride: int) -> Source:
     source = series.source
     if isinstance(source, Grouped) and axes == {name: 0 for name in source.fields if name != source.key}:
         groups = series.ids(np.repeat(np.arange(len(series)), counts))
-        return source.windows(groups, expand(np.zeros_like(counts), counts) * stride, size, stride, fingerprint)
+        return source.windows(groups, ramps(counts) * stride, size, stride, fingerprint)
     long_enough = np.flatnonzero(counts)
     return _Windows(series.narrowed(long_enough), axes, counts[long_enough], size, stride, fingerprint)
 
@@ -49,7 +50,7 @@ def _sliding_fields(series: Subset, wanted: Any) -> tuple[dict[str, int], Ints]:
         raise ValueError(f"windows needs a field to slide along, such as one of {listed(fields)}")
     for name in axes:
         if name not in fields:
-            raise ValueError(f"windows names {name!r}, but the fields are {listed(fields)}{suggestion(name, fields)}")
+            raise unknown_field("windows", name, fields)
         if fields[name].kind in ("number", "text", "bytes") or fields[name].shape == ():
             raise ValueError(
                 f"{name!r} is one value in each record, and windows slide along arrays; join the rows of a table "
@@ -67,7 +68,7 @@ def _sliding_fields(series: Subset, wanted: Any) -> tuple[dict[str, int], Ints]:
     for name in () if isinstance(wanted, list) else fields.keys() - axes.keys():
         if matching := _axes_of_length(series, name, lengths):
             axes[name] = matching[0]
-    return {name: axis % len(fields[name].shape or "1") for name, axis in axes.items()}, lengths.astype(np.int64)
+    return {name: axis % len(fields[name].shape or (None,)) for name, axis in axes.items()}, lengths.astype(np.int64)
 
 
 def _axes_of_length(series: Subset, name: str, lengths: Array) -> list[int]:
@@ -82,7 +83,7 @@ def _axes_of_length(series: Subset, name: str, lengths: Array) -> list[int]:
 
 
 class _Windows(Derived):
-    """Each of `rows` gives `counts` windows, of which only the edges are kept."""
+    """Series i of `rows` gives `counts[i]` windows. Nothing is stored per window, since there may be very many."""
 
     def __init__(self, rows: Subset, axes: Mapping[str, int], counts: Ints, size: int, stride: int, name: str) -> None:
         super().__init__(rows)
@@ -106,7 +107,7 @@ class _Windows(Derived):
         series = np.searchsorted(self.edges, ids, "right") - 1
         return series, (ids - self.edges[series]) * self.stride
 
-    def recipe(self, ids: Ints) -> tuple[Ints, Callable[[Table], Table]]:
+    def made_from(self, ids: Ints) -> tuple[Ints, Convert]:
         series, offsets = self._locate(ids)
         distinct, rows = np.unique(series, return_inverse=True)
         return distinct, partial(self._records, rows, offsets)
@@ -131,7 +132,7 @@ class _Windows(Derived):
         return Objects.of(values)
 
     def lengths(self, name: str, axis: int = 0) -> Array:
-        dimensions = len(self.fields[name].shape or "1") if name in self.axes else 1
+        dimensions = len(self.fields[name].shape or (None,)) if name in self.axes else 1
         if name in self.axes and self.axes[name] in (axis, axis + dimensions):
             return np.full(len(self), self.size)
         if any(name.startswith(f"{field}.") for field in self.axes):

@@ -14,7 +14,7 @@ from streambatch.core.stats import Meter
 from streambatch.sources.base import Source
 
 
-class Lookup:
+class SingleRecords:
     """It keeps the block of the last record, so reading in stored order reads each block once."""
 
     def __init__(self, source: Source) -> None:

@@ -20,8 +20,8 @@ _EXTRAS = {"image": "images", "audio": "audio", "video": "video"}
 _LENGTHS = ("frames", "duration", "height", "width")
 
 
-class Measures:
-    """Of one field of `source`, whose files are of this `kind` of media and get the decoder `choice`.
+class MediaLengths:
+    """The lengths of one field of `source`, whose files are of this `kind` of media and get the decoder `choice`.
 
     What a user's own function does is not known, so it leaves the measures of the stored files as they are.
     """
@@ -91,7 +91,7 @@ class Measures:
 
     def _from_headers(self, name: str, measure: str) -> Array:
         """Files whose headers are in no index are measured once, as by a length function."""
-        from streambatch.sources.lengths import with_lengths
+        from streambatch.sources.lengths import with_lengths  # It imports this module.
 
         if name not in self._read:
             function = partial(
