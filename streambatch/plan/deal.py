@@ -9,7 +9,7 @@ import numpy as np
 
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import turns
-from streambatch.plan.groups import BatchGroups, UnevenError, split
+from streambatch.plan.groups import BatchGroups, most_batches, split
 from streambatch.plan.selected import Batches
 from streambatch.plan.settings import Settings
 from streambatch.plan.shares import DealContext, NextBatches, RestOfShares, Shares
@@ -59,7 +59,7 @@ class ContiguousDeal(Deal):
 
     def __init__(self, context: DealContext, groups: BatchGroups, total: int, ranks: int) -> None:
         self.context, self.ranks = context, ranks
-        self.groups = groups.resized(evened(context.settings, total, ranks), (*context.seed, "even"))
+        self.groups = groups.resized(evened(context.settings, total, ranks), (*context.seed, "even"), context.records)
         self._steps = turns(self.groups.total, ranks)
 
     def steps(self, rank: int) -> int:
@@ -103,12 +103,13 @@ class OrderedDeal(Deal):
         count = len(body) + len(tail)
         missing = self._total - count
         to_move = max(0, count % self.ranks - len(tail))
-        while to_move or sum(map(len, tail)) - len(tail) < missing:
-            if not body:
-                raise UnevenError
+        context = self.lanes.context
+        # Records that are cut anyway may as well be halved. Others are only if splitting all batches is not enough.
+        halving = context.settings.size.fills_batches
+        while body and (to_move or most_batches(tail, context.records, halving) - len(tail) < missing):
             kept = max(0, len(body) - (to_move or self.ranks))
             body, tail, to_move = body[:kept], self._batches(body[kept:]) + tail, 0
-        return body, split(tail, missing, self.lanes.context.seed)
+        return body, split(tail, missing, context.seed, context.records)
 
     def steps(self, rank: int) -> int:
         return len(range(rank, self._total, self.ranks))

@@ -4,7 +4,6 @@ The number that a shuffle gives varies a little, but `len()` must not. So a targ
 and every epoch is brought to it by splitting batches or, where they must stay whole, by dropping some.
 """
 
-import logging
 import math
 from collections.abc import Callable
 
@@ -19,8 +18,6 @@ from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.shares import DealContext, Shares
 from streambatch.plan.sharing import Sharing
 
-logger = logging.getLogger("streambatch")
-
 _ATTEMPTS = 16
 
 
@@ -30,7 +27,7 @@ class Dealer:
     def __init__(self, records: SelectedRecords, lay_out: Callable[[SelectedRecords, int, Seed, int], Layout]) -> None:
         self.records, self.settings, self._lay_out = records, records.settings, lay_out
         self._epochs_differ = self.settings.shuffle or records.mixture is not None
-        self.batches_stay_whole = self.settings.drop_last and self.settings.has_set_sizes
+        self._stay_whole = self.settings.drops_short_batches
         self._layouts: dict[tuple[int, int, int], Layout] = {}
         self._records_for: dict[int, SelectedRecords] = {}
         self._targets: dict[int, int] = {}
@@ -38,11 +35,11 @@ class Dealer:
     def __call__(self, epoch: int, ranks: int) -> Deal:
         layout, total = self._layout_and_total(epoch, ranks)
         context = DealContext(self.records, epoch, layout.waiting)
-        groups = WholeEpoch(layout.counts, layout.batches)
+        groups = WholeEpoch(layout.counts, layout.batches, layout.fewest_items)
         if self.settings.has_shares and not self.settings.lanes:
             return ContiguousDeal(context, groups, total, ranks)
         count = self.settings.lanes if self.settings.shuffle and self.settings.lanes else 1
-        resized = groups.resized(total, (*context.seed, "margin"))
+        resized = groups.resized(total, (*context.seed, "margin"), self.records)
         lanes = Shares(context, resized, turns(total, count), np.zeros(count, np.int64))
         return OrderedDeal(lanes, range(total), [], ranks)
 
@@ -60,16 +57,15 @@ class Dealer:
         if self.records.is_one_round:
             layout = self._layout(epoch, 0, ranks)
             wanted = layout.total if self.records.batches is None else self.records.batches
-            return layout, min(layout.total, wanted) if self.batches_stay_whole else max(layout.total, wanted)
+            return layout, min(layout.total, wanted) if self._stay_whole else max(layout.total, wanted)
         target = self.target(ranks)
         for attempt in range(_ATTEMPTS):
             layout = self._layout(epoch, attempt, ranks)
-            if layout.total >= target if self.batches_stay_whole else layout.total <= target:
+            if layout.total >= target if self._stay_whole else layout.total <= target:
                 return layout, target
         if self.records.mixture is None:  # epoch 0 has the same records, and is known to fit
             return self._layout(0, 0, ranks), target
-        logger.warning("epoch %d of the mixture needs %d batches where others have %d", epoch, layout.total, target)
-        return layout, layout.total
+        return layout, layout.total  # only in version 1, since `MixedEpochs` makes each epoch fit
 
     def _layout(self, epoch: int, attempt: int, ranks: int) -> Layout:
         """Only the very first layout and the latest are kept."""
@@ -95,17 +91,19 @@ class Dealer:
         """The number of batches for every epoch: the most that the first few need, and a margin."""
         settings, first = self.settings, self._layout(0, 0, ranks)
         most = self._items_per_epoch()  # a batch cannot be split further than into single items
-        if not settings.drop_last and evened(settings, first.total, ranks) > most:
+        if not (settings.drop_last or settings.may_halve) and evened(settings, first.total, ranks) > most:
             raise UnevenError
         if first.count_is_constant or not self._epochs_differ:
             return first.total
         totals = [self._layout(epoch, 0, ranks).total for epoch in range(self._epochs_to_count())]
         margin = self._margin(totals, len(first.counts))
-        if self.batches_stay_whole:  # then it is the fewest less the margin, but no less than one step
+        if self._stay_whole:  # then it is the fewest less the margin, but no less than one step
             return max(min(totals) - margin, min(*totals, ranks))
         if settings.even_steps and not settings.drop_last:
             most -= most % ranks
-        return min(max(totals) + margin, most)
+        if self.records.mixture and settings.may_halve:  # one very long record must not make all epochs sparse
+            return min(max(totals) + margin, sum(totals) * 3 // (2 * len(totals)) + 1)
+        return max(first.total, min(max(totals) + margin, most))
 
     def _epochs_to_count(self) -> int:
         """Counting takes time in proportion to the records, so the larger an epoch, the fewer are counted."""

@@ -3,14 +3,16 @@
 import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from itertools import product
 
 import numpy as np
 
 from streambatch.core.columns import Ints
-from streambatch.core.ranges import apportion, changes, edges_of
+from streambatch.core.ranges import NOTHING, apportion, changes, edges_of
 from streambatch.plan import draw
 from streambatch.plan.draw import Seed
-from streambatch.plan.selected import Batches
+from streambatch.plan.pieces import halved, most_parts
+from streambatch.plan.selected import Batches, SelectedRecords
 
 
 class UnevenError(Exception):
@@ -27,6 +29,7 @@ class BatchGroups(ABC):
     def __init__(self, buffers: Ints, counts: Ints, parent: "BatchGroups | None") -> None:
         self.buffers, self.counts, self.edges = buffers, counts, edges_of(counts)
         self.total = int(self.edges[-1])
+        self.fewest_items = counts  # how many items each group is known to hold, without making it
         self._parent = parent
         self._kept: dict[int, Batches] = {}
 
@@ -51,22 +54,23 @@ class BatchGroups(ABC):
             maker._kept = {one: maker._kept[one] if one in maker._kept else maker._make(one) for one in wanted}
         return self._kept[group]
 
-    def resized(self, total: int, seed: Seed) -> "BatchGroups":
+    def resized(self, total: int, seed: Seed, records: SelectedRecords) -> "BatchGroups":
         """Split batches, or drop some at random, until there are `total`."""
         if total == self.total:
             return self
         if total < self.total:
-            return _Resized(self, self.counts - apportion(self.total - total, self.counts), seed)
-        return _Resized(self, self.counts + self._splits_per_group(total - self.total, seed), seed)
+            return _Resized(self, self.counts - apportion(self.total - total, self.counts), seed, records)
+        return _Resized(self, self.counts + self._splits_per_group(total - self.total, seed, records), seed, records)
 
-    def _splits_per_group(self, wanted: int, seed: Seed) -> Ints:
+    def _splits_per_group(self, wanted: int, seed: Seed, records: SelectedRecords) -> Ints:
         """Spread the splits thinly, yet over few groups, since a group must be made to learn how many it can take."""
         splits = np.zeros_like(self.counts)
         thinly = np.maximum(-(-wanted // max(1, int(np.count_nonzero(self.counts)))), self.counts // 32)
-        for limits in (thinly, np.full_like(thinly, wanted)):
+        for halving, limits in product((False, True), (thinly, np.full_like(thinly, wanted))):
             for group in draw.evenly_mixed(len(splits), seed).tolist():
-                possible = sum(map(len, self.batches(group))) - self.counts.item(group) - splits.item(group)
-                more = min(possible, limits.item(group), wanted)
+                more, taken = min(limits.item(group), wanted), self.counts.item(group) + splits.item(group)
+                if taken + more > self.fewest_items[group]:
+                    more = min(more, most_batches(self.batches(group), records, halving) - taken)
                 splits[group] += more
                 wanted -= more
                 if not wanted:
@@ -77,23 +81,23 @@ class BatchGroups(ABC):
 class WholeEpoch(BatchGroups):
     """A group for each buffer, which `cut` makes."""
 
-    def __init__(self, counts: Ints, cut: Callable[[int], Batches]) -> None:
+    def __init__(self, counts: Ints, cut: Callable[[int], Batches], fewest_items: Ints | None = None) -> None:
         super().__init__(np.arange(len(counts)), counts, None)
-        self._cut = cut
+        self._cut, self.fewest_items = cut, counts if fewest_items is None else fewest_items
 
     def _make(self, group: int) -> Batches:
         return self._cut(group)
 
 
 class _Resized(BatchGroups):
-    def __init__(self, parent: BatchGroups, counts: Ints, seed: Seed) -> None:
+    def __init__(self, parent: BatchGroups, counts: Ints, seed: Seed, records: SelectedRecords) -> None:
         super().__init__(parent.buffers, counts, parent)
-        self.parent, self.seed = parent, seed
+        self.parent, self.seed, self.records = parent, seed, records
 
     def _make(self, group: int) -> Batches:
         batches, count = self.parent.batches(group), self.counts.item(group)
         if count >= len(batches):
-            return split(batches, count - len(batches), self.seed)
+            return split(batches, count - len(batches), self.seed, self.records)
         kept = np.sort(draw.permutation(len(batches), (*self.seed, group))[:count])
         return [batches[number] for number in kept.tolist()]
 
@@ -124,10 +128,31 @@ class Undelivered(BatchGroups):
         return (need for part in self._parts(group) for need in self._part_needs(part))
 
 
-def split(batches: Batches, extra: int, seed: Seed) -> Batches:
-    """Make `extra` more batches by dividing those with the most records. The records keep their order."""
+def most_batches(batches: Batches, records: SelectedRecords, halving: bool) -> int:
+    """How many batches these can be split into, with or without halving their pieces."""
+    if halving and records.settings.may_halve:
+        items = np.concatenate([NOTHING, *batches])
+        return int(most_parts(items, records.piece_spans(items)[1]).sum())
+    return sum(map(len, batches))
+
+
+def split(batches: Batches, extra: int, seed: Seed, records: SelectedRecords) -> Batches:
+    """Make `extra` more batches by dividing those with the most records. The records keep their order.
+
+    If a batch for each record is not enough, the longest pieces are halved.
+    """
     if not extra:
         return batches
+    if (total := len(batches) + extra) > sum(map(len, batches)):
+        if total > most_batches(batches, records, halving=True):
+            raise UnevenError
+        items = np.concatenate(batches)
+        while len(items) < total:
+            sizes = records.piece_spans(items)[1]
+            sizes = sizes * (most_parts(items, sizes) > 1)
+            longest = draw.stable_order(sizes.max() - sizes)[: total - len(items)]
+            items = halved(items, longest[sizes[longest] * 2 > sizes.max()])
+        return list(items[:, None])
     parts = [1] * len(batches)
     mixed = draw.evenly_mixed(len(batches), seed).tolist()
     heap = [(-len(batches[number]) / 2, tie, number) for tie, number in enumerate(mixed)]

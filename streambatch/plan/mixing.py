@@ -143,15 +143,23 @@ class ByLength:
         return taken
 
 
-class LengthSums:
-    """The running sum of the lengths in a source's endless order. It remembers its latest cycle and block."""
+def whole_lengths(lengths: Array) -> Ints:
+    """Lengths as integers, which add up alike on every processor. Each counts at least 1, so that the sum grows."""
+    return np.maximum((lengths * 1000 if lengths.dtype.kind == "f" else lengths).astype(np.int64), 1)
 
-    def __init__(self, order: EndlessOrder, lengths: SharedArray) -> None:
-        self.order, self.lengths = order, lengths
+
+class LengthSums:
+    """The running sum of the lengths in a source's endless order. It remembers its latest cycle and block.
+
+    `count` turns lengths into the whole numbers that are added up.
+    """
+
+    def __init__(
+        self, order: EndlessOrder, lengths: SharedArray, count: Callable[[Array], Ints] = whole_lengths
+    ) -> None:
+        self.order, self.lengths, self._count = order, lengths, count
         blocks = zip(order.blocks.starts.tolist(), order.blocks.counts.tolist(), strict=True)
-        self._per_block = np.array(
-            [whole_lengths(lengths.array[start : start + count]).sum() for start, count in blocks]
-        )
+        self._per_block = np.array([count(lengths.array[start : start + size]).sum() for start, size in blocks])
         self.per_cycle = int(self._per_block.sum())
         self._latest_cycle = -1, NOTHING
         self._latest_block = (-1, -1), NOTHING
@@ -178,14 +186,9 @@ class LengthSums:
 
     def _before_records(self, cycle: int, turn: int) -> Ints:
         if self._latest_block[0] != (cycle, turn):
-            sums = edges_of(whole_lengths(self.lengths.array[self.order.shuffled_block(cycle, turn)]))
+            sums = edges_of(self._count(self.lengths.array[self.order.shuffled_block(cycle, turn)]))
             self._latest_block = (cycle, turn), self._before_blocks(cycle).item(turn) + sums
         return self._latest_block[1]
-
-
-def whole_lengths(lengths: Array) -> Ints:
-    """Lengths as integers, which add up alike on every processor. Each counts at least 1, so that the sum grows."""
-    return np.maximum((lengths * 1000 if lengths.dtype.kind == "f" else lengths).astype(np.int64), 1)
 
 
 def total_length(lengths: Lengths) -> int:

@@ -1,7 +1,7 @@
 """The planner: for any position, how many steps are left, and which records each consumer gets at them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -16,7 +16,7 @@ from streambatch.plan.deal import Deal
 from streambatch.plan.epochs import Epochs
 from streambatch.plan.orders import Orders
 from streambatch.plan.pieces import Pieces
-from streambatch.plan.position import Legs, Phase, Position, divided, steps_of, taken
+from streambatch.plan.position import VERSION, Legs, Phase, Position, divided, steps_of, taken
 from streambatch.plan.recipe import Catalog, Recipe
 from streambatch.plan.rounds import Rounds
 from streambatch.plan.selected import SelectedRecords
@@ -133,8 +133,8 @@ class Planner:
         """The deal with a rank's next batch, its records, the batch's step in it, and what to add to repeats."""
         course = self._course(position, position.legs[0].ranks, recipe)
         if isinstance(course, Epochs):
-            current, deal = course.round(position.epoch), course.deal(position.epoch, position.legs)
-            return (deal, current.records, position.legs[-1].steps, None) if current and deal else None
+            found = course.deal(position.epoch, position.legs, position.mark)
+            return found and (*found, position.legs[-1].steps, None)
         assert isinstance(course, Rounds)
         legs = course.legs_in(position.legs, rank)
         start = course.start_at(steps_of(legs), position.mark)
@@ -170,7 +170,7 @@ class Planner:
     def settled(self, position: Position) -> Position:
         """The position with all its phases and marks, from which it is quick to go on."""
         position = self.timeline.in_phases(replace(position, legs=taken(position.legs)))
-        phases, legs, mark = position.phases, taken(position.legs), None
+        phases, legs, mark = position.phases, taken(position.legs), None if self.timeline.steps else position.mark
         if any(phase.recipe.until and phase.mark is None for phase in phases):
             marks = self._cursor(phases).marks
             phases = tuple(replace(phase, mark=found) for phase, found in zip(phases, marks, strict=True))
@@ -191,6 +191,14 @@ class Planner:
         course = self._course(position, position.legs[0].ranks, recipe)
         assert isinstance(course, Rounds)
         return course.round(course.start_at(steps_of(course.legs_in(position.legs)), position.mark)).end.shortened
+
+    def at_epoch(self, position: Position, epoch: int, ranks: Callable[[], int]) -> Position:
+        """Like `Timeline.at_epoch`. A later epoch of a mixture goes on where the position's own will stop."""
+        if position.legs and epoch > position.epoch and position.version == VERSION:
+            first = position.legs[0].ranks
+            if not self.timeline.steps and isinstance(course := self._course(position, first), Epochs):
+                position = replace(position, mark=course.next_mark(position.epoch, first, position.mark))
+        return self.timeline.at_epoch(position, epoch, ranks)
 
     def at_step(self, position: Position, step: int) -> Position:
         """Another step of the position's epoch. Steps that are passed over count as taken on its last topology."""

@@ -22,11 +22,11 @@ Legs: TypeAlias = tuple[Leg, ...]
 
 
 class Mark(NamedTuple):
-    """Where a round starts in its phase. It could be worked out again, but only by counting all the rounds before.
+    """Where a round starts in its phase, which saves counting all the rounds before.
 
     Attributes:
-        turn: The steps of the earlier rounds, or with `lanes` their batches.
-        drawn: The records of the earlier rounds.
+        turn: The steps of the earlier rounds, or with `lanes` their batches. Without `steps=`, the round's epoch.
+        drawn: The records of the earlier rounds. Without `steps=`, their units as `Drawn` counts them.
         shortened: Whether one of them was made shorter so as to end with its recipe.
     """
 

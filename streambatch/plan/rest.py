@@ -7,7 +7,7 @@ import numpy as np
 
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, expand, run_of
-from streambatch.plan.pieces import Pieces
+from streambatch.plan.pieces import Pieces, undivided
 from streambatch.plan.queues import QueuePart
 from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.settings import Settings
@@ -98,8 +98,8 @@ class Delivered:
         """Three rows: the items without their piece numbers, and where their pieces start and stop."""
         records = self._records
         pieces, _ = records.pieces_and_repeats(items)
-        starts, sizes = records.settings.size.piece_spans(records.lengths(items)[0], pieces)
-        return np.array([items - pieces * records.piece_unit, starts, starts + sizes], np.int64)
+        starts, sizes = records.piece_spans(items)
+        return np.array([undivided(items)[0] - pieces * records.piece_unit, starts, starts + sizes], np.int64)
 
     def _full(self, items: Ints) -> Ints:
         return self._records.lengths(items)[0].astype(np.int64) + self._records.settings.size.added_length
@@ -128,7 +128,7 @@ class Delivered:
         room = part.room_before(np.array([part.records])).item()
         items = items[items >= self._stops[np.searchsorted(self._starts, items, "right")]]
         first, stop = (np.searchsorted(self._partial[0], items, side) for side in ("left", "right"))
-        in_pieces = (first < stop) | isinstance(part.order, LeftPieces)
+        in_pieces = (first < stop) | self._records.are_pieces(items)
         if count := int(np.count_nonzero(in_pieces)):
             pieces = self._gaps(items[in_pieces], first[in_pieces], (stop - first)[in_pieces])
             yield QueuePart(LeftPieces(pieces, room * count // part.records), 0, len(pieces.places), part.cycle)
@@ -140,7 +140,5 @@ class Delivered:
         _, starts, stops = self._partial[:, expand(first, counts)]
         edges, full = edges_of(counts), self._full(items)
         starts, stops = np.insert(stops, edges[:-1], 0), np.insert(starts, edges[1:], full)
-        around = self._records.as_pieces(np.repeat(items, counts + 1))
-        last = around.last * (stops == np.repeat(full, counts + 1))
-        gaps = Pieces(around.places, around.starts + starts, np.minimum(around.starts + stops, around.stops), last)
+        gaps = self._records.tokens_of(np.repeat(items, counts + 1), starts, stops)
         return gaps.only((starts < stops) | np.repeat(counts == 0, counts + 1))

@@ -14,7 +14,7 @@ from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
 from streambatch.plan.buffers import Buffers, EndlessOrder, Span
 from streambatch.plan.draw import Seed
 from streambatch.plan.mixing import MixtureWeights, total_length
-from streambatch.plan.pieces import Pieces, numbered
+from streambatch.plan.pieces import Pieces, numbered, spans_of_halves, undivided
 from streambatch.plan.settings import Settings
 from streambatch.plan.sharing import Sharing
 from streambatch.plan.together import StoredBlocks
@@ -46,6 +46,8 @@ class SelectedRecords:
 
     sharing: Sharing | None = None
     _spans_of: Callable[[int], Spans] | None = None
+    _trimmed: tuple[int, ...] = ()
+    """Items of which a round takes only some tokens. Those are the last so many of `_pieces`."""
 
     def __init__(
         self,
@@ -81,6 +83,13 @@ class SelectedRecords:
         records = self.with_epochs(partial(_always, spans))
         records.is_one_round, records.epoch_size = True, sum(stop - start for _, (start, stop) in spans)
         records.batches = batches
+        return records
+
+    def trimmed(self, item: int, start: int, stop: int | None = None) -> Self:
+        """The same, where an item stands for only these of its tokens."""
+        records = copy.copy(self)
+        records._pieces = Pieces.joined([self._pieces, self.tokens_of(np.array([item]), start, stop)])
+        records._trimmed = (*self._trimmed, item)
         return records
 
     @property
@@ -128,7 +137,20 @@ class SelectedRecords:
         return EndlessOrder(blocks, order_seed, self.settings.buffer_size, ranks, fewest_buffers)
 
     def _own_places(self, items: Ints) -> Ints:
-        return items if self._items_are_places else items & (self.piece_unit - 1)
+        if self._items_are_places:
+            return items
+        items = self._undivided(items)
+        places = items & (self.piece_unit - 1)
+        for place, item in enumerate(self._trimmed, self._records + len(self._pieces.places) - len(self._trimmed)):
+            places[items & ~(self.repeat_unit - self.piece_unit) == item] = place
+        return places
+
+    def _undivided(self, items: Ints) -> Ints:
+        return undivided(items)[0] if items.min(initial=0) < 0 else items
+
+    def are_pieces(self, items: Ints) -> Array:
+        """Whether each item stands for only some tokens of its record, whatever its piece number."""
+        return self._own_places(items) >= self._records
 
     def _left_pieces(self, items: Ints) -> tuple[Ints, Pieces]:
         """Which of these items are pieces that an earlier recipe left, and those pieces."""
@@ -147,6 +169,7 @@ class SelectedRecords:
     def pieces_and_repeats(self, items: Ints) -> tuple[Ints, Ints]:
         if self._items_are_places:
             return np.zeros(len(items), np.int64), np.zeros(len(items), np.int64)
+        items = self._undivided(items)
         pieces = items & (self.repeat_unit - 1)
         pieces >>= self.piece_unit.bit_length() - 1
         return pieces, items >> self.repeat_unit.bit_length() - 1
@@ -154,11 +177,22 @@ class SelectedRecords:
     def pieces_of_records(self, items: Ints) -> Ints:
         """Which piece of its whole record each item is."""
         numbers, _ = self.pieces_and_repeats(items)
-        if len(self._pieces.places):
-            where, pieces = self._left_pieces(items)
-            starts, sizes = self.settings.size.piece_spans(self.lengths(items[where])[0], numbers[where])
-            numbers[where] = numbered(pieces.starts + starts, sizes)
+        if len(self._pieces.places) or items.min(initial=0) < 0:
+            where = np.flatnonzero(self.are_pieces(items) | (items < 0))
+            if len(where):
+                starts, sizes = self.piece_spans(items[where])
+                numbers[where] = numbered(self.as_pieces(items[where]).starts + starts, sizes)
         return numbers
+
+    def piece_spans(self, items: Ints) -> tuple[Ints, Ints]:
+        """Where each item starts among the tokens that `as_pieces` gives for it, and its size."""
+        starts, sizes = self.settings.size.piece_spans(self.lengths(items)[0], self.pieces_and_repeats(items)[0])
+        return spans_of_halves(undivided(items)[1], starts, sizes.astype(np.int64))
+
+    def tokens_of(self, items: Ints, starts: Ints | int, stops: Ints | int | None = None) -> Pieces:
+        """Some of the tokens that `as_pieces` gives."""
+        pieces = self.as_pieces(items)
+        return pieces.between(starts, pieces.stops + 1 if stops is None else stops, self.settings.size.added_length)
 
     def as_pieces(self, items: Ints) -> Pieces:
         """The tokens of its record that each item stands for, whatever its piece number."""

@@ -84,6 +84,11 @@ class Settings:
         return self.pad_to_bucket or not self.size.needs_length
 
     @property
+    def drops_short_batches(self) -> bool:
+        """Then no batch may be split either."""
+        return self.drop_last and self.has_set_sizes
+
+    @property
     def sorts(self) -> bool:
         """Whether records are sorted by length, so that some batches are long and others short."""
         return self.buckets is not None and self.size.packed_shape is None
@@ -98,6 +103,11 @@ class Settings:
     def splits(self) -> bool:
         """Whether some record is split into pieces."""
         return self.piece_number_limit > 1
+
+    @property
+    def may_halve(self) -> bool:
+        """Whether a piece may be divided further, where the ranks could not take equal steps otherwise."""
+        return self.version > 1 and self.splits
 
     @property
     def may_fetch_on_demand(self) -> bool:

@@ -72,12 +72,17 @@ class Timeline:
         phases, numbers = position.phases, position.numbers
         if epoch <= position.epoch:
             earlier = tuple(takewhile(lambda phase: phase.epoch < epoch, phases))
-            recipe = phases[len(earlier)].recipe if earlier != phases else self.recipe(position)
-            return self.resumed(Position(epoch, phases=earlier, numbers=numbers), recipe)
+            then = (
+                phases[len(earlier)]
+                if earlier != phases
+                else Phase(self.recipe(position), epoch, (), mark=position.mark)
+            )
+            mark = None if then.recipe.until else then.mark
+            return self.resumed(Position(epoch, phases=earlier, numbers=numbers, mark=mark), then.recipe)
         if self.steps is None:
             if position.version != VERSION:
                 phases += (Phase(self.recipe(position), position.epoch + 1, ()),)
-            return Position(epoch, phases=phases, numbers=numbers)
+            return Position(epoch, phases=phases, numbers=numbers, mark=position.mark)
         while position.epoch < epoch:
             # A run that was begun goes on from where it stopped, and one that was passed over counts as done.
             position = self.in_phases(position if position.steps else position.on(ranks(), 1).advanced(self.steps))
@@ -94,4 +99,5 @@ class Timeline:
             last = phases.pop()
             first -= last.steps
         legs, _ = divided(last.legs, step - first)
-        return replace(position, phases=tuple(phases), legs=legs, mark=last.mark if legs else None), last.recipe
+        mark = last.mark if legs or not last.recipe.until else None
+        return replace(position, phases=tuple(phases), legs=legs, mark=mark), last.recipe

@@ -102,13 +102,13 @@ class Progress:
     def _reached(self) -> State:
         """The latest position that was chosen, loaded or delivered."""
         if self._chosen is None and (current := self._pass):
-            return self._state_of(current) if current.exact else State(current.origin.position)
+            return self._state_of(current) if current.exact else State(current.start)
         return self._chosen or self._loaded_end or State(Position())
 
     def start_of(self, epoch: int, reached: State | None = None) -> State:
         """The start of an epoch, given what has been `reached` so far."""
         position = (reached or self._reached()).position
-        return State(self._timeline.at_epoch(position, epoch, lambda: self.ranks.get()[1]))
+        return State(self.pipeline.planner.at_epoch(position, epoch, lambda: self.ranks.get()[1]))
 
     @property
     def _timeline(self) -> Timeline:

@@ -240,14 +240,3 @@ def test_the_command_says_that_it_cannot_know_a_filter(data, tmp_path):
     (tmp_path / "state.json").write_text(json.dumps(loader(sb.Records(data)[::2], steps=5).state_dict()))
     result = CliRunner().invoke(main, ["plan", str(data), "--state", str(tmp_path / "state.json"), "--step", "0"])
     assert result.exit_code and "call loader.seek(step)" in result.output
-
-
-@pytest.mark.parametrize("how", [{"cut": True}, {"oversize": "split"}], ids=str)
-def test_half_a_record_among_full_rows_that_never_fill_a_step_is_refused_with_advice_that_works(how):
-    source = sb.Records(MadeUp([np.full(20, 16)], 10))
-    one = loader(source, sb.Pack(8, **how), steps=50)
-    one.seek(3)
-    options = {"state": one.state_dict(), "steps": 50, "rank": 0, "world_size": 2}
-    with pytest.raises(ValueError, match="pass rows=2 or more to Pack"):
-        list(loader(source, sb.Pack(8, **how), **options))
-    assert len(list(loader(source, sb.Pack(8, rows=2, **how), **options))) == 47
