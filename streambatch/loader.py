@@ -91,6 +91,10 @@ class DataLoader(AcceptedByFabric):
         """The next batch is that of this step of the run or epoch, counted from 0, also in a loop that is running."""
         self.dataset.progress.seek(step, self.num_workers or 1)
 
+    def records_at(self, step: int) -> list[list[dict[str, Any]]]:
+        """Each rank's records at a step of the run or epoch, by source, id, file and row. It reads none of them."""
+        return self.dataset.progress.records_at(step, self.num_workers or 1)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as plain JSON. Every rank has the same."""
         return self.dataset.progress.state_dict()

@@ -122,7 +122,7 @@ def _one_step(data: tuple[str, ...], ranks: int, workers: int, options: dict[str
     if not options["state"]:
         pipeline = _stream(data, options).pipeline
         start = pipeline.planner.timeline.at_epoch(Position(), options["epoch"], lambda: ranks)
-        return records_at(pipeline.catalog, pipeline.planner, start.on(ranks, workers).advanced(options["step"]))
+        return records_at(pipeline.catalog, pipeline.planner, start.on(ranks, workers), options["step"])
     try:
         saved = json.load(options["state"])
     except ValueError:
@@ -140,8 +140,9 @@ def _one_step(data: tuple[str, ...], ranks: int, workers: int, options: dict[str
         raise click.UsageError(f"{error}, which this state does not hold in full; give the settings instead.") from None
     except OtherDataError as error:
         raise click.UsageError(
-            f"{error.differences}. Give all the datasets of the state. This command cannot know what a filter, split "
-            "or transform left out; for such a stream, call loader.seek(step) and look at batch.record_ids."
+            f"{error.differences}. Give all the datasets of the state. Of a filter, a random split or a transform, a "
+            "state holds only a hash; for such a stream, make the loader as in training, load the state, and call "
+            f"loader.records_at({options['step']})."
         ) from None
 
 

@@ -85,7 +85,8 @@ class MixedEpochs:
         if not tokens:
             return queues, {}
         member, part = self._record(number)
-        rest = LeftPieces(self.records.tokens_of(part.places(), tokens), part.room_before(np.array([1])).item())
+        room = part.room_before(np.array([1])).item()
+        rest = LeftPieces(self.records.tokens_of(part.places(), tokens), self._settings.length_fields[0], room)
         return queues, {member: [QueuePart(rest, 0, 1, part.cycle)]}
 
     def _round(self, number: int, start: int, stop: int, batches: int) -> Round:

@@ -10,7 +10,7 @@ from streambatch.core.ranges import NOTHING, changes, edges_of, expand, run_of
 from streambatch.plan.pieces import Pieces, undivided
 from streambatch.plan.queues import QueuePart
 from streambatch.plan.selected import SelectedRecords
-from streambatch.plan.settings import Settings
+from streambatch.plan.settings import LengthField, Settings
 
 _AT_ONCE = 1 << 17
 
@@ -47,11 +47,11 @@ class Left:
 
 
 class LeftPieces(Left):
-    """An order of pieces. Its places are their numbers, which the shift of its `QueuePart` turns into places."""
+    """An order of pieces of `field`. Its places are their numbers, which its `QueuePart`'s shift turns into places."""
 
-    def __init__(self, pieces: Pieces, room: int) -> None:
+    def __init__(self, pieces: Pieces, field: LengthField, room: int) -> None:
         super().__init__(np.arange(len(pieces.places)), room)
-        self.pieces = pieces
+        self.pieces, self.field = pieces, field
 
 
 def carried_over(
@@ -59,8 +59,7 @@ def carried_over(
 ) -> Iterator[QueuePart]:
     """Parts as a recipe with these settings takes them, in which their source's places are higher by `shift`.
 
-    Pieces get the places from `first_place` on. A size that cannot split records delivers their records whole.
-    `settings` is None if the recipe does not draw on their source.
+    Pieces get the places from `first_place` on. `settings` is None if the recipe does not draw on their source.
     """
     for part in parts:
         if not isinstance(part.order, LeftPieces):
@@ -68,15 +67,23 @@ def carried_over(
             continue
         room = part.room_before(np.array([part.records])).item()
         pieces = part.order.pieces.only(slice(part.start, part.stop))
-        if settings:  # a piece may be just the separator, which these settings may not have
+        if settings:
+            _check_is_measured(part.order.field, settings)
+            # A piece may be just the separator, which these settings may not have.
             pieces = pieces.only(pieces.stops - pieces.starts + settings.size.added_length > 0)
-        pieces = pieces._replace(places=pieces.places + shift)
-        if len(pieces.places) and (settings is None or settings.size.may_split):
-            yield QueuePart(LeftPieces(pieces, room), 0, len(pieces.places), part.cycle, first_place)
-            first_place += len(pieces.places)
-        elif len(pieces.places):
-            places = pieces.places[changes(pieces.places)[:-1]]
-            yield QueuePart(Left(places, room), 0, len(places), part.cycle)
+        if count := len(pieces.places):
+            order = LeftPieces(pieces._replace(places=pieces.places + shift), part.order.field, room)
+            yield QueuePart(order, 0, count, part.cycle, first_place)
+            first_place += count
+
+
+def _check_is_measured(field: LengthField, settings: Settings) -> None:
+    if [(field.name, field.axis)] != [(one.name, one.axis) for one in settings.length_fields[:1]]:
+        length = (field.name, field.axis) if field.axis else field.name
+        raise ValueError(
+            f"this state has delivered only part of some records' {field.name!r}, and the rest can come only from a "
+            f"stream that measures it; pass length={length!r}, and buckets=None if batches are not to be sorted by it"
+        )
 
 
 class Delivered:
@@ -131,7 +138,8 @@ class Delivered:
         in_pieces = (first < stop) | self._records.are_pieces(items)
         if count := int(np.count_nonzero(in_pieces)):
             pieces = self._gaps(items[in_pieces], first[in_pieces], (stop - first)[in_pieces])
-            yield QueuePart(LeftPieces(pieces, room * count // part.records), 0, len(pieces.places), part.cycle)
+            order = LeftPieces(pieces, self._records.settings.length_fields[0], room * count // part.records)
+            yield QueuePart(order, 0, len(pieces.places), part.cycle)
         if count := len(items) - count:
             yield QueuePart(Left(items[~in_pieces] - repeat, room * count // part.records), 0, count, part.cycle)
 

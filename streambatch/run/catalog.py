@@ -1,6 +1,7 @@
 """A stream's sources as planning and states know them: their blocks, their lengths and what tells them apart."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -9,8 +10,10 @@ import numpy as np
 
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Ints
+from streambatch.core.errors import DataError
 from streambatch.core.paged_lengths import LengthColumn, Lengths
 from streambatch.core.shared_array import SharedArray
+from streambatch.index.digest import function_digest
 from streambatch.plan.blocks import SourceBlocks
 from streambatch.plan.mixing import total_length
 from streambatch.plan.paged import is_huge
@@ -19,16 +22,26 @@ from streambatch.plan.recipe import Member
 from streambatch.plan.settings import LengthField
 from streambatch.read.chain_copies import sources_to_copy
 from streambatch.run.length_fields import usable_lengths
+from streambatch.run.sample import generators_set_aside
 from streambatch.sources.base import BlockMap
+from streambatch.sources.in_memory import sample_ids
 from streambatch.sources.subset import Subset, Subsets
 
 
 class StoredSource(NamedTuple):
-    """What a state holds of a source."""
+    """What a state holds of a source.
+
+    Attributes:
+        first, step: If the records are a slice of their dataset, where it starts and its step.
+        sample: For a dataset in memory, a digest of a few records, by which it is known after it has grown.
+    """
 
     name: str | None
     digest: str
     records: int
+    first: int | None
+    step: int | None
+    sample: str | None
 
 
 class SourceCatalog:
@@ -38,6 +51,8 @@ class SourceCatalog:
         self.subsets, self.names, self._may_copy, self._has_steps = subsets, subsets.names, may_copy, has_steps
         self.copied = sources_to_copy(subsets) if may_copy else {}
         self.members = tuple(Member(source, source, len(part)) for source, part in enumerate(subsets.parts))
+        # They are read at once, since later a thread may be using the same dataset.
+        self._samples = [_steady_sample(part) for part in subsets.parts]
         self._blocks: dict[tuple[int, int, int], SourceBlocks] = {}
         self._lengths: dict[tuple[object, ...], LengthColumn] = {}
 
@@ -102,8 +117,12 @@ class SourceCatalog:
     @cached_property
     def stored(self) -> list[StoredSource]:
         names = self.names or [None] * len(self.members)
-        parts = zip(names, self.subsets.parts, strict=True)
-        return [StoredSource(name, _short(part.digest()), len(part)) for name, part in parts]
+        stored = []
+        for name, part, sample in zip(names, self.subsets.parts, self._samples, strict=True):
+            ids = part.selection
+            first, step = (ids.start, ids.step) if isinstance(ids, range) else (None, None)
+            stored.append(StoredSource(name, _short(part.digest()), len(part), first, step, sample))
+        return stored
 
     def recognise(self, stored: Sequence[StoredSource]) -> list[int]:
         """Which of today's sources each of a state's is: that of its name, or else the first with its records.
@@ -116,27 +135,47 @@ class SourceCatalog:
         for number, one in enumerate(stored):
             free = (source for source in range(len(self.members)) if source not in taken)
             candidates = [by_name[one.name]] if one.name in by_name else free
-            source = next((source for source in candidates if self._starts_with(source, one)), None)
+            source = next((source for source in candidates if starts_with(self.subsets.parts[source], one)), None)
             if source is None:
                 which = f"source {number if one.name is None else repr(one.name)}"
                 raise LookupError(
                     f"the {one.records:,} records of {which if len(stored) > 1 or one.name else 'its source'} are not "
-                    "among today's. A source may be added, given a weight of zero, or grow by ShardWriter(append=True) "
-                    "or by new files that sort last, but none of its files may be changed or taken away"
+                    "among today's. A source may be added, given a weight of zero, or grow at its end, as by "
+                    "ShardWriter(append=True) or by new files that sort last, but none of its records may be changed "
+                    "or taken away. A Dataset can grow only if it gives the same values each time"
                 )
             taken.add(source)
             found.append(source)
         return found
 
-    def _starts_with(self, source: int, stored: StoredSource) -> bool:
-        """Whether the source's first records are those, as the data is today or as it was before an append."""
-        if stored.records > self.members[source].records:
-            return False
-        subset = self._records(source, 0, stored.records)
-        selection = subset.digest().removeprefix(subset.source.fingerprint)
-        needed = subset.ids(np.array([len(subset) - 1])).item() + 1 if len(subset) else 0
-        versions = chain([subset.source.fingerprint], subset.source.earlier_fingerprints(needed))
-        return any(_short(version + selection) == stored.digest for version in versions)
+
+def starts_with(subset: Subset, stored: StoredSource) -> bool:
+    """Whether a subset's first records are those, as the data is today or as it was before an append."""
+    if stored.records > len(subset):
+        return False
+    subset = subset if stored.records == len(subset) else subset.narrowed(slice(stored.records))
+    selection = subset.digest().removeprefix(subset.source.fingerprint)
+    needed = subset.ids(np.array([len(subset) - 1])).item() + 1 if len(subset) else 0
+    versions = chain([subset.source.fingerprint], subset.source.earlier_fingerprints(needed))
+    if any(_short(version + selection) == stored.digest for version in versions):
+        return True
+    return stored.sample is not None and stored.sample == _sample(subset)
+
+
+def _sample(subset: Subset) -> str | None:
+    """Names a selection from a dataset in memory by a few of its records. None if those cannot be read."""
+    if subset.source.random_access and len(subset):
+        with generators_set_aside(), suppress(DataError):
+            table = subset.source.read_once(subset.ids(sample_ids(len(subset))))
+            selection = subset.digest().removeprefix(subset.source.fingerprint)
+            return _short(function_digest({name: column.values() for name, column in table.items()}) + selection)
+    return None
+
+
+def _steady_sample(subset: Subset) -> str | None:
+    """A user's code may give other values each time, which would make the ranks' states differ."""
+    sample = _sample(subset)
+    return None if subset.source.runs_user_code and sample != _sample(subset) else sample
 
 
 def _short(digest: str) -> str:

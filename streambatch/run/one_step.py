@@ -9,16 +9,27 @@ import numpy as np
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position, steps_of
 from streambatch.records import Records
-from streambatch.run.catalog import SourceCatalog
-from streambatch.run.state import phases_of
-from streambatch.sources.subset import Subsets
+from streambatch.run.catalog import SourceCatalog, StoredSource, starts_with
+from streambatch.run.state import phases_of, sources_of
+from streambatch.sources.subset import Subset, Subsets
 
 Listing = list[list[dict[str, Any]]]
 """For each rank, its records: the source, id, file and row of each, and for a piece its start and size."""
 
 
-def records_at(catalog: SourceCatalog, planner: Planner, position: Position) -> Listing:
-    """The records of the next step after a position, on its last topology."""
+def records_at(catalog: SourceCatalog, planner: Planner, position: Position, step: int) -> Listing:
+    """The records of a step of the position's epoch: as they were delivered, or else on its last topology."""
+    if step >= position.steps:
+        return _next_step(catalog, planner, position.advanced(step - position.steps))
+    position, recipe = planner.timeline.at_step(position, step + 1)
+    if not steps_of(position.legs):  # the step was the last of its phase
+        *earlier, last = position.phases
+        position, recipe = replace(position, phases=tuple(earlier), legs=last.legs, mark=last.mark), last.recipe
+    position = replace(position.advanced(-1), version=recipe.settings.version, numbers=())
+    return _next_step(catalog, Planner(catalog, [recipe]), position)
+
+
+def _next_step(catalog: SourceCatalog, planner: Planner, position: Position) -> Listing:
     if position.steps >= (steps := planner.steps(position, 0)):
         raise ValueError(f"there is no step {position.steps:,}, as there are only {steps:,}; they count from 0")
     recipe = planner.timeline.recipe(planner.timeline.in_phases(position))
@@ -29,42 +40,38 @@ def records_at(catalog: SourceCatalog, planner: Planner, position: Position) -> 
             places, pieces = planned.places[: planned.sizes[0]], planned.pieces[: planned.sizes[0]]
             indexes = np.searchsorted(recipe.firsts, places, "right") - 1
             for index, place in zip(indexes.tolist(), places.tolist(), strict=True):
-                records.append(_entry(catalog, recipe.members[index].source, place - recipe.firsts[index]))
-            if recipe.settings.size.may_split:
+                records.append(_entry(catalog, recipe.members[index].source, index, place - recipe.firsts[index]))
+            if recipe.settings.size.may_split or pieces.any():
                 starts, sizes = recipe.settings.size.piece_spans(planner.lengths[0].take(places), pieces)
                 for record, start, size in zip(records, starts.tolist(), sizes.tolist(), strict=True):
                     record |= {"start": start, "size": size}
     return listing
 
 
-def _entry(catalog: SourceCatalog, source: int, position: int) -> dict[str, Any]:
+def _entry(catalog: SourceCatalog, source: int, index: int, position: int) -> dict[str, Any]:
+    """A source without a name goes by its `index` in the mixture of that step."""
     part = catalog.subsets.parts[source]
     record_id = part.ids(np.array([position])).item()
     file, row = part.source.file_and_row(record_id) or (None, None)
-    return {"source": catalog.names[source] if catalog.names else source, "id": record_id, "file": file, "row": row}
+    return {"source": catalog.names[source] if catalog.names else index, "id": record_id, "file": file, "row": row}
 
 
-def records_in_state(saved: Mapping[str, Any], sources: Sequence[Records], step: int) -> Listing:
+def records_in_state(saved: Mapping[str, Any], datasets: Sequence[Records], step: int) -> Listing:
     """The records of a step of a state's epoch: as they were delivered, or as they would be if nothing changed."""
-    identity = saved["identity"]
-    parts = [records.subset.in_stored_order() if identity["shuffle"] else records.subset for records in sources]
-    catalog = SourceCatalog(Subsets(parts), identity["shuffle"] or identity["contiguous"], bool(identity["steps"]))
+    identity, stored = saved["identity"], sources_of(saved)
+    names = [source.name for source in stored if source.name is not None]
+    parts = Subsets([_selected(source, datasets) for source in stored], names if len(names) == len(stored) else ())
+    catalog = SourceCatalog(parts, identity["shuffle"] or identity["contiguous"], bool(identity["steps"]))
     position, recipe = phases_of(saved, catalog, [])
     if not position.all_legs:
         raise ValueError("this state has no step of its epoch, so its ranks are unknown; give the settings instead")
-    names = [saved["sources"][member.number][0] for member in sorted(recipe.members)]
-    catalog.names = tuple(names) if all(names) and len(names) == len(sources) else ()
-
-    planner = Planner(catalog, [recipe])
+    if recipe.until and step >= recipe.until:
+        raise ValueError(f"this state knows its settings only for the steps before {recipe.until:,}")
     position = replace(position, numbers=(), version=recipe.settings.version)
-    if step >= position.steps:
-        if recipe.until and step >= recipe.until:
-            raise ValueError(f"this state knows its settings only for the steps before {recipe.until:,}")
-        position = position.on(*position.all_legs[-1][:2])
-        return records_at(catalog, planner, position.advanced(step - position.steps))
-    position, recipe = planner.timeline.at_step(position, step + 1)
-    if not steps_of(position.legs):  # the step was the last of its phase
-        *earlier, last = position.phases
-        position, recipe = replace(position, phases=tuple(earlier), legs=last.legs, mark=last.mark), last.recipe
-    position = replace(position.advanced(-1), version=recipe.settings.version)
-    return records_at(catalog, Planner(catalog, [recipe]), position)
+    return records_at(catalog, Planner(catalog, [recipe]), position.on(*position.all_legs[-1][:2]), step)
+
+
+def _selected(stored: StoredSource, datasets: Sequence[Records]) -> Subset:
+    """A state's source, if it is one of these datasets or a slice of one. Else any, for `phases_of` to refuse."""
+    slices = [records.subset.narrowed(slice(stored.first, None, stored.step)) for records in datasets]
+    return next((subset for subset in slices if starts_with(subset, stored)), slices[0]).narrowed(slice(stored.records))

@@ -12,7 +12,7 @@ from streambatch.collate.options import IGNORED_LABEL, bare_name, holds, torch_d
 from streambatch.collate.values import Describe
 from streambatch.core.columns import Array, Arrays, Ints, Loose, Ragged
 from streambatch.core.values import is_tensor, to_numpy
-from streambatch.plan.sizes import Pack
+from streambatch.plan.sizes import BatchSize
 
 
 class Spans(NamedTuple):
@@ -26,18 +26,19 @@ class Spans(NamedTuple):
 class Cutter:
     """`measured` is the name of the length field. Other fields that are given to it are as long in every record."""
 
-    def __init__(self, pack: Pack, measured: str) -> None:
-        self.pack, self.measured = pack, measured
+    def __init__(self, size: BatchSize, measured: str) -> None:
+        self.size, self.measured = size, measured
+        self.eos = size.packing.eos if size.packing else None
 
     def spans(self, lengths: Ints, last: Array | None, pieces: Ints, planned: Array, describe: Describe) -> Spans:
         """`last` has each record's last token, if there is an `eos`. One that ends with it already gets no second."""
-        pack = self.pack
-        room = planned if pack.cut else pack.piece_number_limits(planned) * pack.length
-        for row in np.flatnonzero(lengths > room)[:1].tolist():
-            raise ValueError(outgrown(f"{describe(row)} is {lengths[row]:,} long, not {planned[row]:,}"))
-        starts, sizes = pack.piece_spans(lengths, pieces)
+        if pack := self.size.packing:
+            room = planned if pack.cut else pack.piece_number_limits(planned) * pack.length
+            for row in np.flatnonzero(lengths > room)[:1].tolist():
+                raise ValueError(outgrown(f"{describe(row)} is {lengths[row]:,} long, not {planned[row]:,}"))
+        starts, sizes = self.size.piece_spans(lengths, pieces)
         stops = starts + sizes
-        ends = (starts <= lengths) & (stops > lengths) & (last is not None and (last != pack.eos) | (lengths == 0))
+        ends = (starts <= lengths) & (stops > lengths) & (last is not None and (last != self.eos) | (lengths == 0))
         starts = np.minimum(starts, lengths)
         return Spans(starts, np.minimum(stops, lengths) - starts, ends)
 
@@ -52,7 +53,7 @@ class Cutter:
         """The columns of the pieces, and what collating has yet to append to some of them."""
         tokens = columns[self.measured]
         lengths, last = tokens.shapes[:, axes.get(self.measured, 0)], None
-        if self.pack.eos is not None:
+        if self.eos is not None:
             self._check_tokens(tokens.shapes.shape[1], tokens.dtype.kind in "iu" or not lengths.any())
             last = _last_values(tokens)
         spans = self.spans(lengths, last, pieces, planned, describe)
@@ -75,7 +76,7 @@ class Cutter:
 
     def last_token(self, tokens: Any) -> Array | None:
         """`last` for one record, from the value of its length field."""
-        if self.pack.eos is None:
+        if self.eos is None:
             return None
         last = to_numpy(tokens[-1:])
         self._check_tokens(last.ndim, last.dtype.kind in "iu" or not len(last))
@@ -107,13 +108,13 @@ class Cutter:
         """What a field has where `eos` is. Masks and the like repeat their last entry, and so do ignored labels."""
         if not self._has_tokens(name):
             return last
-        assert self.pack.eos is not None
+        assert self.eos is not None
         last = last if self._fits(last.dtype) else last.astype(np.int64)
-        eos = np.full_like(last, self.pack.eos)
+        eos = np.full_like(last, self.eos)
         return np.where(last == IGNORED_LABEL, last, eos) if bare_name(name) == "labels" else eos
 
     def _fits(self, dtype: np.dtype[Any]) -> bool:
-        return _fits(self.pack.eos or 0, dtype)
+        return _fits(self.eos or 0, dtype)
 
     def _can_end_later(self, column: Arrays) -> bool:
         return column.shapes.shape[1] == 1 and column.tensor in (None, column.dtype.name)
@@ -127,7 +128,7 @@ class Cutter:
     def _check_tokens(self, dimensions: int, whole: bool) -> None:
         if dimensions != 1 or not whole:
             raise ValueError(
-                f"eos={self.pack.eos} needs {self.measured!r} to be a flat array of token ids; name such a field as "
+                f"eos={self.eos} needs {self.measured!r} to be a flat array of token ids; name such a field as "
                 "length=, or leave eos= out"
             )
 

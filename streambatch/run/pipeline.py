@@ -79,6 +79,9 @@ class Pipeline:
         skips: SkipLimit,
         parallel: Parallel | None,
     ) -> Generator[Any, None, None]:
+        recipes = [*(phase.recipe for phase in position.phases), *self.planner.timeline.recipes]
+        if any(recipe.settings.splits for recipe in recipes):  # then any size may get the rest of a begun record
+            assembler.maker.shaper.compare_lengths(self.subsets, self.planner.lengths)
         loads = self.loads(position)
         threads = ReadingThreads(loads, steps.step, self.skip)
         with ExitStack() as stack:

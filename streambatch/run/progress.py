@@ -12,6 +12,7 @@ from streambatch.core.arguments import whole_number
 from streambatch.plan.position import Position, taken
 from streambatch.plan.timeline import Timeline
 from streambatch.run.agreement import Agreement
+from streambatch.run.one_step import Listing, records_at
 from streambatch.run.pipeline import Pipeline
 from streambatch.run.state import State, from_json, to_json
 from streambatch.run.topology import Ranks
@@ -173,6 +174,12 @@ class Progress:
         self.move_to(State(replace(position, legs=taken(position.legs)), rank=state.rank if position.legs else None))
         if shown and shown.is_open:
             shown.sought = True
+
+    def records_at(self, step: int, workers: int) -> Listing:
+        shown, pipeline = self.shown, self.pipeline
+        state = self._state_of(shown) if shown and shown.is_open and shown.exact else self._reached()
+        position = state.position.on(self.ranks.get()[1], workers)
+        return records_at(pipeline.catalog, pipeline.planner, position, whole_number("step", step, least=0))
 
     def read(self, saved: Mapping[str, Any], *, may_change: bool = True) -> State:
         """Check that a stored state belongs to this stream, and log what has changed since."""

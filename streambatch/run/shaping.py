@@ -31,7 +31,7 @@ class Shaper:
         self.axes = LengthAxes(sample, {field.name: field.axis for field in settings.length_fields})
         size, self._splits = settings.size, settings.splits
         self.packed_shape = size.packed_shape
-        self._cutter = Cutter(size.packing, settings.length_fields[0].name) if size.packing else None
+        self._cutter = Cutter(size, settings.length_fields[0].name) if settings.length_fields else None
         fields, transformed = sample.decoder.fields, sample.decoder.transform is not None
         # A user's dataset may crop or stretch records at random. Lengths with fractions are not sizes of its arrays.
         may_vary = any(source.random_access and source.runs_user_code for source in sample.decoder.sources)
@@ -40,15 +40,27 @@ class Shaper:
         self.checks_budget = (transformed or may_vary) and settings.size.limits_transforms
         self._top_rates = _top_rates(subsets, fields) if self.checks_budget and transformed else {}
 
-        # Within one batch, an unrelated field may match the length field by chance. The index knows better.
-        self._unlike = {m.name: {o.name for o in settings.length_fields if o is not m} for m in settings.length_fields}
-        for name, field in fields.items() if self.packed_shape or settings.pad_to_bucket else ():
-            if field.shape and name not in self._unlike and not (transformed and None in field.shape):
-                stated = None if transformed else collate.stated_axis(name, len(field.shape))
+        self._fields = fields
+        self._unlike: dict[str, set[str]] = {}
+        if self.packed_shape or settings.pad_to_bucket:
+            self.compare_lengths(subsets, lengths)
+
+    def compare_lengths(self, subsets: Subsets, lengths: Sequence[Lengths]) -> None:
+        """Learn from the index which fields are not as long as a length field, though in one batch they may be."""
+        for measured, column in zip(self.settings.length_fields, lengths, strict=True):
+            if measured.name not in self._unlike:
+                axes = self._stored_axes(measured.name)
+                self._unlike[measured.name] = {n for n in axes if not subsets.has_lengths(n, axes[n], column)}
+
+    def _stored_axes(self, measured: str) -> dict[str, int]:
+        """The length axes of the other array fields, unless a transform may have changed their lengths."""
+        axes = {}
+        for name, field in self._fields.items():
+            if field.shape and name != measured and not (self._transformed and None in field.shape):
+                stated = None if self._transformed else self.collate.stated_axis(name, len(field.shape))
                 varying = field.shape.index(None) if None in field.shape else 0
-                for measured, column in zip(settings.length_fields, lengths, strict=True):
-                    if not subsets.has_lengths(name, varying if stated is None else stated, column):
-                        self._unlike[measured.name].add(name)
+                axes[name] = varying if stated is None else stated
+        return axes
 
     def cuts(self, pieces: Ints) -> bool:
         """Whether some of the records with these piece numbers may not be whole."""
@@ -71,20 +83,22 @@ class Shaper:
     ) -> tuple[dict[str, Prepared], Guide]:
         """The columns to collate, cut to their pieces if records were split, and how to collate them."""
         guide = self.guide(columns, describe)
-        if not (self.packed_shape or self.settings.pad_to_bucket):
-            return columns, guide
-        arrays = {n: c for n, c in columns.items() if isinstance(c, Ragged) and c.shapes.shape[1]}
-        lengths = {name: column.shapes[:, guide.axes.get(name, 0)] for name, column in arrays.items()}
-        for measured in self.settings.length_fields:
-            alike, own = self._alike(measured, lengths), lengths[measured.name]
-            if self._cutter is None:
-                width = int(self.settings.bucket_width(measured, own.max(keepdims=True)).item())
-                guide.widths = {**guide.widths, **dict.fromkeys(alike, width)}
-                continue
-            whole = {name: arrays[name] for name in alike}
+        if self.packed_shape or self.cuts(pieces):
+            assert self._cutter is not None
+            arrays, lengths = _arrays_and_lengths(columns, guide)
+            whole = {name: arrays[name] for name in self._alike(self.settings.length_fields[0], lengths)}
             cut, guide.endings = self._cutter.columns(whole, guide.axes, pieces, planned[0], describe)
-            pack = self._cutter.pack
-            columns, guide.packed = {**columns, **cut}, dict.fromkeys(alike, (pack.rows, pack.length))
+            columns = {**columns, **cut}
+            if self.packed_shape:
+                guide.packed = dict.fromkeys(whole, self.packed_shape)
+        if self.settings.pad_to_bucket:
+            _, lengths = _arrays_and_lengths(columns, guide)
+            own = {}  # each length field has its own width, however long the other is
+            for measured in self.settings.length_fields:
+                alike = self._alike(measured, lengths)
+                longest = lengths[measured.name].max(keepdims=True)
+                own[measured.name] = width = int(self.settings.bucket_width(measured, longest).item())
+                guide.widths = {**guide.widths, **dict.fromkeys(alike, width), **own}
         return columns, guide
 
     def cut_records(
@@ -173,6 +187,11 @@ class Shaper:
         stretch: float = max(after.shape) * before.sample_rate / (len(before) * rate)
         # Resampling rounds to whole frames.
         return 1.0 if abs(stretch - 1) * max(after.shape) <= 2 else stretch
+
+
+def _arrays_and_lengths(columns: Mapping[str, Prepared], guide: Guide) -> tuple[dict[str, Ragged], dict[str, Ints]]:
+    arrays = {name: column for name, column in columns.items() if isinstance(column, Ragged) and column.shapes.shape[1]}
+    return arrays, {name: column.shapes[:, guide.axes.get(name, 0)] for name, column in arrays.items()}
 
 
 def successor(name: str, stored: Record, made: Record) -> Any:

@@ -114,7 +114,7 @@ def _read_history(
 ) -> tuple[Position, Recipe]:
     sizes, data = [recipe.settings.size for recipe in pipeline.planner.timeline.recipes], changes.get("data")
     position, recipe = phases_of(saved, pipeline.catalog, sizes, f"{data}; " if data else "")
-    is_same_data = list(map(tuple, saved["sources"])) == pipeline.catalog.stored == _by_number(position, pipeline)
+    is_same_data = sources_of(saved) == pipeline.catalog.stored == _by_number(position, pipeline)
     was_in_order = all(member.source == index for index, member in enumerate(recipe.members))
     # With `steps=`, the lengths of a large source go into the identity in another way.
     if data and is_same_data and was_in_order and not changes.keys() & {"length", "steps"}:
@@ -122,12 +122,17 @@ def _read_history(
     return position, recipe
 
 
+def sources_of(saved: Mapping[str, Any]) -> list[StoredSource]:
+    with _reading():
+        stored = [StoredSource(*source) for source in saved["sources"]]
+        return [source._replace(records=whole_number("size", source.records, 0)) for source in stored]
+
+
 def phases_of(
     saved: Mapping[str, Any], catalog: SourceCatalog, sizes: Sequence[BatchSize], preface: str = ""
 ) -> tuple[Position, Recipe]:
     """A state's position among today's sources, and the recipe of its last phase. `sizes` are the stream's own."""
-    with _reading():
-        stored = [StoredSource(name, digest, whole_number("size", size, 0)) for name, digest, size in saved["sources"]]
+    stored = sources_of(saved)
     try:
         sources = catalog.recognise(stored)
     except LookupError as error:

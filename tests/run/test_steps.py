@@ -152,13 +152,6 @@ def test_files_that_were_added_to_a_folder_join_the_epoch(tmp_path):
         loader(tmp_path, state=one.state_dict())
 
 
-def test_a_size_that_cannot_split_delivers_a_begun_record_whole():
-    one = loader(made_up(50), sb.Pack(8, rows=3, cut=True))
-    seen = ids(islice(one, 4))
-    rest = ids(loader(made_up(50), 4, one.state_dict()))
-    assert len(rest) == len(set(rest)) and set(seen + rest) == set(range(50))
-
-
 def test_a_source_cannot_be_taken_away_or_replaced():
     state = loader(sb.mix({"web": made_up(30), "code": made_up(20, "two")}, [1, 1]), steps=9).state_dict()
     for sources in ({"web": made_up(30)}, {"web": made_up(30), "code": made_up(20, "three")}):
@@ -234,9 +227,3 @@ def test_the_command_lists_any_step_of_settings_or_of_a_state(data, tmp_path):
     assert "rank 1: 4 record(s)" in text and f"id {history[3][1].record_ids[0]} " in text
     shares = plan(data, lines, "--weights", "1,3", "--batch-size", 4, "--steps", 50)
     assert "75.0% of the records, gone through 2.50 times" in shares
-
-
-def test_the_command_says_that_it_cannot_know_a_filter(data, tmp_path):
-    (tmp_path / "state.json").write_text(json.dumps(loader(sb.Records(data)[::2], steps=5).state_dict()))
-    result = CliRunner().invoke(main, ["plan", str(data), "--state", str(tmp_path / "state.json"), "--step", "0"])
-    assert result.exit_code and "call loader.seek(step)" in result.output

@@ -11,6 +11,7 @@ from streambatch.plan.deal import Deal
 from streambatch.plan.dealer import Dealer
 from streambatch.plan.draw import Seed
 from streambatch.plan.layout import Layout
+from streambatch.plan.pieces import spans_of
 from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.settings import LengthField, Settings
 
@@ -97,7 +98,10 @@ class BatchSize(ABC):
 
     def piece_spans(self, lengths: Array, pieces: Ints) -> tuple[Ints, Array]:
         """Where these pieces start in records of these lengths, and their sizes, `added_length` included."""
-        return np.zeros(len(lengths), np.int64), lengths
+        if not pieces.any():
+            return np.zeros(len(lengths), np.int64), lengths
+        starts, sizes = np.where(pieces < 0, spans_of(pieces), (np.zeros_like(pieces), lengths))  # left by a Pack
+        return starts, np.minimum(sizes, lengths - starts).clip(0)
 
     @property
     def limits_transforms(self) -> bool:
