@@ -105,6 +105,8 @@ class Arrays(Column):
         """All elements, one array after another, in new memory."""
         data, sizes = self.data, self.sizes()
         total = int(sizes.sum())
+        if total and (np.diff(self.starts) == sizes[:-1]).all():
+            return data[self.starts.item(0) :][:total].copy()
         if total <= 64 * len(sizes):
             elements: Ints = np.repeat(self.starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(total)
             return data.take(elements)
@@ -216,8 +218,11 @@ def take(table: Table, rows: Ints | slice) -> Table:
     return {name: column.take(rows) for name, column in table.items()}
 
 
-def join(columns: Sequence[Column]) -> Column:
-    """The rows of several columns, one after another. Columns that differ in kind or dtype give `Objects`."""
+def join(columns: Sequence[Column], within: Array | None = None) -> Column:
+    """The rows of several columns, one after another. Columns that differ in kind or dtype give `Objects`.
+
+    Arrays that all lie in the bytes `within` stay there. Others are copied.
+    """
     if len(columns) == 1:
         return columns[0]
     scalars = [column.data for column in columns if isinstance(column, Scalars)]
@@ -225,26 +230,33 @@ def join(columns: Sequence[Column]) -> Column:
         return Scalars(np.concatenate(scalars))
     encoded = [column for column in columns if isinstance(column, Encoded)]
     if len(encoded) == len(columns) and all(column.decode == encoded[0].decode for column in encoded):
-        return replace(encoded[0], raw=_join_arrays([column.raw for column in encoded]))
+        return replace(encoded[0], raw=_join_arrays([column.raw for column in encoded], within))
     ragged = [column for column in columns if isinstance(column, Ragged)]
     if len(ragged) == len(columns) and len({(c.dtype, c.shapes.shape[1], c.tensor) for c in ragged}) == 1:
         arrays = [column for column in ragged if isinstance(column, Arrays)]
         if len(arrays) == len(ragged):
-            return _join_arrays(arrays)
+            return _join_arrays(arrays, within)
         shapes = np.concatenate([column.shapes for column in ragged])
         return Loose([view for column in ragged for view in column.views()], shapes, ragged[0].dtype, ragged[0].tensor)
     return Objects.of([value for column in columns for value in column.values()])
 
 
-def _join_arrays(columns: Sequence[Arrays]) -> Arrays:
-    sizes = np.concatenate([column.sizes() for column in columns])
+def _join_arrays(columns: Sequence[Arrays], within: Array | None) -> Arrays:
+    dtype, tensor, shapes = columns[0].dtype, columns[0].tensor, np.concatenate([column.shapes for column in columns])
+    if within is not None:
+        data = within[: len(within) // dtype.itemsize * dtype.itemsize].view(dtype)
+        shifts = [divmod(column.data.ctypes.data - data.ctypes.data, dtype.itemsize) for column in columns]
+        pairs = list(zip(columns, shifts, strict=True))
+        if all(not odd and 0 <= shift <= len(data) - len(column.data) for column, (shift, odd) in pairs):
+            return Arrays(data, np.concatenate([column.starts + shift for column, (shift, _) in pairs]), shapes, tensor)
+    sizes = shapes.prod(axis=1)
     # Spare room at the end lets collating read every row at the width of the longest, in one gather.
-    spare = np.empty(sizes.max(initial=0), columns[0].dtype)
+    spare = np.empty(sizes.max(initial=0), dtype)
     data = np.concatenate([*(column.flatten() for column in columns), spare])
-    return Arrays(data, sizes.cumsum() - sizes, np.concatenate([c.shapes for c in columns]), columns[0].tensor)
+    return Arrays(data, sizes.cumsum() - sizes, shapes, tensor)
 
 
-def join_tables(tables: Sequence[Table]) -> Table:
+def join_tables(tables: Sequence[Table], within: Array | None = None) -> Table:
     """The rows of several tables. A field that a table lacks is `ABSENT` in its rows."""
     if len(tables) == 1:
         return tables[0]
@@ -254,7 +266,7 @@ def join_tables(tables: Sequence[Table]) -> Table:
         return table[name] if name in table else Objects(np.full(rows, ABSENT, object))
 
     names = dict.fromkeys(name for table in tables for name in table)
-    return {name: join([column(table, name) for table in tables]) for name in names}
+    return {name: join([column(table, name) for table in tables], within) for name in names}
 
 
 def as_tensor(array: Array, dtype: str) -> Any:

@@ -69,6 +69,21 @@ class _Notes:
     first_rows: dict[str, int] = field(default_factory=dict)
 
 
+class _InTurn:
+    """A file of some runs of whole messages. pyarrow keeps what `read` gives it, so the bytes are never copied."""
+
+    closed = False
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._parts = [memoryview(part) for part in parts]
+
+    def read(self, size: int) -> memoryview:
+        while len(self._parts) > 1 and not self._parts[0]:
+            del self._parts[0]
+        found, self._parts[0] = self._parts[0][:size], self._parts[0][size:]
+        return found
+
+
 class _File:
     """Has pyarrow read any batch of a file, by putting the schema and the batch's dictionaries in front of it."""
 
@@ -94,8 +109,8 @@ class _File:
 
     def rows(self, offset: int, messages: Any) -> Any:
         """The rows in the bytes of some batches, the first of which lies at `offset`."""
-        stream = b"".join([self._schema_message, *self._dictionaries(offset), messages])
-        return pa.ipc.open_stream(stream, options=NO_THREADS).read_all()
+        stream = _InTurn([self._schema_message, *self._dictionaries(offset), messages])
+        return pa.ipc.open_stream(pa.PythonFile(stream, "r"), options=NO_THREADS).read_all()
 
     def _dictionaries(self, offset: int) -> list[bytes]:
         parts: dict[int, list[list[int]]] = {}
@@ -139,7 +154,7 @@ class Arrow(ArrowTables):
         return super().indexed({name: replace(f, path=self._paths.get(name)) for name, f in fields.items()}, columns)
 
     def decode(self, fetched: FetchedBlocks) -> Table:
-        return join_tables([self._decode(one) for one in fetched])
+        return join_tables([self._decode(one) for one in fetched], within=fetched.data)
 
     def open(self, shard: Shard, chain: int) -> Cursor:
         with explained(shard, "Arrow"):
