@@ -28,14 +28,14 @@ class Extents(NamedTuple):
 
 def stacks(column: Ragged, spans: list[slice], extents: Extents, fill: Any, left: bool) -> Iterator[Array]:
     """For each of these consecutive spans, an array `[records, *padded]` in the dtype of `fill`."""
-    gaps = _gaps(column, spans, extents, left) if isinstance(column, Arrays) and len(spans) > 1 else [None] * len(spans)
+    gaps = _gaps(column, spans, extents, left) if isinstance(column, Arrays) and len(spans) > 8 else [None] * len(spans)
     # Tuples made one by one: thousands of lists at once would set off the garbage collector.
     shapes = (zip(*sizes.T.tolist(), strict=True) for sizes in extents)
     for span, gap, low, high, shape in zip(spans, gaps, *shapes, strict=True):
         by_first_axis = low[1:] == shape[1:]
         out = _overread(column, span, high, left) if by_first_axis and isinstance(column, Arrays) else None
         if out is None:
-            yield _row_by_row(column.take(span).views(), low, shape, fill, left)
+            yield _row_by_row(column.take(span), low, shape, fill, left)
             continue
         out, width = out.astype(fill.dtype, copy=False), high[0]
         if gap is not None:
@@ -82,16 +82,19 @@ def _gaps(column: Arrays, spans: list[slice], extents: Extents, left: bool) -> I
     return (elements[start:stop] if listed else None for (start, stop), listed in ranges)
 
 
-def _row_by_row(arrays: list[Array], low: Shape, shape: Shape, fill: Any, left: bool) -> Array:
-    out = np.ndarray((len(arrays), *shape), fill.dtype, memory.borrow(len(arrays) * math.prod(shape) * fill.itemsize))
+def _row_by_row(column: Ragged, low: Shape, shape: Shape, fill: Any, left: bool) -> Array:
+    rows, width = len(column), math.prod(shape)
+    out = np.ndarray((rows, *shape), fill.dtype, memory.borrow(rows * width * fill.itemsize))
     if low[1:] != shape[1:]:
         out.fill(fill)
-        for row, array in zip(out, arrays, strict=True):
+        for row, array in zip(out, column.views(), strict=True):
             row[tuple(slice(n - k, n) if left else slice(k) for k, n in zip(array.shape, shape, strict=True))] = array
         return out
-    out[:, slice(shape[0] - low[0]) if left else slice(low[0], None)] = fill  # once, as wide as the shortest needs
-    for number, array in enumerate(arrays):
-        out[number, slice(shape[0] - len(array), None) if left else slice(len(array))] = array
+    # One call copies all, because Python runs slowly once a large copy has emptied the processor's caches.
+    arrays, padding = column.flat_views(), np.full(width - math.prod(low), fill)
+    parts = arrays * 2
+    parts[left::2], parts[1 - left :: 2] = arrays, [padding[: width - len(array)] for array in arrays]
+    np.concatenate(parts, out=out.reshape(-1), casting="unsafe")
     return out
 
 

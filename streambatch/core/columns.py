@@ -114,9 +114,12 @@ class Arrays(Column):
         spans = zip(starts.tolist(), (starts + sizes * data.itemsize).tolist(), strict=True)
         return np.frombuffer(bytearray().join([raw[start:stop] for start, stop in spans]), data.dtype)
 
-    def views(self) -> list[Array]:
+    def flat_views(self) -> list[Array]:
         data, starts, stops = self.data, self.starts.tolist(), (self.starts + self.sizes()).tolist()
-        flat = [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
+        return [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
+
+    def views(self) -> list[Array]:
+        flat = self.flat_views()
         return flat if self.shapes.shape[1] == 1 else list(map(np.ndarray.reshape, flat, self.shapes.tolist()))
 
     def values(self) -> list[Any]:
@@ -145,6 +148,9 @@ class Loose(Column):
 
     def detached(self) -> Self:
         return replace(self, shapes=self.shapes.copy())
+
+    def flat_views(self) -> list[Array]:
+        return [array.ravel() for array in self.arrays]
 
     def views(self) -> list[Array]:
         return self.arrays

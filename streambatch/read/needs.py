@@ -14,7 +14,7 @@ from streambatch.read.load import Load
 from streambatch.sources.base import BlockMap, Source
 from streambatch.sources.subset import Subsets
 
-_LOADS_PER_BUFFER = 8
+_LOADS_PER_BUFFER = 6
 
 
 @dataclass(frozen=True, eq=False)
