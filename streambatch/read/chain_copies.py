@@ -1,21 +1,17 @@
 """Says which sources are read through a seekable copy. That follows from the index, never from what a cache holds."""
 
-import logging
-
 import numpy as np
 
-from streambatch.core.ranges import changes
-from streambatch.formats.chains import COPIES_SIZE
+from streambatch.core.ranges import changes, edges_of, runs_of
 from streambatch.plan.paged import is_huge
 from streambatch.sources.subset import Subset, Subsets
-
-logger = logging.getLogger("streambatch")
 
 _ENOUGH_CHAINS = 20
 """So many chains of equal size can be shuffled and shared as they are. Plans depend on it."""
 
-_MOST_COPIED = COPIES_SIZE // 2
-"""The limit on a source's stored bytes, since a copy may be less well compressed. Plans depend on it."""
+_LARGE_SOURCE = 10_000_000_000
+_ENOUGH_LARGE_CHAINS = 10
+"""Above so many stored bytes a copy is costly, so it is made only where fewer chains than this would mix badly."""
 
 
 def sources_to_copy(subsets: Subsets) -> dict[int, int]:
@@ -28,33 +24,25 @@ def sources_to_copy(subsets: Subsets) -> dict[int, int]:
 
 def _size_of_copy(parts: list[Subset]) -> int:
     """It is 0 unless one chain holds so much of a part that no shuffle can spread it. The parts have one source."""
-    chains: dict[int, list[int]] = {}  # the stored and uncompressed size of each chain in use, by its first id
-    too_few = False
+    # By each chain's first id: its stored and its uncompressed bytes, up to the last block that is selected.
+    chains: dict[int, list[int]] = {}
+    largest_share = 0.0
     for part in parts:
         if part.pages is not None and is_huge(part.pages):  # It has many shards, and too many blocks to look at.
             continue
         blocks = part.blocks()
         selected = part.by_block(blocks)[0]
-        chained = selected[blocks.chains[selected] >= 0]
+        chained = np.unique(selected[blocks.chains[selected] >= 0])
         if not len(chained):
             continue
-        used, chain, counts = np.unique(blocks.chains[chained], return_inverse=True, return_counts=True)
-        sizes = np.bincount(chain, blocks.sizes[chained])[counts > 1]
-        too_few |= bool(sizes.max(initial=0) * _ENOUGH_CHAINS > blocks.sizes[selected].sum())
-        firsts = changes(blocks.chains)[:-1]
-        in_use = np.isin(blocks.chains[firsts], used)
-        whole_sizes = np.add.reduceat(np.stack([blocks.fetched_sizes, blocks.sizes], axis=1), firsts)
-        chains.update(zip(blocks.edges[firsts[in_use]].tolist(), whole_sizes[in_use].tolist(), strict=True))
-    if not too_few:
-        return 0
-    stored, size = map(sum, zip(*chains.values(), strict=True))
-    if stored > _MOST_COPIED:
-        logger.warning(
-            "the source is %d compressed file(s) or row group(s) that can only be read front to back. At %.0f GB they "
-            "are too large to copy to the cache, so they are shuffled and shared poorly; repack them with "
-            "`streambatch write SOURCE OUTPUT`",
-            len(chains),
-            stored / 1e9,
-        )
-        return 0
-    return int(size)
+        edges = changes(blocks.chains[chained])
+        sizes = np.add.reduceat(blocks.sizes[chained], edges[:-1])[np.diff(edges) > 1]
+        largest_share = max(largest_share, sizes.max(initial=0) / blocks.sizes[selected].sum())
+        chain_edges, lasts = changes(blocks.chains), chained[edges[1:] - 1]
+        firsts = chain_edges[runs_of(chain_edges, lasts)]
+        before = np.stack([edges_of(blocks.fetched_sizes), edges_of(blocks.sizes)], axis=1)
+        needed = before[lasts + 1] - before[firsts]
+        for first_id, both in zip(blocks.edges[firsts].tolist(), needed.tolist(), strict=True):
+            chains[first_id] = max(both, chains.get(first_id, both))
+    enough = _ENOUGH_LARGE_CHAINS if sum(stored for stored, _ in chains.values()) > _LARGE_SOURCE else _ENOUGH_CHAINS
+    return sum(size for _, size in chains.values()) if largest_share * enough > 1 else 0

@@ -2,18 +2,23 @@
 
 import gzip
 import logging
+import shutil
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import zstandard
+from click.testing import CliRunner
 from support.sources import arrow, jsonl, parquet, put
 from support.tars import tar
 
 import streambatch as sb
+from streambatch.cli import main
 from streambatch.formats import chains, streams
 from streambatch.index import scan
+from streambatch.read import chain_copies
 
 COUNT = 2000
 RECORDS = [{"id": n, "text": np.random.default_rng(n).bytes(100).hex()} for n in range(COUNT)]
@@ -68,12 +73,61 @@ def test_batches_do_not_depend_on_the_cache(tmp_path, cache, caplog):
     first, _ = epoch(path)
     for entry in sorted(cache.glob("*/*.block"))[::3]:
         entry.write_bytes(entry.read_bytes()[:-1] + b"?")
-    assert epoch(path) == (first, path.stat().st_size)
+    assert epoch(path)[0] == first
+    assert epoch(path) == (first, 0)
     cache.rename(tmp_path / "gone")
     cache.touch()  # no folder can be made in its place
     with caplog.at_level(logging.WARNING):
         assert epoch(path)[0] == first
     assert "cannot add to the cache" in caplog.text
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """A sorted stream that is above the limits for a large one."""
+    monkeypatch.setattr(chain_copies, "_LARGE_SOURCE", 1000)
+    monkeypatch.setattr(chains, "_LARGE_COPIES", 1000)
+    monkeypatch.setattr(chains, "COPIES_SIZE", 1000)
+    monkeypatch.setattr(chains, "_SPARE_DISK", 0)
+    return put(tmp_path / "a.jsonl.zst", FILES["a.jsonl.zst"]())
+
+
+def is_well_mixed(records):
+    ids = [record["id"] for record in records]
+    return sorted(ids) == list(range(COUNT)) and abs(np.corrcoef(ids, range(COUNT))[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize(("problem", "workers"), [("GB free", 0), ("cannot be written", 2)])
+def test_a_large_stream_that_cannot_be_copied_is_refused_with_remedies(large, cache, monkeypatch, problem, workers):
+    source, usage = sb.Records(large), shutil.disk_usage
+    if problem == "GB free":
+        full = SimpleNamespace(free=large.stat().st_size // 2)
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: full if folder == cache else usage(folder))
+    else:
+        cache.touch()
+    loader = sb.DataLoader(sb.BatchStream(source, 20, buffer_size="64KB"), num_workers=workers)
+    assert len(loader) == COUNT // 20
+    with pytest.raises(sb.StorageError, match=f"a.jsonl.zst.*{problem}.*XDG_CACHE_HOME.*streambatch write"):
+        next(iter(loader))
+    assert len(list(cache.glob("*/*.block"))) < 10
+
+    assert CliRunner().invoke(main, ["write", str(large), str(large.parent / "repacked")]).exit_code == 0
+    assert is_well_mixed(next(iter(sb.BatchStream(large.parent / "repacked", COUNT, collate=list))))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(large.parent / "larger disk"))
+    assert is_well_mixed(epoch(large)[0])
+
+
+def test_mending_a_large_copy_needs_room_only_for_what_it_lacks(large, cache, monkeypatch):
+    first, _ = epoch(large)
+    min(cache.glob("*/*.block")).unlink()
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=large.stat().st_size // 10))
+    assert epoch(large)[0] == first
+
+
+def test_only_the_start_of_a_stream_is_copied_for_its_first_records(large, cache):
+    records = sb.Records(large)
+    assert by_id(epoch(records[:200])[0]) == RECORDS[:200]
+    assert 0 < len(list(cache.glob("*/*.block"))) < len(records.subset.source.blocks.counts) / 5
 
 
 def test_a_copy_serves_only_its_own_content_and_fields(tmp_path):
