@@ -7,8 +7,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from streambatch.core.columns import Array, Ints
-from streambatch.core.ranges import NOTHING, changes, edges_of, ramps
+from streambatch.core.ranges import NOTHING, changes, edges_of
 from streambatch.plan import draw
+from streambatch.plan.chain_order import chain_times, chain_times_of_version_1
 from streambatch.plan.draw import Seed
 from streambatch.plan.position import VERSION
 from streambatch.plan.settings import Settings
@@ -23,10 +24,6 @@ _ON_DEMAND_RECORDS = 8192
 """How many large records a buffer spans when each is fetched only when its batch is due."""
 
 _JOINED_BYTES = 1_000_000
-_BYTES_PER_OPEN_CHAIN = 8_000_000
-_CHAINS_PER_STEP = 8
-_CHAINS_PER_QUEUE_AND_RANK = 32
-"""A consumer that starts inside a chain reads it from its start, so each rank should go through many in a queue."""
 
 
 class SourceBlocks(NamedTuple):
@@ -81,6 +78,7 @@ class DrawnBlocks:
         chains: Each block's chain, or -1.
         on_demand: Whether large records are fetched only when their batch is due, and so take little room.
         version: The plan's version.
+        copied: Whether the blocks are stored in chains, but read through a copy.
     """
 
     starts: Ints
@@ -89,6 +87,7 @@ class DrawnBlocks:
     chains: Ints
     on_demand: bool
     version: int = VERSION
+    copied: bool = False
 
     @classmethod
     def of(cls, sources: Sequence[tuple[int, SourceBlocks]], settings: Settings, on_demand: bool | None = None) -> Self:
@@ -113,7 +112,8 @@ class DrawnBlocks:
         places_passed_over = starts - edges_of(counts)[:-1]
         firsts = changes(joined, places_passed_over)[:-1]
         counts, room = np.add.reduceat(counts, firsts), np.add.reduceat(room, firsts)
-        return cls(starts[firsts], counts, room, chains[firsts], False, settings.version)
+        copied = all(source.copied for _, source in sources)
+        return cls(starts[firsts], counts, room, chains[firsts], False, settings.version, copied)
 
     def shuffled(self, seed: Seed, buffer_size: int, ranks: int = 1, fewest_buffers: int = 1) -> Ints:
         """An order in which every buffer draws evenly from all over the storage, and chains run front to back."""
@@ -121,21 +121,11 @@ class DrawnBlocks:
         times = draw.stratified(0, len(self.room), buffers, seed)
         chained = np.flatnonzero(self.chains >= 0)
         if len(chained):
-            # Chains wait in a few queues, so that few are open at once. Each queue is spread over the whole epoch.
-            chain = np.unique(self.chains[chained], return_inverse=True)[1]
-            count, most_open = int(chain.max()) + 1, min(max(buffer_size // _BYTES_PER_OPEN_CHAIN, 4), 32)
-            turn = draw.permutation(count, (*seed, "chains"))[chain]
             if self.version == 1:
-                queue = turn % most_open
-            else:  # A queue has neighbouring chains, so that those which are open together lie far apart.
-                queues = max(
-                    min(count // (_CHAINS_PER_QUEUE_AND_RANK * ranks), most_open), -(-_CHAINS_PER_STEP // ranks)
-                )
-                queue = chain * queues // count
-            order = np.lexsort((turn, queue))
-            queue_sizes = np.diff(changes(queue[order]))
-            progress = (ramps(queue_sizes) + 0.5) / np.repeat(queue_sizes, queue_sizes)
-            times[chained[order]] = (progress * (buffers << draw.FRACTION_BITS)).astype(np.int64)
+                fractions = chain_times_of_version_1(self.chains[chained], seed, buffer_size)
+            else:
+                fractions = chain_times(self.chains[chained], self.counts[chained], seed, buffer_size, buffers, ranks)
+            times[chained] = (fractions * (buffers << draw.FRACTION_BITS)).astype(np.int64)
         return draw.stable_order(times)
 
 

@@ -14,6 +14,8 @@ from streambatch.plan.draw import Seed
 _BLOCKS_REMEMBERED = 10_000
 _FEWEST_RECORDS_BETWEEN_REPEATS = 512
 _POSSIBLE_CUTS_PER_BUFFER = 32
+_ENOUGH_TO_VARY = 4
+"""With so many buffers, and blocks in each, most of the records in one are in others after another shuffle."""
 
 Span: TypeAlias = tuple[int, int]
 """Two offsets in an endless order."""
@@ -111,6 +113,9 @@ class Buffers:
         multiple: All buffers but the last hold a multiple of this many records.
         repeat_unit: What to add to a place for each cycle that its source has finished in this epoch.
         version: The plan's version.
+
+    Attributes:
+        vary: Whether each shuffle puts quite other records together, so that batch-mates change without any noise.
     """
 
     def __init__(
@@ -128,15 +133,19 @@ class Buffers:
         edges = np.unique(np.concatenate([[0], cuts, [self.records]]))
         self.sizes: Ints = np.diff(edges)
         self._offsets = self._offsets_after(edges)
+        blocks = sum(len(order.blocks.counts) for order in orders)
+        self.vary = version > 1 and min(len(self), blocks // len(self)) >= _ENOUGH_TO_VARY
 
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def items(self, buffer: int) -> Ints:
-        """A buffer's records, with the sources evenly interleaved. `SelectedRecords` says what an item is."""
+    def items(self, buffer: int, interleaved: bool = True) -> Ints:
+        """A buffer's records, by default with the sources evenly interleaved. `SelectedRecords` explains items."""
         parts = [self._items_of(source, buffer) for source in range(len(self.orders))]
         if len(parts) == 1:
             return parts[0]
+        if not interleaved:
+            return np.concatenate(parts)
         progress = np.concatenate([(np.arange(len(part)) + 0.5) / max(1, len(part)) for part in parts])
         return np.concatenate(parts)[draw.stable_order(progress)]
 

@@ -30,7 +30,7 @@ class Copies:
         self.records, self.items = records, items
         self._repeated, self._counts = NOTHING, NOTHING
         if records.settings.version > 1 and records.mixture and records.pieces_and_repeats(items)[1].any():
-            places, counts = np.unique(records.places(items), return_counts=True)
+            places, counts = np.unique(records.places(items[~records.are_pieces(items)]), return_counts=True)
             self._repeated, self._counts = places[counts > 1], counts[counts > 1]
 
     def shuffled(self, seed: Seed) -> Ints:

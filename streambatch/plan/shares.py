@@ -65,33 +65,51 @@ class DealContext:
         """An order of these batches, judged by their first records."""
         return draw.stable_order(self.records.lengths(np.array([batch[0] for batch in batches], np.int64))[0])
 
-    def turns_by_length(self, worker: int, first_turn: int, count: int, rank: int = 0, ranks: int = 1) -> Ints:
-        """A worker's turns, from that for its shortest batch to that for its longest.
+    def arranged(self, batches: Batches, positions: Ints) -> Batches:
+        """These batches with the shortest at the first of `positions`, and so on up to the longest."""
+        order = np.empty(len(batches), np.int64)
+        order[positions] = self.shortest_first(batches)
+        return [batches[number] for number in order.tolist()]
+
+    def turns_by_length(self, worker: int, first_turn: int, count: int) -> Ints:
+        """A worker's turns, from that for its shortest batch to that for its longest. They are alike on all ranks."""
+        return draw.stable_order(self._pattern(worker, first_turn, count))
+
+    def wanted_lengths(self, first: int, count: int, rank: int, ranks: int) -> Ints:
+        """A number for each of some batches in a rank's list, which is the larger the longer that batch should be.
 
         They are the same on all ranks, unless lengths are spread. Then the range of lengths is divided into a part for
-        each rank, and at every turn each rank has another part.
+        each rank, and at every step each rank has another part.
         """
-        pattern = draw.stratified(first_turn, count, _TURNS_PER_PATTERN, (*self.seed, "match", worker))
-        if self.spreads_lengths:
-            whole = _TURNS_PER_PATTERN << draw.FRACTION_BITS
-            part, within = np.divmod(pattern * ranks, whole)
-            # Neighbouring ranks get distant parts, because with `lanes` a step takes only some neighbours.
-            part = (part + draw.evenly_mixed(ranks, ("parts",)).argsort()[rank]) % ranks
-            # The shortest batches hold the most records. When the shortest part is at its short end, all the others
-            # make up for it by being at their long ends.
-            pattern = part * whole + np.where(part == 0, within, whole - 1 - within)
-        return draw.stable_order(pattern)
+        pattern = self._pattern(0, first, count)
+        if not self.spreads_lengths:
+            return pattern
+        whole = _TURNS_PER_PATTERN << draw.FRACTION_BITS
+        part, within = np.divmod(pattern * ranks, whole)
+        # Neighbouring ranks get distant parts, because with `lanes` a step takes only some neighbours.
+        part = (part + draw.evenly_mixed(ranks, ("parts",)).argsort()[rank]) % ranks
+        # The shortest batches hold the most records. When the shortest part is at its short end, all the others
+        # make up for it by being at their long ends.
+        wanted: Ints = part * whole + np.where(part == 0, within, whole - 1 - within)
+        return wanted
+
+    def _pattern(self, worker: int, first: int, count: int) -> Ints:
+        return draw.stratified(first, count, _TURNS_PER_PATTERN, (*self.seed, "match", worker))
 
 
 class Shares:
     """Share i is the next `sizes[i]` batches, and belongs to a consumer or a lane, which takes one batch per turn.
 
-    Shares with the same number in `workers` take their turns at the same steps, so their lengths go together.
+    `workers` has each share's worker. A rank's shares follow one another, and a lane counts as a rank with one worker.
     """
 
     def __init__(self, context: DealContext, groups: BatchGroups, sizes: Ints, workers: Ints) -> None:
         self.context, self.sizes, self.workers, self.edges = context, sizes, workers, edges_of(sizes)
-        self.groups = _EvenlyMixed(groups, context) if context.matches_lengths else groups
+        self.groups = groups
+        if context.matches_lengths and context.settings.version > 1:
+            self.groups = _Matched(groups, context, self.edges[:: workers.max() + 1])
+        elif context.matches_lengths:
+            self.groups = _EvenlyMixed(groups, context)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -102,13 +120,9 @@ class Shares:
         stop = min(self.edges.item(share + 1), self.groups.edges.item(group + 1))
         turn, offset = start - self.edges.item(share), self.groups.edges.item(group)
         batches = self.groups.batches(group)[start - offset : stop - offset]
-        if self.context.matches_lengths:
-            order = np.empty(len(batches), np.int64)
-            worker = self.workers.item(share)
-            peers = self.workers == worker
-            turns = self.context.turns_by_length(worker, turn, len(batches), int(peers[:share].sum()), int(peers.sum()))
-            order[turns] = self.context.shortest_first(batches)
-            batches = [batches[number] for number in order.tolist()]
+        if isinstance(self.groups, _EvenlyMixed):
+            turns = self.context.turns_by_length(self.workers.item(share), turn, len(batches))
+            batches = self.context.arranged(batches, turns)
         return turn, batches
 
     def feed(self, share: int, turns: range) -> Iterator[NextBatches]:
@@ -120,8 +134,28 @@ class Shares:
             yield NextBatches(batches, self.context.waiting(self.groups.buffers.item(group)) if turns else NOTHING)
 
 
+class _Matched(BatchGroups):
+    """Each group in an order in which the lengths of all ranks' lists of batches rise and fall together.
+
+    Workers make no difference to it. Those of two ranks then match as well, since they divide their lists alike.
+    """
+
+    def __init__(self, parent: BatchGroups, context: DealContext, rank_edges: Ints) -> None:
+        super().__init__(parent.buffers, parent.counts, parent)
+        self.parent, self.context, self.rank_edges = parent, context, rank_edges
+
+    def _make(self, group: int) -> Batches:
+        inside = self.rank_edges.clip(*self.edges[group : group + 2])
+        firsts, counts = inside[:-1] - self.rank_edges[:-1], np.diff(inside)
+        wanted = [
+            self.context.wanted_lengths(firsts.item(rank), counts.item(rank), rank, len(counts))
+            for rank in np.flatnonzero(counts).tolist()
+        ]
+        return self.context.arranged(self.parent.batches(group), draw.stable_order(np.concatenate([NOTHING, *wanted])))
+
+
 class _EvenlyMixed(BatchGroups):
-    """Each group in an order in which any contiguous share of it is a fair sample of its lengths."""
+    """For version 1: each group in an order in which any contiguous share of it is a fair sample of its lengths."""
 
     def __init__(self, parent: BatchGroups, context: DealContext) -> None:
         super().__init__(parent.buffers, parent.counts, parent)

@@ -32,7 +32,7 @@ def batches():
 
 
 def test_batches_are_full_and_hardly_padded(batches):
-    assert padding(batches) <= 0.015
+    assert padding(batches) <= 0.005
     assert LENGTHS.sum() >= 0.95 * len(batches) * BUDGET.n
 
 
@@ -59,12 +59,24 @@ def test_batch_mates_change_when_the_data_is_one_block_of_distinct_lengths(size)
     assert recurring(planner(np.arange(1, 1001), size, block=1000)) <= 0.1
 
 
+def test_batch_mates_change_when_many_buffers_are_stored_in_order_of_distinct_lengths():
+    assert recurring(planner(np.arange(10_000, 20_000), TokenBudget(80_000), block=100, buffer=1000)) <= 0.02
+
+
 @pytest.mark.parametrize("workers", [1, 4])
 @pytest.mark.parametrize("options", [{}, {"lanes": 32}, {"size": 64}, {"size": (60, 64)}])
 def test_ranks_get_similar_lengths_at_each_step(workers, options):
     by_rank = planned(realistic(**options), 8, workers)
     longest = np.array([[LENGTHS[batch].max() for batch in batches] for batches in by_rank])
     assert longest.mean(axis=0).sum() >= 0.9 * longest.max(axis=0).sum()
+
+
+@pytest.mark.parametrize("workers", [1, 8])
+def test_sharing_among_eight_ranks_costs_little_padding_or_waiting(workers):
+    by_rank = planned(realistic(), 8, workers)
+    assert padding([batch for batches in by_rank for batch in batches]) <= 0.01
+    longest = np.array([[LENGTHS[batch].max() for batch in batches] for batches in by_rank])
+    assert longest.mean(axis=0).sum() >= 0.96 * longest.max(axis=0).sum()
 
 
 def test_packed_rows_are_nearly_full():
@@ -105,7 +117,7 @@ def test_chains_are_read_front_to_back_and_several_at_once():
     drawn = buffers(planner(LENGTHS[:24_000], 10, block=10, chain=100, buffer=1000))
     order = np.concatenate([np.sort(places) for places in drawn])
     assert all((np.diff(order[order // 1000 == chain]) > 0).all() for chain in range(24))
-    assert len(drawn) == 24 and all(len(set(places // 1000)) >= 8 for places in drawn)
+    assert len(drawn) >= 24 and all(len(set(places // 1000)) >= 8 for places in drawn)
 
 
 def test_large_records_are_bucketed_among_many_more_than_a_buffer_holds():

@@ -6,6 +6,7 @@ from support.plans import MadeUp, planned, token_lengths
 
 import streambatch as sb
 from streambatch.run.dry_run import dry_run
+from streambatch.sources.base import BlockMap
 
 BLOCK, RECORD_BYTES = 125, 8000
 
@@ -15,15 +16,32 @@ def stream_of(blocks=1024, chain=None, size=16, **options):
     return sb.BatchStream(sb.Records(source), size, **options)
 
 
+def streams_of_unequal_size(count, size=32, **options):
+    """They differ by up to a fifth, so that no share ends where a stream does."""
+    weights = np.random.default_rng(0).uniform(0.9, 1.1, count)
+    chains = np.repeat(np.arange(count), (weights * 1024 / count).round().astype(int))
+    source = MadeUp([token_lengths(len(chains) * BLOCK)], BLOCK, None, RECORD_BYTES)
+    source.blocks = BlockMap(source.blocks.counts, source.blocks.sizes, chains)
+    return sb.BatchStream(sb.Records(source), size, **options), chains
+
+
 def times_read(stream, ranks, workers=1):
     stored = stream.pipeline.subsets.sources[0].blocks.sizes.sum()
     return dry_run(stream.pipeline, ranks, workers, 0).bytes_read.sum() / stored
 
 
-@pytest.mark.parametrize("options", [{}, {"length": "a"}], ids=["plain", "bucketed"])
-@pytest.mark.parametrize(("ranks", "workers", "most"), [(1, 1, 1.05), (8, 1, 1.5), (8, 8, 2.5), (64, 1, 2.5)])
+@pytest.mark.parametrize("options", [{}, {"size": sb.TokenBudget(4096), "length": "a"}], ids=["plain", "budget"])
+@pytest.mark.parametrize(
+    ("ranks", "workers", "most"), [(1, 1, 1.05), (1, 8, 1.5), (2, 4, 1.5), (8, 1, 1.5), (8, 8, 2.5), (64, 1, 2.5)]
+)
 def test_64_streams_are_read_about_once(ranks, workers, most, options):
-    assert times_read(stream_of(chain=16, **options), ranks, workers) <= most
+    assert times_read(streams_of_unequal_size(64, **options)[0], ranks, workers) <= most
+
+
+@pytest.mark.parametrize("options", [{}, {"size": sb.TokenBudget(4096), "length": "a"}], ids=["plain", "budget"])
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 8), (2, 4), (8, 1)])
+def test_a_copy_of_ten_streams_is_read_about_once(ranks, workers, options):
+    assert times_read(streams_of_unequal_size(10, **options)[0], ranks, workers) <= 1.5
 
 
 @pytest.mark.parametrize("size", [16, [8, 16], sb.TokenBudget(4096)], ids=str)
@@ -31,10 +49,11 @@ def test_ranks_share_out_seekable_data_smaller_than_a_buffer(size):
     assert times_read(stream_of(blocks=250, size=size, length="a"), 8) < 1.6
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 8])
-def test_a_step_draws_on_eight_streams(ranks):
-    steps = zip(*planned(stream_of(chain=16, size=64).pipeline.planner, ranks), strict=True)
-    assert np.median([len(np.unique(np.concatenate(step) // (16 * BLOCK))) for step in steps]) >= 8
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (1, 8), (2, 4), (8, 1)])
+def test_a_step_draws_on_eight_streams(ranks, workers):
+    stream, chains = streams_of_unequal_size(64, 128)
+    steps = zip(*planned(stream.pipeline.planner, ranks, workers), strict=True)
+    assert np.percentile([len(np.unique(chains[np.concatenate(step) // BLOCK])) for step in steps], 3) >= 8
 
 
 @pytest.mark.parametrize("chain", [1024, 100, 16], ids=["one stream", "eleven", "64"])
@@ -49,10 +68,12 @@ def test_buffers_stay_large_enough_to_bucket():
     assert paddings[1] < paddings[0] + 0.03
 
 
-def test_streams_too_large_to_copy_are_followed_with_a_warning(caplog):
-    stream = sb.BatchStream(sb.Records(MadeUp([np.ones(11_000)], 1, 11_000, 1_000_000)), 10)
-    assert "streambatch write" in caplog.text
-    assert times_read(stream, 1) == 1
+@pytest.mark.parametrize(("streams", "is_copied"), [(1, True), (8, True), (12, False)])
+def test_30_gb_of_sorted_streams_come_in_no_order_and_are_copied_only_if_that_takes_it(streams, is_copied):
+    stream = sb.BatchStream(sb.Records(MadeUp([np.ones(30_000)], 1, 30_000 // streams, 1_000_000)), 10)
+    places = np.concatenate(planned(stream.pipeline.planner)[0])
+    assert abs(np.corrcoef(places, np.arange(len(places)))[0, 1]) < 0.1
+    assert bool(stream.pipeline.catalog.copied) == is_copied
 
 
 @pytest.mark.parametrize("options", [{}, {"length": "a"}, {"size": [8, 16]}], ids=str)

@@ -176,7 +176,8 @@ class _BudgetLayout(Layout):
         """From the longest record down: batch sizes, and how many batches in a row have each.
 
         Batches come in pairs that are sized for the pair's longest record. The records of a pair can then be shuffled
-        without breaking the budget or changing the count.
+        without breaking the budget or changing the count. That doubles the padding, so it is left out where the
+        buffers vary.
         """
         distinct, counts = histogram(lengths)
         capacity = budget.capacity(self.settings, [distinct[::-1]])
@@ -187,7 +188,7 @@ class _BudgetLayout(Layout):
             step = bisect_right(edges, done) - 1
             size = capacities[step]
             batches = -((done - edges[step + 1]) // size)  # enough to reach the records that allow a larger size
-            in_pairs = batches + (batches % 2 if size > 1 else 0)
+            in_pairs = batches + (batches % 2 if size > 1 and not self.buffers.vary else 0)
             batches = min(in_pairs, -((done - len(lengths)) // size))
             sizes.append(size)
             batch_counts.append(batches)
@@ -199,10 +200,14 @@ class _BudgetLayout(Layout):
         lengths = copies.raised_lengths(partial(budget.capacity, self.settings))
         size, batch_counts = self._sizes_in_pairs(budget, lengths)
         sizes = np.repeat(size, batch_counts)
-        shuffled_together = -(-FEWEST_SHUFFLED // (2 * sizes)) * 2
-        group = np.cumsum(ramps(batch_counts) % shuffled_together == 0)
         sizes[-1] -= sizes.sum() - len(lengths)
         longest_first = copies.shuffled_within(np.arange(len(lengths)), lengths, (*seed, "ties"))[::-1]
+        shuffled_together = np.repeat(-(-FEWEST_SHUFFLED // (2 * size)) * 2, batch_counts)
+        starts_group = ramps(batch_counts) % shuffled_together == 0
+        if self.buffers.vary:  # Only records that are stored side by side, in order of length, would meet again.
+            first_items = copies.items[longest_first[edges_of(sizes)[:-1]]]
+            starts_group[1:] |= abs(np.diff(first_items)) > 2 * sizes[:-1]
+        group = np.cumsum(starts_group)
         return copies.shuffled_within(longest_first, np.repeat(group, sizes), (*seed, "windows")), sizes
 
     def _fill_in_order(self, budget: TokenBudget, lengths: list[Array]) -> Ints:
