@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from streambatch.cli.common import printable
+
 _COMMANDS = ("write", "index", "info", "plan", "verify")
 
 
@@ -33,8 +35,6 @@ class _Commands(click.Group):
 
 
 def _one_line(text: str) -> str:
-    from streambatch.cli.common import printable
-
     return printable(" ".join(text.splitlines()))
 
 

@@ -51,7 +51,7 @@ files_option = click.option(
     metavar="FIELD=COLUMN",
     multiple=True,
     callback=_parse_files,
-    help="For a manifest: add the files whose paths are in COLUMN. May be repeated.",
+    help="For rows that point to files: add the files whose paths are in COLUMN. May be repeated.",
 )
 """Decorates a command, which then gets `files` as `Records` takes it."""
 

@@ -10,6 +10,9 @@ from typing import Any
 import click
 
 from streambatch.cli.common import printable, size_text, source_options
+from streambatch.index import build_index
+from streambatch.index.file_measures import is_of_files
+from streambatch.index.work import processes
 
 
 def _import_functions(ctx: click.Context, param: click.Parameter, specs: tuple[str, ...]) -> dict[str, Any]:
@@ -55,10 +58,6 @@ def index(
     SOURCE is a folder, file, glob or brace pattern. Only new and changed shards are read. Without --output the
     index goes to your cache folder; if SOURCE is an earlier --output, that index is brought up to date.
     """
-    from streambatch.index import build_index
-    from streambatch.index.file_measures import is_of_files
-    from streambatch.index.work import processes
-
     with processes(jobs) as executor:
         built = build_index(source, output, lengths=lengths, executor=executor, force=force, **options)
     count, size = built.blocks.records.sum(), size_text(sum(shard.size for shard in built.shards))

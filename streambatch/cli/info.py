@@ -4,7 +4,7 @@ import json
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -17,10 +17,18 @@ from streambatch.cli.common import (
     size_text,
     source_options,
 )
-
-if TYPE_CHECKING:
-    from streambatch.index.discover import Found
-    from streambatch.sources.base import Source
+from streambatch.core.errors import DataError
+from streambatch.core.schema import describe
+from streambatch.formats.codecs import media_kind
+from streambatch.index.choose import Found
+from streambatch.index.discover import discover
+from streambatch.index.names import FILES, Named
+from streambatch.sources.base import Source
+from streambatch.sources.decoded import decoded
+from streambatch.sources.decoders import Decoders
+from streambatch.sources.lengths import with_lengths
+from streambatch.sources.manifest import with_files
+from streambatch.sources.opening import shards_behind, source_of
 
 _MOST_HISTOGRAMS = 4
 _MOST_NAMES = 5
@@ -36,14 +44,6 @@ def info(
     data: tuple[str, ...], lengths: tuple[str, ...], as_json: bool, files: dict[str, str] | None, **options: Any
 ) -> None:
     """Describe DATA (a dataset, or files, folders and patterns), and list the files that are and are not part of it."""
-    from streambatch.index.discover import discover
-    from streambatch.index.names import Named
-    from streambatch.sources.decoded import decoded
-    from streambatch.sources.decoders import Decoders
-    from streambatch.sources.lengths import with_lengths
-    from streambatch.sources.manifest import with_files
-    from streambatch.sources.opening import source_of
-
     named, decoders = Named.of(data, **options), Decoders()
     found, decoding = discover(named), decoders.decoding()
     stored = source_of(found, named, decoding)
@@ -59,24 +59,18 @@ def info(
             for path, reason in sorted(listing.passed_over.items())
         },
         "fields": {name: asdict(field) for name, field in source.fields.items()},
-        # Measuring the files of a manifest would read them all, so that is done only for --length.
+        # Measuring the files that rows point to would read them all, so that is done only for --length.
         "lengths": {name: _spread(source, name) for name in lengths} or _usual_lengths(source, files or {}),
     }
     click.echo(json.dumps(report, indent=2) if as_json else _text(source, report))
 
 
-def _storage(source: "Source", found: "Found") -> dict[str, Any]:
-    from streambatch.index.names import FILES
-    from streambatch.sources.shards import ShardSource
-    from streambatch.sources.view import View
-
-    while isinstance(source, View):
-        source = source.base
-    if not isinstance(source, ShardSource):
+def _storage(source: Source, found: Found) -> dict[str, Any]:
+    if (shards := shards_behind(source)) is None:
         size = sum(stat.size for listing in found.listings for stat in listing.kept.values())
         taken = [f"{listing.root}/{path}" for listing in found.listings for path in listing.kept]
         return {"format": FILES, "stored_bytes": size, "taken": taken}
-    index = source.index
+    index = shards.index
     return {
         "format": index.format,
         "shards": len(index.shards),
@@ -87,9 +81,7 @@ def _storage(source: "Source", found: "Found") -> dict[str, Any]:
     }
 
 
-def _usual_lengths(source: "Source", left_out: Container[str]) -> dict[str, dict[str, Any]]:
-    from streambatch.formats.codecs import media_kind
-
+def _usual_lengths(source: Source, left_out: Container[str]) -> dict[str, dict[str, Any]]:
     fields = [(name, field) for name, field in source.fields.items() if name not in left_out]
     varying = [(name, field.shape.index(None)) for name, field in fields if field.shape and None in field.shape]
     varying += [(name, 0) for name, field in fields if not field.shape and media_kind(field.codec)]
@@ -109,9 +101,7 @@ class _NoLength(ValueError):
     """A field has no length. Unlike `DataError`, which is a `ValueError` too, this can be passed over."""
 
 
-def _spread(source: "Source", name: str, axis: int = 0) -> dict[str, Any]:
-    from streambatch.core.errors import DataError
-
+def _spread(source: Source, name: str, axis: int = 0) -> dict[str, Any]:
     try:
         values = source.lengths(name, axis)
     except DataError:
@@ -135,9 +125,7 @@ def _spread(source: "Source", name: str, axis: int = 0) -> dict[str, Any]:
     }
 
 
-def _text(source: "Source", report: dict[str, Any]) -> str:
-    from streambatch.core.schema import describe
-
+def _text(source: Source, report: dict[str, Any]) -> str:
     names = [printable(name) for name in source.fields]
     width = max(map(len, names), default=0)
     size = f"size     {size_text(report['stored_bytes'])} stored"

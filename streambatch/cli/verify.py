@@ -6,6 +6,9 @@ from typing import Any
 import click
 
 from streambatch.cli.common import files_option, printable, size_text, source_options
+from streambatch.index.verify import verify as check
+from streambatch.index.verify import verify_records
+from streambatch.records import Records
 
 
 @click.command()
@@ -18,12 +21,8 @@ def verify(data: tuple[str, ...], as_json: bool, files: dict[str, str] | None, *
 
     The manifest, the index and every block are checked against their checksums. The exit status is 1 if anything is
     wrong. Files that other programs wrote are compared with their index, which is built first if they have none.
-    The files of a folder of media, or of a manifest with --files, have no checksums, so each is decoded.
+    The files of a folder of media, or those that --files adds, have no checksums, so each is decoded.
     """
-    from streambatch.index.verify import verify as check
-    from streambatch.index.verify import verify_records
-    from streambatch.records import Records
-
     report = check(data, **options)
     if files and not report.damage:
         report.records = 0  # The same records are counted again.

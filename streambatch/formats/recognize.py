@@ -4,37 +4,31 @@ import codecs
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Protocol
 
 import zstandard
 
 from streambatch import formats
 from streambatch.core.errors import DataError
-from streambatch.formats.base import Shard
 from streambatch.formats.compression import MAX_ZSTD_HISTORY, sniff
 from streambatch.storage import Location
 
-_HEAD = 1 << 18
+HEAD_SIZE = 1 << 18
 _COMPRESSED = r"gz|gzip|zst|zstd"
 _OTHERWISE_COMPRESSED = r"bz2|xz|lz4|lzma|br|zip|7z"
 _OTHER_TABLES = ("xls", "xlsx", "tfrecord", "avro", "orc", "npz", "h5", "pkl")
-_JSON_RECORDS = re.compile(rb"\s*(\[\s*\{|\{[^\r\n]*\}[ \t]*[\r\n]\s*\{)")
 _NUMBERED = r"[-_.]\d+(-of-\d+)?"
 
 
-class RecognizedFile(Protocol):
-    """A file whose format is known."""
+@dataclass(frozen=True)
+class ShardFile:
+    """A shard that has been found, and whose format is known, but that has not been read yet."""
 
-    @property
-    def location(self) -> Location: ...
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def format(self) -> str: ...
+    location: Location
+    size: int
+    stamp: str
+    format: str
 
 
 def extension(name: str) -> str:
@@ -96,70 +90,15 @@ def is_plain_text(format: str) -> bool:
     return format == "text"
 
 
-def side_files(files: Sequence[RecognizedFile], map: Callable[..., Iterable[bool]] = map) -> dict[Location, str]:
-    """Which of a folder's files only describe the others, each with the reason. `map` may look at several at once."""
-    tars = {_stem(file) for file in files if file.format == "webdataset"}
-    reasons = {
-        file.location: "describes the tar of the same name"
-        for file in files
-        if _stem(file) in tars and extension(file.location.name) in ("parquet", "json")
-    }
-    files = [file for file in files if file.location not in reasons]
-    doubtful = [file for file in files if file.location.name.lower().endswith(".json")]
-    if certain := {file.format for file in files if not file.location.name.lower().endswith(".json")}:
-        answers = map(lambda file: _is_json_document(file, certain), doubtful)
-        reasons |= {file.location: "a JSON document" for file, yes in zip(doubtful, answers, strict=True) if yes}
-    tables = [file for file in files if file.format == "csv"]
-    shards = [file for file in files if file.format not in ("csv", "text") and file.location not in reasons]
-    stems = {_stem(file) for file in shards}
-    if all(_stem(file) in stems for file in tables) or _total(tables) < _total(shards):
-        reasons |= {file.location: "a table about the shards beside it, or a copy of them" for file in tables}
-    return reasons
-
-
-def _stem(file: RecognizedFile) -> tuple[Location, str]:
-    return file.location.parent, file.location.name.partition(".")[0]
-
-
-def _total(files: Sequence[RecognizedFile]) -> int:
-    return sum(file.size for file in files)
-
-
-def _is_json_document(file: RecognizedFile, others: set[str]) -> bool:
-    """Whether a `.json` file beside shards of the formats `others` is some tool's notes."""
-    head, among_lines = head_of(file.location, file.size).strip(), "jsonl" in others
-    if head.startswith(b"["):
-        return others.isdisjoint(("jsonl", "csv")) or not _JSON_RECORDS.match(head)
-    lines = head.splitlines()
-    if len(lines) > 1:
-        return not lines[0].rstrip().endswith(b"}")
-    if among_lines and lines and file.size <= _HEAD:
-        raise ValueError(
-            f"{file.location} could be a shard of one line or notes on the shards beside it; "
-            "name the shards with a glob or a list"
-        )
-    return not among_lines
-
-
-def has_json_records(location: Location, size: int) -> bool:
-    """Whether a file is an array of objects or several lines of them, as opposed to one object or anything else."""
-    return bool(_JSON_RECORDS.match(head_of(location, size)))
-
-
-def shard_at(location: Location, size: int) -> Shard:
-    """A file as a shard that can be scanned. Only its first bytes say how it is compressed."""
-    return Shard(location, size, sniff(location.read(0, min(size, 4))))
-
-
 def head_of(location: Location, size: int) -> bytes:
     """The first uncompressed bytes. A damaged stream has none here, and is explained by the scan."""
-    head = location.read(0, min(size, _HEAD))
+    head = location.read(0, min(size, HEAD_SIZE))
     try:
         if sniff(head) == "gzip":
-            head = zlib.decompressobj(wbits=31).decompress(head, _HEAD)
+            head = zlib.decompressobj(wbits=31).decompress(head, HEAD_SIZE)
         elif sniff(head) == "zstd":
             decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_HISTORY)
-            head = decompressor.stream_reader(io.BytesIO(head), read_across_frames=True).read(_HEAD)
+            head = decompressor.stream_reader(io.BytesIO(head), read_across_frames=True).read(HEAD_SIZE)
     except (zlib.error, zstandard.ZstdError):
         return b""
     return head.removeprefix(codecs.BOM_UTF8)

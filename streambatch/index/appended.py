@@ -1,7 +1,7 @@
 """How an index that is open relates to its dataset after someone has appended to that, or overwritten it.
 
 An append keeps every shard and every id, and removes the old index file. The new file starts with the same rows, so a
-reader that misses its own takes them from there.
+reader whose file has gone takes them from there.
 """
 
 from collections.abc import Iterator
@@ -30,9 +30,10 @@ def earlier_versions(index: StoredIndex) -> dict[str, int]:
 
 
 def fingerprints_of_first_files(index: StoredIndex, records: int) -> Iterator[str]:
-    """What other people's files had before files were added that sort after them, for the fewest that hold `records`.
+    """The fingerprints that other programs' shards had before more were added that sort after them.
 
-    A few more are tried, since a filter may have selected nothing from the last ones.
+    The first is for the fewest shards that hold `records`. A few longer runs follow, since a filter may have selected
+    nothing from the last shards.
     """
     if formats.is_own(index.format):
         return
@@ -47,7 +48,7 @@ def fingerprints_of_first_files(index: StoredIndex, records: int) -> Iterator[st
 
 def notes_after_append(index: StoredIndex) -> dict[str, Any]:
     """The notes for the manifest that takes the place of this index's."""
-    return {**index.manifest.notes, _EARLIER: {**earlier_versions(index), index.fingerprint: index.manifest.records}}
+    return {**index.manifest.notes, _EARLIER: {**earlier_versions(index), index.fingerprint: index.records}}
 
 
 def column_after_append(index: StoredIndex, name: ColumnName) -> Array | None:
@@ -64,7 +65,7 @@ def column_after_append(index: StoredIndex, name: ColumnName) -> Array | None:
             f"{folder} was appended to after it was opened, and its index cannot hold {'.'.join(name.path)!r} for "
             "the new records; open it again"
         )
-    return present.column(name)[: index.manifest.records].astype(stored[0])
+    return present.column(name)[: index.records].astype(stored[0])
 
 
 def missing_shard(shard: Location) -> DataError | StorageError:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from streambatch import formats
 from streambatch.core.errors import DataError
-from streambatch.index import foreign, store
-from streambatch.index.discover import Found, discover
+from streambatch.index import scan, shared, store
+from streambatch.index.choose import Found
+from streambatch.index.discover import discover
 from streambatch.index.file_measures import measure_files
 from streambatch.index.file_table import FileTable
 from streambatch.index.joined import join
@@ -19,7 +20,6 @@ from streambatch.index.listing import name_of
 from streambatch.index.manifest import MANIFEST
 from streambatch.index.model import Index
 from streambatch.index.names import Named, Names
-from streambatch.index.scan import misleads
 from streambatch.index.stored import StoredIndex
 from streambatch.index.work import Work
 from streambatch.storage import Location
@@ -45,7 +45,7 @@ def build_index(
     force: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Index:
-    """Index a source of any size, one shard per task on `executor`, reading only shards that are new or changed.
+    """Index a source of any size, one shard per call on `executor`, reading only shards that are new or changed.
 
     With `output`, the index is written to that folder, which anybody can then open in the place of the source.
     Without, it goes to the user's cache, unless the source is such a folder, which is then brought up to date.
@@ -67,10 +67,10 @@ def build_index(
             raise ValueError(f"the records of {named.locations[0]} are files; give functions to Records(lengths=...)")
         return measure_files(FileTable.of_listings(found.listings, found.root), how)
     if len(found.indexes) == 1 and not formats.is_own((stored := found.indexes[0]).format):
-        if not (functions or force or misleads(stored)):
+        if not (functions or force or shared.may_have_wrong_lengths(stored)):
             with suppress(DataError):  # An index that is up to date is left alone, since it may be read-only.
-                return foreign.shared(stored)
-        return _build_shared(foreign.source_of(stored), stored.file.parent, functions, how)
+                return shared.checked(stored)
+        return _build_shared(shared.source_of(stored), stored.file.parent, functions, how)
     index = index_of(found, named, how)
     length_cache.publish(default_source(index), functions, how)
     return index
@@ -80,8 +80,8 @@ def index_of(found: Found, named: Named, how: Work) -> Index:
     """The one index of the shards, or of the indexed folders, that have been found."""
     if found.listings:
         raise ValueError(f"the records of {named.locations[0]} are files, not shards; open it with Records")
-    parts = [one if formats.is_own(one.format) else foreign.shared(one, how) for one in found.indexes]
-    index = join(parts) if parts else foreign.cached(found.shards, how)
+    parts = [one if formats.is_own(one.format) else shared.checked(one, how) for one in found.indexes]
+    index = join(parts) if parts else scan.cached_index(found.shards, how)
     _require_records(index, named.locations[0])
     return index
 
@@ -101,16 +101,17 @@ def _build_shared(named: Named, folder: Location, functions: list["LengthFunctio
             raise FileExistsError(f"{folder} holds a dataset, which an index would replace; give another --output")
         index, notes = old, dict(old.manifest.notes)
     else:
-        earlier = [] if how.force else [MANIFEST, foreign.DRAFT]
-        index = foreign.update(folder, foreign.DRAFT, foreign.files_of(named, folder), earlier, how)
-        notes = {**index.manifest.notes, **foreign.source_notes(folder, named)}
+        earlier = [] if how.force else [MANIFEST, scan.DRAFT]
+        index = scan.update(folder, scan.DRAFT, shared.files_of(named, folder), earlier, how)
+        notes = {**index.manifest.notes, **shared.source_notes(folder, named)}
     _require_records(index, named.locations[0])
     saved = save_with_lengths(folder, index, old, functions, how, notes)
-    (folder / foreign.DRAFT).remove()
+    (folder / scan.DRAFT).remove()
     return replace(saved, fields=index.fields)
 
 
 def _existing(folder: Location, how: Work) -> StoredIndex | None:
+    """With `force`, a damaged index counts as none, unless it is the only way to read the shards beside it."""
     try:
         return store.load(folder)
     except FileNotFoundError:

@@ -2,112 +2,142 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from streambatch.core.arguments import listed
 from streambatch.core.errors import DataError
-from streambatch.formats import codecs, recognize, side_tables
-from streambatch.index import completeness, kinds, media_folders, other_tools, splits
-from streambatch.index.listing import File, Listing, folder_of, name_of
+from streambatch.formats import codecs, recognize
+from streambatch.formats.recognize import ShardFile
+from streambatch.formats.side_files import is_json_document, side_files
+from streambatch.index import completeness, kinds, media_folders, other_tools, splits, store
+from streambatch.index.listing import Listing, folder_of, name_of, stem_of
 from streambatch.index.manifest import MANIFEST, is_own_file
-from streambatch.index.names import FILES, Named
+from streambatch.index.names import FILES, Named, common_folder, path_of
+from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location
 
 _FAR_LARGER = 10
 
 
-class Choice:
-    """What a listing holds. Afterwards `listing.kept` has exactly the data, and one of these three says what it is.
+@dataclass
+class Found:
+    """The data behind some names. `discover` makes sure that it is of one kind only.
 
     Attributes:
-        shards: Files that hold records.
-        datasets: Folders that streambatch wrote.
-        files_are_records: Whether each kept file is a record, or a field of one.
+        shards: Files that hold records, and have no index beside them.
+        indexes: Datasets that streambatch wrote, and shared indexes.
+        listings: Files that are records themselves.
+        passed_over: What lies among the data but is not part of it.
+        roots: The folders that were named, or that hold what was named.
     """
 
-    def __init__(self, listing: Listing, named: Named, *, by_extension: bool = False) -> None:
-        """`by_extension` is for a glob that ends in an extension, whose matches are data whatever they are called."""
-        self.listing = listing = other_tools.current_files(listing)
-        self.shards: list[File] = []
-        self.datasets: list[Location] = []
-        self.files_are_records = False
-        self._format, self._split, self._by_extension = named.format, named.split, by_extension
-        for path in list(listing.kept):
-            if reason := kinds.why_not_data(path):
-                listing.pass_over([path], reason)
-        if self._format is None:
-            other_tools.refuse_foreign_datasets(listing.root, listing.kept)
-        if listing.is_folder:
-            completeness.check_pulled(listing, self._split)
-        if own := [path for path in listing.kept if "streambatch" in path and is_own_file(name_of(path))]:
-            self._choose_datasets(own)
-        if self.datasets:
-            return
-        self._needs_split = listing.is_folder and not splits.keep_declared(listing, self._split)
-        media = [path for path in listing.kept if kinds.is_media(path)]
-        if self._format == FILES or (self._format is None and media and self._is_folder_of_media(media)):
-            self._choose_files(media)
-        else:
-            self._choose_shards()
-        if listing.is_folder:
-            completeness.check_downloaded(listing, self._split)
+    shards: list[ShardFile] = field(default_factory=list)
+    indexes: list[StoredIndex] = field(default_factory=list)
+    listings: list[Listing] = field(default_factory=list)
+    passed_over: list[Listing] = field(default_factory=list)
+    roots: list[Location] = field(default_factory=list)
 
-    def _choose_datasets(self, own: list[str]) -> None:
-        listing, root = self.listing, self.listing.root
-        shards = [path for path in own if kinds.is_own_shard(name_of(path))]
-        if not shards:
-            listing.pass_over(own, "an index")
-            return
-        folders = set(map(folder_of, shards))
-        finished = [path for path in own if name_of(path) == MANIFEST and folder_of(path) in folders - {""}]
-        if not finished and not listing.is_folder:
-            raise own_file_error(root / shards[0])
-        if finished:
-            listing.keep_only([*finished, *shards], "not a dataset that streambatch wrote")
-            if listing.is_folder:
-                splits.keep_named(listing, self._split)
-        for path in shards:
-            if path in listing.kept and f"{folder_of(path)}/{MANIFEST}" not in listing.kept:
-                raise DataError(
-                    f"{(root / path).parent} is an unfinished dataset: it has streambatch's shards but no {MANIFEST}; "
-                    "wait for its writer to finish, commit its parts, or write it again with overwrite=True"
-                )
-        self.datasets = [(root / path).parent for path in finished if path in listing.kept]
-        if self._split is None or len(self.datasets) > 1:
-            names = listed(map(str, self.datasets), 5)
-            raise ValueError(f"{root} holds the datasets {names}; name one of them, or several in a list")
+    def extend(self, other: "Found") -> None:
+        for name, items in vars(other).items():
+            getattr(self, name).extend(items)
 
-    def _is_folder_of_media(self, media: list[str]) -> bool:
+    @property
+    def root(self) -> str:
+        """The folder from which the paths of the files start: what lies above it is not part of the dataset."""
+        return common_folder(map(path_of, self.roots))
+
+
+def choose(listing: Listing, named: Named, *, by_extension: bool = False) -> Found:
+    """The data in a listing.
+
+    `by_extension` is for a glob that ends in an extension, whose matches are data whatever they are called.
+    """
+    listing = other_tools.current_files(listing)
+    for path in list(listing.kept):
+        if reason := kinds.why_not_data(path):
+            listing.pass_over([path], reason)
+    if named.format is None:
+        other_tools.refuse_foreign_datasets(listing.root, listing.kept)
+    if listing.is_folder:
+        completeness.check_pulled(listing, named.split)
+    found = Found(passed_over=[listing], roots=[listing.root])
+    if dataset := _own_dataset(listing, named.split):
+        return replace(found, indexes=[store.load(dataset)])
+    chooser = _Chooser(listing, named, by_extension)
+    media = [path for path in listing.kept if kinds.is_media(path)]
+    if named.format == FILES or (named.format is None and media and chooser.is_folder_of_media(media)):
+        chooser.keep_files_that_are_records(media)
+        found.listings = [listing]
+    else:
+        found.shards = chooser.keep_shards()
+    if listing.is_folder:
+        completeness.check_downloaded(listing, named.split)
+    return found
+
+
+def _own_dataset(listing: Listing, split: str | None) -> Location | None:
+    """The one folder in a listing that streambatch wrote, if there is any."""
+    root, own = listing.root, [path for path in listing.kept if "streambatch" in path and is_own_file(name_of(path))]
+    shards = [path for path in own if kinds.is_own_shard(name_of(path))]
+    if not shards:
+        listing.pass_over(own, "an index")
+        return None
+    folders = set(map(folder_of, shards))
+    finished = [path for path in own if name_of(path) == MANIFEST and folder_of(path) in folders - {""}]
+    if not finished and not listing.is_folder:
+        raise own_file_error(root / shards[0])
+    if finished:
+        listing.keep_only([*finished, *shards], "not a dataset that streambatch wrote")
+        if listing.is_folder:
+            splits.keep_named(listing, split)
+    for path in shards:
+        if path in listing.kept and f"{folder_of(path)}/{MANIFEST}" not in listing.kept:
+            raise DataError(
+                f"{(root / path).parent} is an unfinished dataset: it has streambatch's shards but no {MANIFEST}; "
+                "wait for its writer to finish, commit its parts, or write it again with overwrite=True"
+            )
+    datasets = [(root / path).parent for path in finished if path in listing.kept]
+    if split is None or len(datasets) > 1:
+        names = listed(map(str, datasets), 5)
+        raise ValueError(f"{root} holds the datasets {names}; name one of them, or several in a list")
+    return datasets[0]
+
+
+class _Chooser:
+    """Narrows `listing.kept` down to exactly the data."""
+
+    def __init__(self, listing: Listing, named: Named, by_extension: bool) -> None:
+        self.listing, self._format, self._split, self._by_extension = listing, named.format, named.split, by_extension
+        self._needs_split = listing.is_folder and not splits.keep_declared(listing, named.split)
+
+    def is_folder_of_media(self, media: list[str]) -> bool:
         """Figures may lie among shards, and notes among media. Where either could be the data, the user must say."""
         listing, stems = self.listing, set(map(stem_of, media))
-        candidates = [
-            path
-            for path in listing.kept
-            if not kinds.is_media(path) and not (stem_of(path) in stems and _is_label(path))
-        ]
-        found = self._recognise(candidates)
-        others = {path: file for path, file in found.items() if not _is_json_document(file)}
+        not_media = (path for path in listing.kept if not kinds.is_media(path))
+        found = self._recognise(path for path in not_media if not (stem_of(path) in stems and _is_label(path)))
+        others = {path: file for path, file in found.items() if not is_json_document(file)}
         if not others:
             return True
         if sum(file.size for file in others.values()) > _FAR_LARGER * sum(listing.kept[path].size for path in media):
             return False
-        tables = [path for path, file in others.items() if not recognize.is_plain_text(file.format)]
-        if not tables and len(media) > len(others):
+        with_rows = [path for path, file in others.items() if not recognize.is_plain_text(file.format)]
+        if not with_rows and len(media) > len(others):
             return True
-        if len(media) <= len(tables) and stems.isdisjoint(map(stem_of, tables)):
+        if len(media) <= len(with_rows) and stems.isdisjoint(map(stem_of, with_rows)):
             return False
         media_folders.check_no_labels_apart(listing, [*media, *others])
-        other = (tables or list(others))[0]
-        field = codecs.media_kind(codecs.codec_of(media[0])) or "array"
+        other = (with_rows or list(others))[0]
+        kind = codecs.media_kind(codecs.codec_of(media[0])) or "array"
         whole_path = os.path.relpath(media[0], folder_of(other) or ".")
         around = whole_path.removesuffix(name_of(whole_path)) + "{that_column}" + os.path.splitext(whole_path)[1]
         raise ValueError(
             f"{listing.root} has {len(media):,} media file(s), such as {media[0]!r}, and also {other!r}, so either "
             f"could be the records. For the media, pass format='files' (--format files). For the rows of {other!r}, "
             f"name that file or pass format={others[other].format!r}. If a column has the paths of the media, add "
-            f"files={{{field!r}: 'that_column'}}, with what it lacks of them written around it, as in {around!r}"
+            f"files={{{kind!r}: 'that_column'}}, with what it lacks of them written around it, as in {around!r}"
         )
 
-    def _choose_files(self, media: list[str]) -> None:
+    def keep_files_that_are_records(self, media: list[str]) -> None:
         listing, stems = self.listing, set(map(stem_of, media))
         # A label may have any name, such as "index.json" beside "index.jpg".
         others = [path for path in listing.kept if stem_of(path) not in stems]
@@ -122,9 +152,8 @@ class Choice:
         if listing.is_folder:
             completeness.check_no_copies(listing, files_are_records=True)
             media_folders.check_no_labels_apart(listing, listing.kept if self._format is None else ())
-        self.files_are_records = True
 
-    def _choose_shards(self) -> None:
+    def keep_shards(self) -> list[ShardFile]:
         listing = self.listing
         files = self._recognise(listing.kept)
         listing.keep_only(files, f"not {self._format}" if self._format else "not a shard of any known format")
@@ -137,41 +166,40 @@ class Choice:
         for path, error in pointers.items():
             if path in listing.kept:
                 raise error
-        self.shards = [files[path] for path in listing.kept]
-        if listing.is_folder and len({file.format for file in self.shards}) == 1:
+        shards = [files[path] for path in listing.kept]
+        if listing.is_folder and len({file.format for file in shards}) == 1:
             completeness.check_no_copies(listing)
-            completeness.check_numbering(listing, self.shards[0].format)
+            completeness.check_numbering(listing, shards[0].format)
+        return shards
 
-    def _recognise(self, paths: Iterable[str]) -> dict[str, File]:
+    def _recognise(self, paths: Iterable[str]) -> dict[str, ShardFile]:
         """The shards among some files. If none is named like the format that the user gave, all are taken for it."""
         listing, paths = self.listing, list(paths)
 
-        def shard(path: str) -> File | None:
+        def shard(path: str) -> ShardFile | None:
             location, (size, stamp) = listing.root / path, listing.kept[path]
             format = self._format or recognize.format_of(location, size, named=self._by_extension)
-            return File(location, size, stamp, format) if format else None
+            return ShardFile(location, size, stamp, format) if format else None
 
         if self._format and not self._by_extension:
             named_alike = [path for path in paths if recognize.is_named_like(name_of(path), self._format)]
             paths = named_alike or [path for path in paths if not kinds.is_like_metadata(name_of(path))]
         return {path: file for path, file in zip(paths, listing.each(shard, paths), strict=True) if file}
 
-    def _pass_over_metadata(self, files: dict[str, File]) -> None:
+    def _pass_over_metadata(self, files: dict[str, ShardFile]) -> None:
         listing = self.listing
         doubtful = [path for path in files if kinds.is_like_metadata(name_of(path))]
         certain = {path: file for path, file in files.items() if not kinds.is_like_metadata(name_of(path))}
-        reasons = recognize.side_files(list(certain.values()), listing.each)
-        more_data = side_tables.with_records(list(certain.values()), reasons)
+        reasons = side_files(list(certain.values()), listing.each)
         for path, file in certain.items():
-            if file.location in reasons and file not in more_data:
-                listing.pass_over([path], reasons[file.location])
+            if file in reasons:
+                listing.pass_over([path], reasons[file])
         formats = {file.format for path, file in certain.items() if path in listing.kept}
         if formats:
             listing.pass_over((path for path in doubtful if files[path].format not in formats), "metadata")
         doubtful = [path for path in doubtful if path in listing.kept]
-        for path, is_document in zip(
-            doubtful, listing.each(lambda p: _is_json_document(files[p]), doubtful), strict=True
-        ):
+        are_documents = listing.each(is_json_document, [files[path] for path in doubtful])
+        for path, is_document in zip(doubtful, are_documents, strict=True):
             if is_document:
                 listing.pass_over([path], "metadata")
             elif formats and not self._by_extension:
@@ -193,16 +221,6 @@ def own_file_error(location: Location) -> ValueError:
     return ValueError(f"{location} is part of a dataset that streambatch wrote; name its folder, {location.parent}")
 
 
-def stem_of(path: str) -> str:
-    """A path up to the first dot in its name."""
-    dot = path.find(".", path.rfind("/") + 1)
-    return path if dot < 0 else path[:dot]
-
-
 def _is_label(path: str) -> bool:
     """Whether a file that shares its stem with a media file is a field of the same record, rather than a shard."""
     return codecs.kind(name_of(path).lower()) != "bytes" or not recognize.is_named_like(name_of(path))
-
-
-def _is_json_document(file: File) -> bool:
-    return file.location.name.lower().endswith(".json") and not recognize.has_json_records(file.location, file.size)

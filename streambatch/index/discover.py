@@ -3,45 +3,17 @@
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from streambatch import formats
 from streambatch.formats import recognize
+from streambatch.formats.recognize import ShardFile
 from streambatch.index import completeness, kinds, other_tools, splits, store
-from streambatch.index.choose import Choice, own_file_error
-from streambatch.index.listing import File, Listing, folder_of, map_requests, name_of
+from streambatch.index.choose import Found, choose, own_file_error
+from streambatch.index.listing import Listing, folder_of, map_requests, name_of
 from streambatch.index.manifest import is_own_file
-from streambatch.index.names import FILES, WILDCARD, Named, common_folder, path_of
-from streambatch.index.stored import StoredIndex
+from streambatch.index.names import FILES, WILDCARD, Named, path_of
 from streambatch.storage import Location, pinned
-
-
-@dataclass
-class Found:
-    """The data behind some names. `discover` makes sure that it is of one kind only.
-
-    Attributes:
-        shards: Files that hold records, and have no index beside them.
-        indexes: Datasets that streambatch wrote, and shared indexes.
-        listings: Files that are records themselves.
-        passed_over: What lies among the data but is not part of it.
-        roots: The folders that were named, or that hold what was named.
-    """
-
-    shards: list[File] = field(default_factory=list)
-    indexes: list[StoredIndex] = field(default_factory=list)
-    listings: list[Listing] = field(default_factory=list)
-    passed_over: list[Listing] = field(default_factory=list)
-    roots: list[Location] = field(default_factory=list)
-
-    def extend(self, other: "Found") -> None:
-        for name, items in vars(other).items():
-            getattr(self, name).extend(items)
-
-    @property
-    def root(self) -> str:
-        """The folder from which the paths of the files start: what lies above it is not part of the dataset."""
-        return common_folder(map(path_of, self.roots))
 
 
 def discover(named: Named, *, unindexed: Location | None = None) -> Found:
@@ -71,7 +43,7 @@ def find(named: Named, unindexed: Location | None = None) -> Found:
     return found
 
 
-def check_one_dataset(files: list[File]) -> None:
+def check_one_dataset(files: list[ShardFile]) -> None:
     """Check that shards have one format, and that none comes twice."""
     examples = {file.format: file.location for file in reversed(files)}
     if len(examples) > 1:
@@ -140,21 +112,20 @@ def _file(location: Location, named: Named) -> Found | None:
         raise own_file_error(location)
     _refuse_split(location, named)
     if named.format == FILES or (named.format is None and kinds.is_media(location.name)):
-        return Found(
-            listings=[Listing(location.parent, [(location.name, stat)], is_folder=False)], roots=[location.parent]
-        )
+        listing = Listing(location.parent, [(location.name, stat)], is_folder=False)
+        return Found(listings=[listing], roots=[location.parent])
     if named.format is None:
         other_tools.refuse_foreign_datasets(location.parent, [location.name])
     if error := completeness.pointer_at(location, stat.size):
         raise error
     format = named.format or recognize.format_of(location, stat.size, named=True)
     assert format is not None
-    return Found(shards=[File(location, *stat, format)], roots=[location.parent])
+    return Found(shards=[ShardFile(location, *stat, format)], roots=[location.parent])
 
 
 def _folder(folder: Location, named: Named) -> Found | None:
     files = folder.listing()
-    return _chosen(Choice(Listing(folder, files, is_folder=True), named)) if files else None
+    return choose(Listing(folder, files, is_folder=True), named) if files else None
 
 
 def _matches(pattern: Location, named: Named) -> Found | None:
@@ -165,29 +136,17 @@ def _matches(pattern: Location, named: Named) -> Found | None:
     if not below:
         return None
     files = root.listing(below)
-    if any(
-        not kinds.why_not_data(name_of(path)) and not kinds.is_like_metadata(name_of(path)) for path, _ in files
-    ) or (files and "." in pattern.name):
+    names = [name_of(path) for path, _ in files]
+    if any("." in pattern.name or not (kinds.why_not_data(name) or kinds.is_like_metadata(name)) for name in names):
         _refuse_split(pattern, named)
         by_extension = "." in pattern.name and not WILDCARD.search(pattern.name.rpartition(".")[2])
-        return _chosen(Choice(Listing(root, files, is_folder=False), named, by_extension=by_extension))
+        return choose(Listing(root, files, is_folder=False), named, by_extension=by_extension)
     depth = below.count("/") + 1
     folders = dict.fromkeys("/".join(folder_of(path).split("/")[:depth]) for path, _ in root.listing(f"{below}/**"))
     visible = [root / folder for folder in folders if folder and not kinds.why_not_data(f"{folder}/file")]
     if not visible:
         raise FileNotFoundError(f"no file matches {pattern}, apart from hidden files and metadata; check the pattern")
     return replace(find(replace(named, locations=visible)), roots=[root])
-
-
-def _chosen(choice: Choice) -> Found:
-    listing = choice.listing
-    return Found(
-        choice.shards,
-        [store.load(folder) for folder in choice.datasets],
-        [listing] if choice.files_are_records else [],
-        [listing],
-        [listing.root],
-    )
 
 
 def _refuse_split(location: Location, named: Named) -> None:

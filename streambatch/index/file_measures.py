@@ -1,6 +1,5 @@
 """An index of records that are files: what their headers say, and the lengths and values of their labels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,14 +11,15 @@ from streambatch import formats
 from streambatch.core.errors import DataError
 from streambatch.formats import codecs
 from streambatch.formats.base import Block, Shard
-from streambatch.index import foreign
+from streambatch.formats.recognize import ShardFile
 from streambatch.index.completeness import pointer_at
 from streambatch.index.file_table import FileTable
-from streambatch.index.listing import File, map_requests
+from streambatch.index.listing import map_requests
 from streambatch.index.measure import Measurer
 from streambatch.index.model import Index, ShardIndex
+from streambatch.index.scan import cached_index
 from streambatch.index.stored import StoredIndex
-from streambatch.index.work import Work
+from streambatch.index.work import Advance, Work
 from streambatch.storage import Location
 
 _GROUP = 1024
@@ -28,7 +28,7 @@ _HEADER = 2048
 
 
 @dataclass(frozen=True)
-class _Group(File):
+class _Group(ShardFile):
     """Neighbouring records, which the index treats as one shard. They are measured again if any of them changes."""
 
     table: FileTable
@@ -45,12 +45,12 @@ def groups_of(table: FileTable) -> list[range]:
 
 def measure_files(table: FileTable, how: Work, runs: list[range] | None = None) -> StoredIndex:
     """The index is kept in the cache, so no file is read that has been measured as it is now."""
-    groups: list[File] = []
+    groups: list[ShardFile] = []
     for run in runs or groups_of(table):
         part = table.part(run)
         stamp = part.digest(with_stamps=True)
         groups.append(_Group(table.folders[0].location / stamp, _HEADER * len(run), stamp, formats.LIKE_FILES, part))
-    return foreign.cached(groups, how, _scan)
+    return cached_index(groups, how, _scan)
 
 
 def is_of_files(index: Index) -> bool:
@@ -58,7 +58,7 @@ def is_of_files(index: Index) -> bool:
     return not index.blocks.size.any()
 
 
-def _scan(group: _Group, advance: Callable[[int], object]) -> ShardIndex:
+def _scan(group: _Group, advance: Advance) -> ShardIndex:
     table, names = group.table, list(group.table.codecs)
 
     def record(number: int) -> dict[str, Any]:

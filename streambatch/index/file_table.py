@@ -12,8 +12,7 @@ from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import edges_of
 from streambatch.core.shared_array import SharedArray
 from streambatch.formats import codecs
-from streambatch.index.choose import stem_of
-from streambatch.index.listing import Listing
+from streambatch.index.listing import Listing, stem_of
 from streambatch.index.names import path_of
 from streambatch.storage import Location, Stat
 

@@ -1,10 +1,9 @@
-"""The files below a folder or behind a glob, while those that are not the data are being passed over."""
+"""The files of a folder or a glob, divided into those that may be the data and those that are passed over."""
 
 import glob
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import TypeVar
 
 from streambatch.index.names import path_of
@@ -14,16 +13,6 @@ _REQUESTS = 32
 
 T = TypeVar("T")
 U = TypeVar("U")
-
-
-@dataclass(frozen=True)
-class File:
-    """A shard that has been found but not yet read. `recognize.shard_at` makes a `Shard` of it."""
-
-    location: Location
-    size: int
-    stamp: str
-    format: str
 
 
 class Listing:
@@ -67,6 +56,12 @@ def name_of(path: str) -> str:
 
 def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
+
+
+def stem_of(path: str) -> str:
+    """A path up to the first dot in its name."""
+    dot = path.find(".", path.rfind("/") + 1)
+    return path if dot < 0 else path[:dot]
 
 
 def map_requests(function: Callable[[T], U], items: Sequence[T], *, remote: bool) -> list[U]:

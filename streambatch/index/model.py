@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from streambatch.core.columns import Array, Ints
 from streambatch.core.paged_lengths import PagedLengths
+from streambatch.core.ranges import edges_of
 from streambatch.core.schema import Field
 from streambatch.formats.base import Block, Blocks, Shard
 from streambatch.index.columns import Columns, IndexColumn
@@ -60,6 +63,14 @@ class Index(ABC):
     @property
     @abstractmethod
     def blocks(self) -> Blocks: ...
+
+    def first_blocks(self) -> Ints:
+        """The number of each shard's first block, and then the number of blocks."""
+        return self.blocks.shard.searchsorted(np.arange(len(self.shards) + 1))
+
+    def first_records(self) -> Ints:
+        """The id of each shard's first record, and then the number of records."""
+        return edges_of(self.blocks.records)[self.first_blocks()]
 
     @property
     @abstractmethod

@@ -12,7 +12,7 @@ from streambatch.index.names import path_of
 from streambatch.storage import Location
 
 # A file that marks a table's folder, what the table is called, and how to get its current rows.
-_TABLES = (
+_LAKE_TABLES = (
     (r"_delta_log/", "a Delta table", "deltalake.DeltaTable({0!r}).to_pyarrow_table()"),
     (r"metadata/[^/\n]*\.metadata\.json", "an Iceberg table", "catalog.load_table(name).scan().to_arrow()"),
     (
@@ -38,7 +38,7 @@ _SNAPSHOT = re.compile(r"/snapshots/[0-9a-f]{40}(?=/)")
 def current_files(listing: Listing) -> Listing:
     """Leave out what the tool that wrote a folder has superseded, or refuse a folder that only that tool can read."""
     listing = _current_snapshot(listing)
-    _refuse(listing.root, listing.all, _TABLES, "whose files may hold deleted or rewritten rows")
+    _refuse(listing.root, listing.all, _LAKE_TABLES, "whose files may hold deleted or rewritten rows")
     if listing.is_folder:
         _refuse_part_of_table(listing.root)
         _keep_saved_files(listing)
@@ -70,7 +70,7 @@ def _refuse_part_of_table(folder: Location) -> None:
             if os.path.isdir(path := os.path.join(folder.url, name))
             for inside in os.listdir(path)
         ]
-        _refuse(folder, marks, _TABLES, "whose files may hold deleted or rewritten rows")
+        _refuse(folder, marks, _LAKE_TABLES, "whose files may hold deleted or rewritten rows")
 
 
 def _current_snapshot(listing: Listing) -> Listing:

@@ -1,13 +1,14 @@
 """Reading and writing the separately checked ranges of an index file."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from streambatch.core.checksum import checksum
+from streambatch.core.checksum import checksum, checksum_of_parts
 from streambatch.core.columns import Array
 from streambatch.core.errors import DataError
 from streambatch.index.columns import ROWS_AT_ONCE
@@ -28,7 +29,12 @@ def append_section(spool: IO[bytes], parts: Iterable[Array | bytes]) -> Section:
     return Section(start, spool.tell() - start, digest.intdigest())
 
 
+def checksum_of_rest(stream: IO[bytes]) -> int:
+    return checksum_of_parts(map(memoryview, iter(partial(stream.read, _STREAMED_REQUEST), b"")))
+
+
 def streamed(file: Location, section: Section, dtype: np.dtype[Any]) -> Iterator[Array]:
+    """A section's values, a few at a time. Its checksum is checked when the last ones have been read."""
     digest, end = xxhash.xxh3_64(), section.offset + section.size
     step = _STREAMED_REQUEST // dtype.itemsize * dtype.itemsize
     for start in range(section.offset, end, step):

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from streambatch.core.columns import Array
-from streambatch.core.ranges import changes, edges_of
+from streambatch.core.ranges import changes
 from streambatch.core.schema import Field
 from streambatch.index.columns import SHORT_TEXT, ColumnName, Entries, KeyPath, Spill, SpilledColumn, entries_of
 from streambatch.index.model import ShardIndex
@@ -19,9 +19,8 @@ def shard_indexes(index: StoredIndex) -> Iterator[ShardIndex]:
     """Each shard with the columns of its own fields. They pass through a temporary file, not through memory."""
     stored, spill = index.manifest.columns, Spill()
     names = list(stored)
-    first_blocks = np.searchsorted(index.blocks.shard, np.arange(len(index.shards) + 1))
-    first_rows = edges_of(index.blocks.records)[first_blocks]
-    # For each shard, the number of a column and the offset of some of its entries, in turn.
+    first_blocks, first_rows = index.first_blocks(), index.first_records()
+    # For each shard, pairs of a column's number and an offset in the spill, flat to save memory.
     spilled: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
     for number, name in enumerate(names):
         for entries in index.entries(name) if stored[name] else ():
@@ -62,7 +61,11 @@ def _as_measured(values: Array, name: ColumnName, fields: Mapping[str, Field]) -
 
 
 def reusable_shards(index: StoredIndex, wanted: Collection[int]) -> dict[int, ShardIndex]:
-    """The shards of these numbers, or none if it is the other shards that have kept some values out of the index."""
+    """The shards with these numbers, for a new index.
+
+    There are none if the index dropped a column of values only because of the other shards. Without those the column
+    could be kept, so the wanted shards must be scanned again to get it.
+    """
     shards = list(shard_indexes(index))
     kept = {number: shards[number] for number in wanted}
     lost = [name.path for name, stored in index.manifest.columns.items() if name.of == "value" and not stored]

@@ -35,7 +35,7 @@ from streambatch.index.manifest import (
 from streambatch.index.merge import MergedColumn, Merger
 from streambatch.index.model import ShardIndex
 from streambatch.index.pages import PageWriter
-from streambatch.index.sections import append_section
+from streambatch.index.sections import append_section, checksum_of_rest
 from streambatch.index.stored import StoredIndex
 from streambatch.index.tables import ShardList
 from streambatch.storage import Location
@@ -72,7 +72,9 @@ class IndexBuilder:
                 column: self._append_column(spool, *kept, extended) if kept else None for column, kept in merged.items()
             }
             paging = Paging(pages.append_pages(spool), self._merger.fields()) if pages.are_needed else None
-            whole = _whole(spool)
+            size = spool.seek(0, 2)
+            spool.seek(0)
+            whole = Section(0, size, checksum_of_rest(spool))
             manifest = Manifest(
                 self._format, records, fingerprint.hexdigest(), fields,
                 f"streambatch-index-{whole.checksum:016x}.bin", whole, shards_at, blocks_at, columns, notes or {},
@@ -148,11 +150,3 @@ def load(folder: Location, name: str = MANIFEST) -> StoredIndex:
 def _sizes(dtype: np.dtype[Any], column: MergedColumn, records: int) -> tuple[int, int]:
     """A column's bytes with a value for every record, and as a sparse column."""
     return records * dtype.itemsize, column.count * sparse_dtype(dtype, records).itemsize
-
-
-def _whole(spool: IO[bytes]) -> Section:
-    spool.seek(0)
-    digest = xxhash.xxh3_64()
-    while data := spool.read(1 << 20):
-        digest.update(data)
-    return Section(0, spool.tell(), digest.intdigest())

@@ -25,9 +25,12 @@ from streambatch.storage import Location
 
 
 @dataclass(frozen=True)
-class _WholeTables:
+class _AllAtOnce:
+    """What stands in for a `PageReader` in a small index."""
+
     shards: ShardTable
     blocks: Blocks
+    has_all_blocks = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,24 +42,24 @@ class StoredIndex(Index):
 
     file: Location
     manifest: Manifest
-    tables: _WholeTables | PageReader
+    tables: _AllAtOnce | PageReader
     locations: Sequence[Location] | None = None
 
     @classmethod
     def open(cls, folder: Location, manifest: Manifest, content: IO[bytes] | None = None) -> Self:
-        """Read the list of pages or, without one, the whole tables. `content` is the index file, if it is at hand."""
+        """Read the list of pages, or else all shards and blocks. `content` is the index file, if it is at hand."""
         file, format = folder / manifest.index_name, manifest.format
 
         def read(*sections: Section) -> Sequence[Array]:
             return [_part_of(content, section) for section in sections] if content else read_sections(file, *sections)
 
-        tables: _WholeTables | PageReader
+        tables: _AllAtOnce | PageReader
         if manifest.paging:
             tables = PageReader(file, manifest, *read(manifest.paging.pages))
         else:
             shard_data, block_data = read(manifest.shards, manifest.blocks)
             shards = parse_shards(file, shard_data, format)
-            tables = _WholeTables(shards, parse_blocks(file, block_data, shards, format, manifest.records))
+            tables = _AllAtOnce(shards, parse_blocks(file, block_data, shards, format, manifest.records))
         fields = formats.class_of(format).delivered(manifest.fields)
         return cls(format, fields, manifest.fingerprint, manifest.records, file, manifest, tables)
 
@@ -70,14 +73,14 @@ class StoredIndex(Index):
 
     @property
     def has_all_blocks(self) -> bool:
-        return isinstance(self.tables, _WholeTables) or self.tables.has_all_blocks
+        return self.tables.has_all_blocks
 
     @cached_property
     def pages(self) -> Ints:
         return self.tables.edges if isinstance(self.tables, PageReader) else page_edges(self.blocks)
 
     def page(self, number: int) -> Page:
-        if isinstance(self.tables, _WholeTables):
+        if isinstance(self.tables, _AllAtOnce):
             return page_of(self.shards, self.blocks, *self.pages[number : number + 2].tolist())
         return self.tables.page(number, self.locations)
 
@@ -85,17 +88,19 @@ class StoredIndex(Index):
         return self.lookup().lengths(name, axis)
 
     def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
-        column = self.lookup().plain_lengths(name, axis) if isinstance(self.tables, PageReader) else None
+        if not isinstance(self.tables, PageReader):
+            return None
+        column = self.lookup().plain_lengths(name, axis)
         if isinstance(column, int):
             return PagedLengths.constant(column, narrowest(0, column) or np.dtype("u8"), np.diff(self.pages))
-        return self.tables.lengths(column) if column and isinstance(self.tables, PageReader) else None
+        return self.tables.lengths(column) if column else None
 
     def values(self, name: str) -> Array:
         return self.lookup().values(name)
 
     def lookup(self) -> ColumnLookup:
         dtypes = {name: stored.dtype if stored else None for name, stored in self.manifest.columns.items()}
-        return ColumnLookup(self.fields, self.manifest.records, dtypes, self.column)
+        return ColumnLookup(self.fields, self.records, dtypes, self.column)
 
     def provisional_fields(self) -> dict[str, Field]:
         """The fields before they were settled, for merging with those of more records."""
@@ -106,7 +111,7 @@ class StoredIndex(Index):
 
     def column(self, name: ColumnName) -> Array:
         """Fetch one column, with a value for every record."""
-        stored, records = self._stored(name), self.manifest.records
+        stored, records = self._stored(name), self.records
         try:
             if stored.sparse:
                 return as_array(self.entries(name), stored.dtype, records)
@@ -121,7 +126,7 @@ class StoredIndex(Index):
 
     def entries(self, name: ColumnName) -> Iterator[Entries]:
         """Go through the values that a column has, in bounded memory. Damage may be reported only at the end."""
-        stored, records, done = self._stored(name), self.manifest.records, 0
+        stored, records, done = self._stored(name), self.records, 0
         dtype = sparse_dtype(stored.dtype, records) if stored.sparse else stored.dtype
         parts = streamed(self.file, stored.section, dtype)
         if not stored.sparse and stored.section.size == dtype.itemsize:

@@ -1,15 +1,14 @@
 """Reading every byte of a dataset, to list all that is wrong with it."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby, pairwise, takewhile
-from typing import Any, NamedTuple
+from itertools import pairwise, repeat, takewhile
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import xxhash
 from tqdm import tqdm
 
 from streambatch import formats
@@ -20,11 +19,13 @@ from streambatch.core.stats import Meter
 from streambatch.formats.base import SEEKABLE
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
-from streambatch.index import foreign
-from streambatch.index.discover import Found, check_one_dataset, find
-from streambatch.index.listing import File
+from streambatch.formats.recognize import ShardFile
+from streambatch.index import shared
+from streambatch.index.choose import Found
+from streambatch.index.discover import check_one_dataset, find
 from streambatch.index.names import FILES, Named, Names
-from streambatch.index.scan import scan_file
+from streambatch.index.scan import cached_index, scan_file
+from streambatch.index.sections import checksum_of_rest
 from streambatch.index.stored import StoredIndex
 from streambatch.index.work import Work
 from streambatch.media.images import WouldLose
@@ -34,6 +35,8 @@ from streambatch.storage import Location
 
 _THREADS = 8
 _CHUNK = 4 << 20
+
+T = TypeVar("T")
 
 
 class Damage(NamedTuple):
@@ -80,7 +83,7 @@ def verify(
 def verify_records(source: Source, report: Report) -> None:
     """Read and decode each record. This is for records in files of their own, which have no checksums."""
 
-    def damage(ids: Ints) -> list[Damage]:
+    def damage(ids: Ints, stopped: threading.Event) -> list[Damage]:
         found = []
         for record_id in ids.tolist():
             try:
@@ -92,34 +95,25 @@ def verify_records(source: Source, report: Report) -> None:
                 found.append(Damage(name, f"{name}: {error}", (record_id, record_id + 1)))
         return found
 
-    pool = ThreadPoolExecutor(_THREADS, "streambatch-verify")
     runs = np.array_split(np.arange(len(source)), -(-len(source) // 32))
-    with (
-        closing(source.open(Meter())) as reader,
-        tqdm(desc="verifying", total=len(source), delay=0.5, disable=None) as bar,
-    ):
-        try:
-            for ids, found in zip(runs, pool.map(damage, runs), strict=True):
-                report.damage += found
-                bar.update(len(ids))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with closing(source.open(Meter())) as reader:
+        report.damage += _on_threads(damage, runs, list(map(len, runs)))
     report.records += len(source)
 
 
 def _current(index: StoredIndex, report: Report) -> StoredIndex:
     """A shared index that is out of date still tells which blocks have changed."""
     try:
-        return foreign.shared(index)
+        return shared.checked(index)
     except DataError as error:
         report.damage.append(Damage(str(index.file.parent), str(error)))
         return index
 
 
-def _check_files(files: list[File], report: Report) -> None:
-    """Indexing stops at the first bad file, so then all are read one by one, and the sound ones indexed alone."""
+def _check_files(files: list[ShardFile], report: Report) -> None:
+    """Indexing stops at the first bad file. Each file is then scanned alone, and the sound ones are checked again."""
     try:
-        index = foreign.cached(files, Work())
+        index = cached_index(files, Work())
     except DataError as error:
         bad = {file: damage for file in files if (damage := _scan_damage(file))}
         report.damage += list(bad.values()) or [Damage(str(files[0].location.parent), str(error))]
@@ -130,7 +124,7 @@ def _check_files(files: list[File], report: Report) -> None:
         _check(index, report)
 
 
-def _scan_damage(file: File) -> Damage | None:
+def _scan_damage(file: ShardFile) -> Damage | None:
     try:
         scan_file(file, lambda size: None)
     except DataError as error:
@@ -139,47 +133,45 @@ def _scan_damage(file: File) -> Damage | None:
 
 
 def _check(index: StoredIndex, report: Report) -> None:
-    size = sum(index.shards.sizes)
-    report.shards += len(index.shards)
+    sizes = index.shards.sizes
+    report.shards += len(sizes)
     report.blocks += len(index.blocks)
-    report.records += index.manifest.records
-    report.bytes += size
-    report.damage += _index_damage(index)
-    checker = _ShardChecker(index)
-    pool = ThreadPoolExecutor(_THREADS, "streambatch-verify")
+    report.records += index.records
+    report.bytes += sum(sizes)
+    if _digest(index.file) != index.manifest.index.checksum:
+        report.damage.append(Damage(str(index.file), f"the index {index.file} does not match its checksum"))
+    report.damage += _on_threads(_ShardChecker(index).damage, range(len(sizes)), sizes, unit="B", unit_scale=True)
+
+
+def _on_threads(
+    check: Callable[[T, threading.Event], list[Damage]], items: Sequence[T], sizes: list[int], **bar_options: Any
+) -> list[Damage]:
+    """Check items with a progress bar. After an error or Ctrl-C, the event tells the running checks to stop."""
+    pool, stopped, found = ThreadPoolExecutor(_THREADS, "streambatch-verify"), threading.Event(), []
     try:
-        with tqdm(desc="verifying", total=size, unit="B", unit_scale=True, delay=0.5, disable=None) as bar:
-            for number, damage in enumerate(pool.map(checker.damage, range(len(index.shards)))):
-                report.damage += damage
-                bar.update(index.shards.sizes[number])
+        with tqdm(desc="verifying", total=sum(sizes), delay=0.5, disable=None, **bar_options) as bar:
+            for size, damage in zip(sizes, pool.map(check, items, repeat(stopped)), strict=True):
+                found += damage
+                bar.update(size)
     finally:
-        checker.stopped.set()
+        stopped.set()
         pool.shutdown(cancel_futures=True)
-
-
-def _index_damage(index: StoredIndex) -> list[Damage]:
-    if _digest(index.file) == index.manifest.index.checksum:
-        return []
-    return [Damage(str(index.file), f"the index {index.file} does not match its checksum")]
+    return found
 
 
 def _digest(file: Location) -> int:
-    digest = xxhash.xxh3_64()
     with file.open() as stream:
-        while chunk := stream.read(_CHUNK):
-            digest.update(chunk)
-    return digest.intdigest()
+        return checksum_of_rest(stream)
 
 
 class _ShardChecker:
     def __init__(self, index: StoredIndex) -> None:
-        self.stopped = threading.Event()
         self._index = index
-        self._first_block = np.searchsorted(index.blocks.shard, np.arange(len(index.shards) + 1))
+        self._first_block = index.first_blocks()
         self._first_record = edges_of(index.blocks.records)
         self._format = formats.get(index.format, index.fields, Decoding(decode=False))
 
-    def damage(self, number: int) -> list[Damage]:
+    def damage(self, number: int, stopped: threading.Event) -> list[Damage]:
         """A store that fails or refuses says nothing about the data, so its errors are raised."""
         shard, blocks = self._index.shards[number], range(*self._first_block[number : number + 2])
         name, is_own = str(shard.location), formats.is_own(self._index.format)
@@ -191,27 +183,29 @@ class _ShardChecker:
         if is_own and f"{_digest(shard.location):016x}" == self._index.shards.stamps[number]:
             return []
         with closing(BlockReader(self._format, self._index.shards, self._index.blocks)) as reader:
-            found = [self._run_damage(name, run) for run in _runs(list(self._bad_blocks(reader, blocks)))]
+            bad = np.fromiter(self._bad_blocks(reader, blocks, stopped), np.int64)
+        runs = pairwise(changes(bad - np.arange(len(bad))).tolist())
+        found = [self._run_damage(name, range(bad[first], bad[end - 1] + 1)) for first, end in runs]
         if size != shard.size:
             return [Damage(name, f"{name} has {size:,} bytes instead of {shard.size:,}"), *found]
         if is_own and not found:
             return [Damage(name, f"{name} is damaged after its last block; streambatch can still read all its records")]
         return found
 
-    def _bad_blocks(self, reader: BlockReader, blocks: range) -> Iterator[int]:
+    def _bad_blocks(self, reader: BlockReader, blocks: range, stopped: threading.Event) -> Iterator[int]:
         """Seekable blocks are read a few megabytes at a time, and one by one only where that fails."""
         mine = slice(blocks.start, blocks.stop)
         chains, offsets = self._index.blocks.chain[mine], edges_of(self._index.blocks.size[mine])[:-1]
-        edges = changes(chains, np.where(chains == SEEKABLE, offsets // _CHUNK, 0)) if blocks else np.zeros(0, int)
+        edges = changes(chains, np.where(chains == SEEKABLE, offsets // _CHUNK, 0))
         for first, end in pairwise(edges.tolist()):
             run, is_chain = blocks[first:end], chains[first] != SEEKABLE
-            if self.stopped.is_set():
+            if stopped.is_set():
                 return
             if not is_chain:
                 with suppress(DataError):
                     reader.fetch(np.array(run)).table()
                     continue
-            for number in takewhile(lambda _: not self.stopped.is_set(), run):
+            for number in takewhile(lambda _: not stopped.is_set(), run):
                 try:
                     reader.read(number)
                 except DataError:
@@ -229,9 +223,3 @@ class _ShardChecker:
 
     def _records(self, first_block: int, end_block: int) -> tuple[int, int]:
         return int(self._first_record[first_block]), int(self._first_record[end_block])
-
-
-def _runs(numbers: list[int]) -> Iterator[range]:
-    for _, group in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        run = [number for _, number in group]
-        yield range(run[0], run[-1] + 1)

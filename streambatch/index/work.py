@@ -1,4 +1,4 @@
-"""What scanning shards and measuring lengths share: a progress bar, an executor, a size limit, and tidying up."""
+"""What scanning shards and measuring lengths share: a progress bar, an executor and a size limit."""
 
 import multiprocessing
 import os
@@ -17,7 +17,7 @@ from streambatch.storage import Location
 FIRST_USE_LIMIT = 10 * 10**9
 """The most stored bytes that opening a source will read. More than that takes the `index` command."""
 
-_TASKS_AHEAD = 1024
+_CALLS_AHEAD = 1024
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -26,7 +26,13 @@ Advance = Callable[[int], object]
 
 @dataclass(frozen=True)
 class Work:
-    """How to go through shards. `names` is the source when this is a side effect of opening it, and so is limited."""
+    """How to read through a dataset in order to index it.
+
+    Attributes:
+        names: The source, if this happens because it is being opened. `FIRST_USE_LIMIT` then applies.
+        force: Whether to read even what an earlier index has.
+        flags: The options of the `index` command that would read the same data, for advice.
+    """
 
     names: Sequence[Location] | None = None
     executor: Executor | None = None
@@ -43,21 +49,21 @@ class Work:
             )
 
     def map(
-        self, task: Callable[[T, Advance], U], items: Sequence[T], sizes: Sequence[int], title: str
+        self, function: Callable[[T, Advance], U], items: Sequence[T], sizes: Sequence[int], title: str
     ) -> Generator[U, None, None]:
-        """Results in order. A task reports the bytes it has read, which reach the bar only from this process."""
+        """Results in order. Without an executor, the function can advance the progress bar by the bytes it reads."""
         with _bar(title, sum(sizes)) as bar:
             if self.executor is None:
                 for item, size in zip(items, sizes, strict=True):
                     goal = bar.n + size
-                    yield task(item, bar.update)
+                    yield function(item, bar.update)
                     bar.update(goal - bar.n)
                 return
             waiting: deque[Future[U]] = deque()
             try:
                 for number, size in enumerate(sizes):
-                    ahead = items[number + len(waiting) : number + _TASKS_AHEAD]
-                    waiting.extend(self.executor.submit(task, item, _ignore) for item in ahead)
+                    ahead = items[number + len(waiting) : number + _CALLS_AHEAD]
+                    waiting.extend(self.executor.submit(function, item, _ignore) for item in ahead)
                     result = waiting.popleft().result()
                     bar.update(size)
                     yield result
@@ -67,7 +73,7 @@ class Work:
 
 
 def processes(jobs: int, start: Callable[[], object] | None = None) -> AbstractContextManager[Executor | None]:
-    """A command's workers, each of which first calls `start`. One job needs none."""
+    """A command's workers, each of which first calls `start`. For `--jobs 1` there are none."""
     return nullcontext() if jobs == 1 else process_pool(jobs, "spawn", start)
 
 

@@ -12,9 +12,9 @@ from streambatch.core.columns import KEY
 from streambatch.core.errors import unknown_field
 from streambatch.core.schema import Field
 from streambatch.formats.decoding import Decoding
-from streambatch.index import foreign
+from streambatch.index import shared
 from streambatch.index.build import index_of
-from streambatch.index.discover import Found
+from streambatch.index.choose import Found
 from streambatch.index.file_table import FileTable
 from streambatch.index.listing import folder_of, name_of
 from streambatch.index.model import Index
@@ -103,11 +103,11 @@ def _runs(index: Index, found: Found) -> _Runs:
     if not any("=" in path for path in paths):
         return []
     root = found.root
-    if shared := [one for one in found.indexes if not formats.is_own(one.format)]:
-        names = (path_of(name) for one in shared for name in foreign.source_of(one).locations)
+    if indexes := [one for one in found.indexes if not formats.is_own(one.format)]:
+        names = (path_of(name) for one in indexes for name in shared.source_of(one).locations)
         folders = (folder_of(start) if (start := WILDCARD.split(name)[0]) != name else name for name in names)
         root = common_folder([*folders, *map(folder_of, paths)])
-    counts = np.bincount(index.blocks.shard, index.blocks.records, len(paths)).astype(np.int64).tolist()
+    counts = np.diff(index.first_records()).tolist()
     return [(folder_of(path)[len(root) :], count) for path, count in zip(paths, counts, strict=True) if count]
 
 

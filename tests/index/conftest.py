@@ -1,6 +1,6 @@
 import pytest
 
-from streambatch.index import foreign
+from streambatch.index import scan
 
 
 @pytest.fixture(autouse=True)
@@ -13,11 +13,11 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def scanned(monkeypatch):
     """The names of the files that have been indexed in this process."""
-    names, scan_file = [], foreign.scan_file
+    names, scan_file = [], scan.scan_file
 
     def recording(file, advance, **options):
         names.append(file.location.name)
         return scan_file(file, advance, **options)
 
-    monkeypatch.setattr(foreign, "scan_file", recording)
+    monkeypatch.setattr(scan, "scan_file", recording)
     return names
