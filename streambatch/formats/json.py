@@ -11,6 +11,7 @@ import numpy as np
 from streambatch.core.columns import WHOLE, Array, Arrays, Encoded, Table
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
+from streambatch.core.values import MAX_NESTING
 from streambatch.formats.base import FetchedBlocks
 from streambatch.formats.compression import Bytes
 from streambatch.formats.decoding import Decoding
@@ -19,15 +20,13 @@ from streambatch.formats.recognize import extension, head_of
 from streambatch.formats.streams import Cut, Lookahead, check_counts, cuts_of
 from streambatch.storage import Location
 
-MAX_DEPTH = 100
-
 _ARRAY_START = re.compile(rb"(?:%s)?\s*\[\s*" % codecs.BOM_UTF8)
 _ARRAY_END = re.compile(rb"\s*\][\s\x1a]*")
 _COMMA = re.compile(rb"\s*,\s*")
 _HEAD = 1 << 16
 _MANY_ROWS = 32
 _QUOTE, _OPEN, _CLOSE = b'"{}'
-_TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels; flatten it or remove the record"
+_TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_NESTING} levels; flatten it or remove the record"
 _NO_OBJECT = 'is not a JSON object, so its fields have no names; write it as {"name": value}'
 
 
@@ -222,13 +221,13 @@ def _check_objects(objects: Arrays, remedy: str) -> None:
             raise BadLine(start, f"{text[:40]!r} {_NO_OBJECT}")
         if isinstance(value, _Repeating):
             raise BadLine(start, f"the field {value.key!r} comes twice, with different values; remove or rename one")
-        if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(value):
+        if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value):
             raise BadLine(start, _TOO_DEEP)
 
 
 def _too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(MAX_NESTING):
         groups = (parent.values() if isinstance(parent, dict) else parent for parent in level)
         level = [child for children in groups for child in children if isinstance(child, dict | list)]
     return bool(level)

@@ -29,8 +29,8 @@ def append_section(spool: IO[bytes], parts: Iterable[Array | bytes]) -> Section:
     return Section(start, spool.tell() - start, digest.intdigest())
 
 
-def checksum_of_rest(stream: IO[bytes]) -> int:
-    return checksum_of_parts(map(memoryview, iter(partial(stream.read, _STREAMED_REQUEST), b"")))
+def checksum_of_rest(stream: IO[bytes], bytes_at_once: int) -> int:
+    return checksum_of_parts(map(memoryview, iter(partial(stream.read, bytes_at_once), b"")))
 
 
 def streamed(file: Location, section: Section, dtype: np.dtype[Any]) -> Iterator[Array]:

@@ -74,7 +74,7 @@ class IndexBuilder:
             paging = Paging(pages.append_pages(spool), self._merger.fields()) if pages.are_needed else None
             size = spool.seek(0, 2)
             spool.seek(0)
-            whole = Section(0, size, checksum_of_rest(spool))
+            whole = Section(0, size, checksum_of_rest(spool, 1 << 20))
             manifest = Manifest(
                 self._format, records, fingerprint.hexdigest(), fields,
                 f"streambatch-index-{whole.checksum:016x}.bin", whole, shards_at, blocks_at, columns, notes or {},

@@ -161,7 +161,7 @@ def _on_threads(
 
 def _digest(file: Location) -> int:
     with file.open() as stream:
-        return checksum_of_rest(stream)
+        return checksum_of_rest(stream, _CHUNK)
 
 
 class _ShardChecker:
