@@ -6,11 +6,12 @@ from functools import reduce
 
 import numpy as np
 
-from streambatch.core.columns import ABSENT, Array, Ints, Objects, Table
+from streambatch.core.columns import ABSENT, WHOLE, Array, Ints, Objects, Table
 from streambatch.core.schema import Field, merge
 from streambatch.formats import codecs
 from streambatch.formats.decoding import alternatives
 from streambatch.sources.base import Source
+from streambatch.sources.derived import decoded_columns
 from streambatch.sources.view import View
 
 
@@ -38,7 +39,8 @@ class _Alternatives(View):
         self.fields = fields
 
     def convert(self, table: Table, ids: Ints) -> Table:
-        table = dict(table)
+        # Where a record is stored whole, as a line of JSON is, only decoding it shows which alternative it has.
+        table = decoded_columns(table, self.base.fields) if WHOLE in table else dict(table)
         for group, members in self._groups.items():
             rows = zip(*(table[name].values() for name in members), strict=True)
             firsts = (

@@ -98,3 +98,11 @@ def test_windows_cut_what_is_as_long_and_repeat_the_rest():
         sb.Records(rows).windows("y", size=8)
     with pytest.raises(ValueError, match="group"):
         sb.Records({"y": np.arange(9)}).windows("y", size=2)
+
+
+def test_alternatives_among_the_fields_of_json_lines(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"id": 0, "text": "a"}\n{"id": 1, "content": "bc"}\n')
+    records = sb.Records(path).rename({"text;content": "words"})
+    assert list(records) == [{"id": 0, "words": "a"}, {"id": 1, "words": "bc"}]
+    (batch,) = sb.BatchStream(sb.Records(path, fields=["text;content"]), 2, shuffle=False)
+    assert batch == {"text;content": ["a", "bc"]}
