@@ -92,7 +92,8 @@ class Grouped(Derived):
     def values(self, name: str) -> Array:
         """The key, or any other value that is the same in all rows of each record."""
         values = self.rows.values(name)
-        run = np.cumsum(np.append(False, values[1:] != values[:-1]))
+        is_known = values == values  # A missing number is NaN, which differs even from itself.
+        run = np.cumsum(np.append(False, (values[1:] != values[:-1]) & (is_known[1:] | is_known[:-1])))
         if (differs := run[self.starts] != run[self.starts + self.counts - 1]).any():
             raise ValueError(
                 f"{name!r} differs between the rows of {self.describe(int(differs.argmax()))}; use it before group"

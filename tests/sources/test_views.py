@@ -106,3 +106,10 @@ def test_alternatives_among_the_fields_of_json_lines(tmp_path):
     assert list(records) == [{"id": 0, "words": "a"}, {"id": 1, "words": "bc"}]
     (batch,) = sb.BatchStream(sb.Records(path, fields=["text;content"]), 2, shuffle=False)
     assert batch == {"text;content": ["a", "bc"]}
+
+
+def test_a_value_may_be_missing_in_all_rows_of_a_group():
+    groups = sb.Records({"person": np.array([0, 0, 1, 1]), "age": np.array([np.nan, np.nan, 7, 7])}).group("person")
+    assert groups.filter(lambda r: r["age"] > 0).column("person").tolist() == [1]
+    with pytest.raises(ValueError, match="'age' differs"):
+        sb.Records({"age": np.array([np.nan, 7])}).group().column("age")
