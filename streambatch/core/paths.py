@@ -18,7 +18,7 @@ Paths: TypeAlias = Mapping[str, FieldPath]
 """The path of each field that has one, by name."""
 
 _PLAIN = frozenset({str, bytes, int, float, bool, list, type(None)})
-_UNNESTED, _TEXT = _PLAIN | {np.ndarray}, frozenset({str})
+_UNNESTED = _PLAIN | {np.ndarray}
 
 
 def name_of(path: FieldPath) -> str:
@@ -36,8 +36,16 @@ def flatten(record: Any, known: Paths | None = None) -> tuple[dict[str, Any], di
     `known` has the paths of other records of the dataset: what was taken apart there is taken apart here too.
     A dict that needs no change may be returned itself.
     """
-    if type(record) is dict and not known and _is_flat(record):
-        return record, {}
+    if type(record) is dict and not known:  # Most records pass this quick test.
+        for key, value in record.items():
+            if type(key) is not str or (type(value) not in _UNNESTED and _holds_arrays(value, key, 1)):
+                break
+        else:
+            return record, {}
+    return _taken_apart(record, known)
+
+
+def _taken_apart(record: Any, known: Paths | None) -> tuple[dict[str, Any], dict[str, FieldPath]]:
     flat: dict[str, Any] = {}
     paths: dict[str, FieldPath] = {}
     parents = {path[:depth] for path in known.values() for depth in range(1, len(path))} if known else ()
@@ -66,11 +74,6 @@ def flatten(record: Any, known: Paths | None = None) -> tuple[dict[str, Any], di
     else:
         return {name_of(()): record}, {name_of(()): ()}
     return flat, paths
-
-
-def _is_flat(record: dict[Any, Any]) -> bool:
-    """A quick test that most records pass."""
-    return _UNNESTED.issuperset(map(type, record.values())) and _TEXT.issuperset(map(type, record))
 
 
 def nest(flat: Mapping[str, Any], paths: Paths) -> Any:
@@ -117,8 +120,12 @@ def _parts(value: Any) -> Iterable[tuple[str | int, Any]]:
 def _holds_arrays(value: Any, field: str | int, depth: int) -> bool:
     if depth > MAX_NESTING:
         raise ValueError(f"field {field!r} is nested more than {MAX_NESTING} deep, or contains itself; flatten it")
-    inner = (part for _, part in _parts(value) if type(part) not in _PLAIN)
-    return any(is_array(part) or _holds_arrays(part, field, depth + 1) for part in inner)
+    if type(value) is dict and _PLAIN.issuperset(map(type, value.values())):
+        return False
+    for _, part in _parts(value):
+        if type(part) not in _PLAIN and (is_array(part) or _holds_arrays(part, field, depth + 1)):
+            return True
+    return False
 
 
 def fields_of(records: Iterable[Any]) -> dict[str, Field]:

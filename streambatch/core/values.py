@@ -27,20 +27,20 @@ def classify(value: Any) -> tuple[Field, Any]:
     """
     if type(value) is int or type(value) is float:  # The most common values go first, for speed.
         return number_field(value), value
-    if isinstance(value, np.ndarray):
-        return array_field(value.dtype, value.ndim), value
     if isinstance(value, str):
         return schema.TEXT, value
+    if isinstance(value, np.ndarray):
+        return array_field(value.dtype, value.ndim), value
+    if isinstance(value, dict):
+        return schema.JSON, value
+    if isinstance(value, (list, tuple)):
+        return _list_as_array(value) or (schema.JSON, value)
     if isinstance(value, (bytes, bytearray, memoryview)):
         return schema.BYTES, value
     if isinstance(value, np.generic):
         return array_field(value.dtype, 0), value
     if isinstance(value, (int, float)):
         return number_field(value), value
-    if isinstance(value, (list, tuple)):
-        return _list_as_array(value) or (schema.JSON, value)
-    if isinstance(value, dict):
-        return schema.JSON, value
     if is_tensor(value):
         return _tensor_field(value.dtype, value.ndim), value
     return schema.NULL if value is None else schema.OTHER, value

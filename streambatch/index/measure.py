@@ -43,10 +43,13 @@ class Measurer:
         self._next_row()
 
     def add_classified(self, values: Iterable[tuple[str, Any, Field]]) -> None:
-        """Add a record whose kinds the caller has decided, as `(name, value, field)` for each field."""
+        """Add a record whose kinds the caller has decided, as `(name, value, field)` for each field.
+
+        An array has a `shape`, and the value of a text field is its UTF-8.
+        """
         measurers, row = self._fields, self._rows
         for name, value, field in values:
-            (measurers.get(name) or self._new_field(name)).add(row, value, field)
+            (measurers.get(name) or self._new_field(name)).add_classified(row, value, field)
         self._next_row()
 
     def _next_row(self) -> None:
@@ -102,14 +105,28 @@ class _FieldMeasurer:
         self._children: dict[str, _FieldMeasurer] = {}
         self._column: Column | None = None
 
-    def add(self, row: int, value: Any, decided: Field | None = None) -> None:
-        found = self._measure(row, value)
-        field = decided or found
-        if field.codec:
-            self._measure_object(row, codecs.headers(field.codec, value))
-        if field is not self._last:
-            self._field, self._last = schema.merge(self._field or field, field), field
+    def add(self, row: int, value: Any) -> None:
+        if (field := self._measure(row, value)) is not self._last:
+            self._merge(field)
         self._seen += 1
+
+    def add_classified(self, row: int, value: Any, field: Field) -> None:
+        if field.shape:
+            self._shapes[row] = value.shape
+        elif field.kind == "number":
+            self._values[row] = value
+        elif field.kind == "text":
+            self._measure_text(row, value)
+        else:
+            self._measure(row, value)
+            if field.codec:
+                self._measure_object(row, codecs.headers(field.codec, value))
+        if field is not self._last:
+            self._merge(field)
+        self._seen += 1
+
+    def _merge(self, field: Field) -> None:
+        self._field, self._last = schema.merge(self._field or field, field), field
 
     def add_column(self, column: Column) -> None:
         if isinstance(column, Arrays) and column.shapes.shape[1]:
@@ -132,7 +149,7 @@ class _FieldMeasurer:
         if field.kind == "array":
             self._measure_array(row, value)
         elif field is schema.TEXT:
-            self._measure_text(row, value)
+            self._measure_text(row, value.encode("utf-8", "surrogatepass"))
         elif field.kind == "number" or isinstance(value, int):  # An int beyond int64 is JSON.
             self._values[row] = value
         elif isinstance(value, dict):
@@ -141,8 +158,7 @@ class _FieldMeasurer:
             self._shapes[row] = (len(value),)
         return field
 
-    def _measure_text(self, row: int, text: str) -> None:
-        raw = text.encode("utf-8", "surrogatepass")
+    def _measure_text(self, row: int, raw: bytes) -> None:
         self._shapes[row] = (len(raw),)
         if len(raw) > SHORT_TEXT or raw.endswith(b"\0"):
             self._long = True

@@ -1,11 +1,11 @@
 """Turning a record into tar members, after checking it against the records before it."""
 
 import re
-import struct
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
+from zlib import adler32
 
 from streambatch.core import schema
 from streambatch.core.arguments import listed
@@ -14,6 +14,7 @@ from streambatch.core.paths import flatten, paths_of
 from streambatch.core.schema import Field, FieldPath
 from streambatch.formats.base import MAX_BLOCK
 from streambatch.index.merge import check_field_count
+from streambatch.writer.repeats import NUMBERED, key_checksum, with_value
 from streambatch.writer.values import encode, utf8
 
 MAX_NAME = 1024
@@ -24,8 +25,7 @@ Classified = list[tuple[str, Any, Field]]
 
 _PADDING = [bytes(-size % 512) for size in range(512)]
 _OWNER, _TIME, _USTAR = b"0000444\0" + b"0000000\0" * 2, b"00000000000\0", bytes(100) + b"ustar\x0000"
-_HEADER = struct.Struct("100s24s12s12s8sc355s")
-_FIXED_SUM = sum(_OWNER + _TIME + _USTAR + b" " * 8)
+_FIXED_SUM = sum(_USTAR + b" " * 8)
 _BAD_KEY = re.compile(r"\0|^/|(^|/)\.\./|^__[^/]*__/|(^|/|\.[^/]*)\Z")
 
 
@@ -34,14 +34,12 @@ class RecordEncoder:
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self._fields = {name: _unshaped(field) for name, field in fields.items()}
-        self.payloads: list[bytes] = []
-        """The encoded values of the latest record."""
         self._paths = paths_of(fields)
         self._last: dict[str, Field] = {}
         self._suffixes = {name: f".{name}.".encode() for name in fields}
 
-    def encode(self, key: bytes, record: Mapping[str, Any]) -> tuple[bytes, Classified]:
-        """The record's bytes in a tar, and its values for the `Measurer`."""
+    def encode(self, key: bytes, record: Mapping[str, Any]) -> tuple[bytes, Classified, int]:
+        """The record's bytes in a tar, its values for the `Measurer`, and its checksum for `repeats`."""
         fields, suffixes = self._fields, self._suffixes
         record, paths = flatten(record, self._paths)
         if not fields:
@@ -55,6 +53,7 @@ class RecordEncoder:
         parts: list[bytes] = []
         classified: Classified = []
         changes = {}
+        checksum = key_checksum(key) if KEY in record else NUMBERED
         for name, earlier in fields.items():
             if name not in record:
                 raise _other_fields(record, fields)
@@ -69,14 +68,15 @@ class RecordEncoder:
             size = len(payload)
             parts += _header(key + suffixes[name] + extension, size), payload, _PADDING[size & 511]
             classified.append((name, value, field))
+            checksum = with_value(payload, checksum)
         data = b"".join(parts)
         if len(data) > MAX_BLOCK:
             raise ValueError(f"it has {len(data):,} bytes, above the limit of {MAX_BLOCK:,}; split it into several")
-        for name, change in changes.items():
+        if changes:
             self._suffixes, self._paths = suffixes, paths
-            self._last[name], self._fields[name] = change
-        self.payloads = parts[1::3]
-        return data, classified
+            for name, change in changes.items():
+                self._last[name], self._fields[name] = change
+        return data, classified, checksum
 
 
 @lru_cache(8192)
@@ -132,7 +132,7 @@ def _suffixes(record: Mapping[str, Any]) -> dict[str, bytes]:
 
 def checked_key(key: Any) -> bytes:
     data = _name_bytes("the key", key)
-    if _BAD_KEY.search(key):
+    if not key.isalnum() and _BAD_KEY.search(key):
         raise ValueError(
             f"the key {key!r} cannot name tar members: it must be a relative path without '..', NUL or a first folder "
             "like '__x__', whose last part is not empty and has no dot; change it, or store it in a field"
@@ -155,9 +155,21 @@ def _name_bytes(what: str, name: Any) -> bytes:
 def _header(name: bytes, size: int, kind: bytes = b"0") -> bytes:
     if len(name) > 100:
         return _pax_header(name) + _header(name.decode().encode("ascii", "replace")[-100:].replace(b"/", b"_"), size)
-    octal = b"%011o" % size
-    total = _FIXED_SUM + sum(name) + sum(octal) + kind[0]
-    return _HEADER.pack(name, _OWNER, octal, _TIME, b"%06o\0 " % total, kind, _USTAR)
+    middle, others = _header_middle(size, kind)
+    # The low half of an Adler-32 is the sum of the bytes, which tar wants, and it is much quicker than `sum`.
+    return name.ljust(100, b"\0") + middle + _header_end(adler32(name, others) & 0xFFFF, kind)
+
+
+@lru_cache(8192)
+def _header_middle(size: int, kind: bytes) -> tuple[bytes, int]:
+    """What lies between a header's name and its checksum, and the checksum of all but the name."""
+    middle = _OWNER + b"%011o\0" % size + _TIME
+    return middle, adler32(middle + kind, _FIXED_SUM) & 0xFFFF
+
+
+@lru_cache(2048)
+def _header_end(checksum: int, kind: bytes) -> bytes:
+    return (b"%06o\0 " % checksum + kind + _USTAR).ljust(364, b"\0")
 
 
 def _pax_header(name: bytes) -> bytes:

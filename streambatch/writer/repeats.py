@@ -4,19 +4,19 @@ The manifest lists a checksum of the records of each commit and each part. It is
 so it is the same in any order, in shards of any size, and however the records are divided into parts.
 """
 
-from collections.abc import Iterable
-
 from xxhash import xxh3_64_intdigest
 
 _NUMBER_DIGITS = 9
 
+NUMBERED = xxh3_64_intdigest(b"")
+"""Stands for every key that only numbers its record, because a second run goes on from the last number."""
 
-def record_checksum(key: bytes, values: Iterable[bytes]) -> int:
-    """A key that only numbers its record is left out, because a second run goes on from the last number."""
-    total = xxh3_64_intdigest(b"" if len(key) >= _NUMBER_DIGITS and key.isdigit() else key)
-    for value in values:
-        total = xxh3_64_intdigest(value, total)
-    return total
+with_value = xxh3_64_intdigest
+"""A record's checksum starts as its key's, and `with_value(encoded, checksum)` takes in each value in turn."""
+
+
+def key_checksum(key: bytes) -> int:
+    return NUMBERED if len(key) >= _NUMBER_DIGITS and key.isdigit() else xxh3_64_intdigest(key)
 
 
 def sum_as_text(total: int) -> str:

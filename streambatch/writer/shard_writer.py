@@ -17,7 +17,7 @@ from streambatch.storage import Location
 from streambatch.writer.members import RecordEncoder, checked_key
 from streambatch.writer.output import Append, Output, already_exists, check_mode
 from streambatch.writer.parts import part_file, part_name
-from streambatch.writer.repeats import record_checksum, sum_as_text
+from streambatch.writer.repeats import sum_as_text
 from streambatch.writer.shard_file import ShardFile
 
 
@@ -70,7 +70,7 @@ class ShardWriter:
             raise self._not_open()
         try:
             key = self._key(record)
-            data, drafted = self._encoder.encode(key, record)
+            data, classified, checksum = self._encoder.encode(key, record)
         except (TypeError, ValueError) as error:
             which = f" of part {self._part!r}" if self._part else ""
             kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -78,12 +78,12 @@ class ShardWriter:
         try:
             if self._shard and self._shard.raw_size + len(data) > self._shard_size:
                 self.end_shard()
-            (self._shard or self._start_shard()).add(data, drafted)
+            (self._shard or self._start_shard()).add(data, classified)
         except BaseException:
             self._discard()
             raise
         self._count += 1
-        self._checksum += record_checksum(key if KEY in record else b"", self._encoder.payloads)
+        self._checksum += checksum
         self._last_key = key
 
     def write_all(self, records: Iterable[Any], names: Sequence[str] | None = None) -> None:

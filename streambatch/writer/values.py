@@ -10,7 +10,7 @@ import numpy as np
 
 from streambatch.core import schema
 from streambatch.core.columns import Array
-from streambatch.core.schema import Field
+from streambatch.core.schema import EXACT, Field
 from streambatch.core.values import MAX_NESTING, array_field, classify, number_field, to_numpy
 
 Member: TypeAlias = tuple[bytes, bytes, Any, Field]
@@ -41,39 +41,42 @@ def _file_field(codec: str) -> Field:
 
 def encode(value: Any, earlier: Field) -> Member:
     """Encode a value for a field whose values so far have had the provisional field `earlier`."""
-    if isinstance(value, AsJson):
-        return _json(value.value)
-    if isinstance(value, AsFile):
-        return b"bin", value.data, value.data, _file_field(value.codec)
-    if earlier.kind == "json" and earlier.dtype is None and isinstance(value, str | int | float | list | tuple):
-        return _json(value)
     if type(value) is np.ndarray:  # The most common values go first, for speed.
         return _array(value)
+    if type(value) is int and earlier.kind == "number" and -EXACT <= value <= EXACT:
+        return b"json", b"%d" % value, value, schema.INT
+    if earlier.kind == "json" and earlier.dtype is None and isinstance(value, (str, int, float, list, tuple)):
+        return _json(value)
     if type(value) is int or type(value) is float:
         return _number(value, earlier)
     field, plain = classify(value)
     if field is schema.TEXT:
-        return b"txt", utf8(value), value, field
+        data = utf8(value)
+        return b"txt", data, data, field
     if field is schema.BYTES:
         data = bytes(value)
         return b"bin", data, data, field
     if field.tensor:
         return b"npy", _tensor_bytes(value), value, field
+    if plain is not value:  # a list of numbers
+        cast = _exactly(plain, earlier) if field.dtype == "int" else None
+        return (b"npy", _array(plain)[1], plain, field) if cast is None else _array(cast)
+    if field.kind == "json" and not isinstance(value, int):
+        return _json(value)
+    if isinstance(value, AsJson):
+        return _json(value.value)
+    if isinstance(value, AsFile):
+        return b"bin", value.data, value.data, _file_field(value.codec)
     if isinstance(value, np.generic) and earlier.kind == "number" and value.dtype.kind in "biuf":
         return _number(value.item(), earlier)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("is a masked array, whose mask would be lost; write its .data and .mask as two fields")
     if isinstance(value, np.ndarray | np.generic):
         return _array(np.asarray(value))
-    if field.kind == "array":
-        cast = _exactly(plain, earlier) if field.dtype == "int" else None
-        return (b"npy", _array(plain)[1], plain, field) if cast is None else _array(cast)
     if isinstance(value, int | float):  # A subclass, such as an enum, is stored as its number.
         return _number(
             value if field is schema.BOOL else float(value) if field is schema.FLOAT else int(value), earlier
         )
-    if field.kind == "json":
-        return _json(value)
     raise TypeError(
         f"is a {type(value).__name__}, which cannot be stored; "
         "convert it to an array, a tensor, a number, text, bytes or a JSON value"
@@ -113,20 +116,21 @@ def _exactly(array: Array, earlier: Field) -> Array | None:
 
 
 def _array(array: Array) -> Member:
-    dtype = array.dtype
-    header = _npy_header(dtype, array.shape)
-    if dtype.byteorder == ">":
-        array = array.astype(dtype.newbyteorder("<"))
-    return b"npy", header + array.tobytes(), array, array_field(dtype, array.ndim)
+    header, stored_dtype, field = _npy_form(array.dtype, array.shape)
+    # `join` reads the array's own memory, so the values are copied once.
+    return b"npy", b"".join((header, np.ascontiguousarray(array, stored_dtype))), array, field
 
 
 @lru_cache(8192)
-def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _npy_form(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, np.dtype[Any], Field]:
+    """The header of such an array's .npy file, the dtype of the bytes that follow it, and the array's field."""
     if dtype.kind not in "biufc" or dtype.char in "gG":
         raise TypeError(f"is an array of dtype {dtype}; use a dtype of plain numbers, or .tolist() to store it as JSON")
-    text = f"{{'descr': '{dtype.newbyteorder('<').str}', 'fortran_order': False, 'shape': {shape}, }}"
+    stored = np.dtype(dtype.newbyteorder("<").str)
+    text = f"{{'descr': '{stored.str}', 'fortran_order': False, 'shape': {shape}, }}"
     text += " " * (-(len(text) + 11) % 64) + "\n"
-    return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
+    header = b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
+    return header, stored, array_field(dtype, len(shape))
 
 
 def _tensor_bytes(tensor: Any) -> bytes:
@@ -147,8 +151,9 @@ def _json(value: Any) -> Member:
 def _check_json(value: Any, depth: int) -> None:
     """Refuse what `json` would fail on or change without a word."""
     if isinstance(value, dict):
-        if wrong := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(f"has the key {wrong[0]!r}, but JSON's keys are text; convert it with str()")
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"has the key {key!r}, but JSON's keys are text; convert it with str()")
         value = value.values()
     elif not isinstance(value, list | tuple):
         if value is not None and not isinstance(value, str | int | float):
