@@ -87,7 +87,8 @@ def report(root: Path) -> Iterator[str]:
     distinct = [sum(len(set(labels[batch])) for batch in first) for labels in (classes, shuffled)]
     recurring = {frozenset(batch) for batch in first} & {frozenset(batch) for batch in second}
     exact = _epoch(folder, 32, length="x", buckets="exact")
-    longest = np.array([[lengths[b].max() for b in _epoch(folder, budget, rank=r, world_size=8)] for r in range(8)])
+    by_rank = [_epoch(folder, budget, rank=rank, world_size=8) for rank in range(8)]
+    longest = np.array([[lengths[batch].max() for batch in batches] for batches in by_rank])
     packed = len(_epoch(folder, sb.Pack(2048, rows=8)))
 
     audio = lengths[:100_000]
@@ -106,6 +107,7 @@ def report(root: Path) -> Iterator[str]:
         "batches that recur in the next epoch": f"{len(recurring)} of {len(first):,}",
         "correlation of a batch's length with its step": _trend(first, lengths),
         "the same with exact buckets of 32, and their steps": f"{_trend(exact, lengths)}, {len(exact):,}",
+        "padding on 8 ranks": _padding([batch for batches in by_rank for batch in batches], lengths),
         "8 ranks' longest records at a step, mean over maximum": _mean_over_maximum(longest),
         "real positions with `Pack(2048, rows=8)`": f"{lengths.sum() / packed / 8 / 2048:.2%}",
         "padding of audio and text, bucketed by audio": f"{_padding(one, audio)} and {_padding(one, text)}",

@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,12 @@ from streambatch.plan.position import Position
 from streambatch.storage import cache_folder
 
 SIZE = 1_000_000_000
+RECORD = 4000
 BATCH = 32
 
 
-def _texts(count: int, size: int, seed: int) -> list[bytes]:
-    letters = np.random.default_rng(seed).integers(ord("a"), ord("z") + 1, (count, size), np.uint8)
-    return [row.tobytes() for row in letters]
+def _values(count: int, size: int, seed: int, low: int, high: int) -> list[bytes]:
+    return [row.tobytes() for row in np.random.default_rng(seed).integers(low, high + 1, (count, size), np.uint8)]
 
 
 def _write_jsonl(folder: Path, files: int) -> None:
@@ -35,18 +36,30 @@ def _write_jsonl(folder: Path, files: int) -> None:
     first = 0
     for number, weight in enumerate(np.random.default_rng(0).uniform(0.9, 1.1, files)):
         with zstandard.open(folder / f"{number:02}.jsonl.zst", "wb", zstandard.ZstdCompressor(level=1)) as file:
-            for _ in range(int(SIZE * weight / files / 4000) // 100):
-                lines = (b'{"id":%d,"text":"%s"}\n' % pair for pair in enumerate(_texts(100, 4000, first), first))
-                file.write(b"".join(lines))
+            for _ in range(int(SIZE * weight / files / RECORD) // 100):
+                texts = _values(100, RECORD, first, ord("a"), ord("z"))
+                file.write(b"".join(b'{"id":%d,"text":"%s"}\n' % pair for pair in enumerate(texts, first)))
                 first += 100
 
 
 def _write_parquet(folder: Path, value_size: int) -> None:
+    """The values do not compress, so a copy is as large as the file."""
     count = SIZE // 10 // value_size
-    schema = pa.schema({"id": pa.int64(), "text": pa.binary()})
+    schema = pa.schema({"id": pa.int64(), "data": pa.binary()})
     with pq.ParquetWriter(folder / "data.parquet", schema) as writer:
         for first in range(0, 10 * count, count):
-            writer.write_table(pa.table([range(first, first + count), _texts(count, value_size, first)], schema=schema))
+            columns = [range(first, first + count), _values(count, value_size, first, 0, 255)]
+            writer.write_table(pa.table(columns, schema=schema))
+
+
+@contextmanager
+def _written(root: Path, write: Callable[[Path, int], None], argument: int) -> Iterator[Path]:
+    """A folder of new files, of which no copy has been made."""
+    shutil.rmtree(cache_folder("copies-1"), ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=root) as folder:
+        write(Path(folder), argument)
+        yield Path(folder)
+    shutil.rmtree(cache_folder("copies-1"), ignore_errors=True)
 
 
 def _bytes_read_so_far() -> int:
@@ -57,56 +70,55 @@ def _ids(records: list[dict[str, Any]]) -> list[int]:
     return [record["id"] for record in records]
 
 
-def _epoch(folder: Path, ranks: int, workers: int, **options: Any) -> tuple[str, list[list[int]]]:
-    """Run each consumer in turn, with no copy made yet. Gives the row's figures, and the ids of each step."""
-    shutil.rmtree(cache_folder("copies-1"), ignore_errors=True)
-    stream = sb.BatchStream(folder, BATCH, collate=_ids, **options)
-    stored, meter, before = sum(file.stat().st_size for file in folder.iterdir()), Meter(), _bytes_read_so_far()
+def _epoch(stream: sb.BatchStream, epoch: int, ranks: int, workers: int) -> tuple[int, int, list[list[int]]]:
+    """Run each consumer in turn. Gives the bytes read from the source and from a copy, and the ids of each step."""
+    position, meter, before = Position(epoch).on(ranks, workers), Meter(), _bytes_read_so_far()
     steps: dict[int, list[int]] = {}
     for rank, worker in np.ndindex(ranks, workers):
-        for turn, ids in enumerate(stream.pipeline.batches(Position().on(ranks, workers), rank, worker, meter)):
+        for turn, ids in enumerate(stream.pipeline.batches(position, rank, worker, meter)):
             steps.setdefault(turn * workers + worker, []).extend(ids)
-    counted, everything = meter.take().bytes_read / stored, (_bytes_read_so_far() - before) / stored
-    from_copy = everything - counted if cache_folder("copies-1").exists() else 0
-    return f"{everything - from_copy:.2f}x | {from_copy:.2f}x", [steps[step] for step in sorted(steps)]
+    everything = _bytes_read_so_far() - before
+    from_source = meter.take().bytes_read if cache_folder("copies-1").exists() else everything
+    return from_source, everything - from_source, [steps[step] for step in sorted(steps)]
+
+
+def _passes(title: str, folder: Path, topologies: list[tuple[int, int]], evaluates: bool = True) -> Iterator[str]:
+    """Index the files, run an epoch on each topology, and then one in stored order. The cache is kept in between."""
+    stored, before = sum(file.stat().st_size for file in folder.iterdir()), _bytes_read_so_far()
+
+    def reads(from_source: int, from_copy: int) -> str:
+        return " | ".join(f"{size / stored:.2f}x" for size in (from_source, from_copy, from_source + from_copy))
+
+    records = sb.Records(folder)
+    yield f"| {title} | indexing | | {reads(_bytes_read_so_far() - before, 0)} | | |"
+    blocks, stream = records.subset.source.blocks, sb.BatchStream(records, BATCH, collate=_ids)
+    for epoch, (ranks, workers) in enumerate(topologies):
+        from_source, from_copy, steps = _epoch(stream, epoch, ranks, workers)
+        drawn_on = np.median([len(set(blocks.chains[blocks.holding(np.array(ids))])) for ids in steps])
+        times = np.repeat(np.arange(len(steps)), list(map(len, steps)))
+        mixing = f"{drawn_on:.0f} | {np.corrcoef(np.concatenate(steps), times)[0, 1]:.2f}"
+        which = "later epoch" if epoch else "first epoch"
+        yield f"| | {which} | {ranks} x {workers} | {reads(from_source, from_copy)} | {mixing} |"
+    if evaluates:
+        stream = sb.BatchStream(records, BATCH, collate=_ids, shuffle=False, contiguous=True)
+        yield f"| | later, `shuffle=False, contiguous=True` | 8 x 1 | {reads(*_epoch(stream, 0, 8, 1)[:2])} | | |"
 
 
 def _peak(folder: Path) -> int:
-    shutil.rmtree(cache_folder("copies-1"), ignore_errors=True)
     loader = sb.DataLoader(sb.BatchStream(folder, BATCH))
     return peak_during(lambda: sum(1 for _ in loader))[0]
 
 
-def _reads(title: str, folder: Path, topologies: list[tuple[int, int]], parts: int) -> Iterator[str]:
-    """`parts` is the number of files or row groups."""
-    records = sb.Records(folder)
-    blocks = records.subset.source.blocks
-    for ranks, workers in topologies:
-        figures, steps = _epoch(folder, ranks, workers)
-        drawn_on = np.median([len(set(blocks.chains[blocks.holding(np.array(ids))])) for ids in steps])
-        times = np.repeat(np.arange(len(steps)), list(map(len, steps)))
-        correlation = np.corrcoef(np.concatenate(steps), times)[0, 1]
-        yield f"| {title} | {ranks} x {workers} | {figures} | {drawn_on:.0f} of {parts} | {correlation:.2f} |"
-    if parts > 1:
-        figures, _ = _epoch(folder, 8, 1, shuffle=False, contiguous=True)
-        yield f"| {title}, `shuffle=False, contiguous=True` | 8 x 1 | {figures} | | |"
-
-
 def report(root: Path) -> Iterator[str]:
-    def written(write: Callable[[Path, int], None], argument: int) -> Path:
-        folder = Path(scratch, f"{write.__name__}{argument}")
-        for other in Path(scratch).iterdir():
-            shutil.rmtree(other)
-        folder.mkdir()
-        write(folder, argument)
-        return folder
-
-    yield "| data | ranks x workers | read from the source | and from a copy | files or groups a step | correlation |"
-    yield "|---|---|---|---|---|---|"
-    with tempfile.TemporaryDirectory(dir=root) as scratch:
-        yield from _reads("64 `.jsonl.zst` files", written(_write_jsonl, 64), [(1, 1), (8, 1), (1, 8), (8, 8)], 64)
-        yield from _reads("ten 100 MB row groups", written(_write_parquet, 4000), [(8, 1), (1, 8)], 10)
-        yield from _reads("one sorted `.jsonl.zst`", written(_write_jsonl, 1), [(1, 1)], 1)
-        sb.Records(folder := written(_write_parquet, 100_000))
+    _ = sb.Records, sb.BatchStream  # imports do not count as reads
+    yield "| data | pass | ranks x workers | from the source | from a copy | in all | chains a step | correlation |"
+    yield "|---|---|---|---|---|---|---|---|"
+    with _written(root, _write_jsonl, 64) as folder:
+        yield from _passes("64 `.jsonl.zst` files", folder, [(1, 1), (1, 8), (2, 4), (8, 1), (8, 8), (64, 1)])
+    with _written(root, _write_parquet, RECORD) as folder:
+        yield from _passes("ten 100 MB row groups", folder, [(1, 8), (1, 8), (2, 4), (8, 1)])
+    with _written(root, _write_jsonl, 1) as folder:
+        yield from _passes("one sorted `.jsonl.zst`", folder, [(1, 1), (1, 1)], evaluates=False)
+    with _written(root, _write_parquet, 100_000) as folder:
+        sb.Records(folder)
         yield f"\nPeak memory with 100 KB values in ten 100 MB row groups: {alone(_peak, folder) / 1e6:,.0f} MB"
-    shutil.rmtree(cache_folder("copies-1"), ignore_errors=True)
