@@ -1,9 +1,13 @@
 """Start-up time and memory on very large indexes, whose shards are all links to one real shard."""
 
+import multiprocessing
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +23,13 @@ from streambatch.index import store
 from streambatch.index.manifest import MANIFEST, Section
 from streambatch.index.sections import append_section, read_sections
 from streambatch.index.split import shard_indexes
-from streambatch.plan.position import Mark, Position
-from streambatch.run.state import State
+from streambatch.plan.position import Position
 from streambatch.storage import Location
 
 PER_SHARD = 10_000
 BASE = 10**7
 RANKS, WORKERS, STEP = 1024, 8, 500_000
+STEPS_TAKEN, STEPS_COUNTED = 300, 1000
 
 
 def _dataset(root: Path, records: int) -> Path:
@@ -100,44 +104,79 @@ def _long_run(folder: Path, size: Any) -> sb.BatchStream:
     return sb.BatchStream(folder, size, length="x", steps=2 * STEP, rank=RANKS // 2, world_size=RANKS)
 
 
-def _late_state(folder: Path, size: Any) -> dict[str, Any]:
-    """A state at `STEP`. To save going through every round, the one that is open is taken to start 20 steps earlier."""
-    stream = _long_run(folder, size)
-    start = Position().on(RANKS, WORKERS)
-    records, batches = stream.pipeline.planner.records_and_batches(start)
-    mark = Mark(STEP - 20, (STEP - 20) * RANKS * records // batches)
-    stream.progress.move_to(State(replace(start.advanced(STEP), mark=mark)))
-    return stream.progress.state_dict()
+def _sought(folder: Path, size: Any) -> tuple[dict[str, Any], float]:
+    """The state at `STEP`, and the CPU seconds that it takes to seek it from the start."""
+    loader = sb.DataLoader(_long_run(folder, size), num_workers=WORKERS)
+    start = time.process_time()
+    loader.seek(STEP)
+    return loader.state_dict(), time.process_time() - start
 
 
-def _cost_of_a_batch(folder: Path, size: Any, state: dict[str, Any] | None) -> tuple[float, int]:
-    """One worker's CPU seconds and peak memory, from opening the dataset to its first batch."""
-
-    def timed() -> float:
-        start = time.process_time()
-        stream = _long_run(folder, size)
-        position = (stream.progress.read(state).position if state else Position()).on(RANKS, WORKERS)
-        batches = stream.pipeline.batches(position, RANKS // 2, 0, Meter())
-        next(batches)
-        return time.process_time() - start
-
+def _seconds_to_a_batch(folder: Path, size: Any, state: dict[str, Any] | None) -> float:
+    """One worker's CPU seconds from opening the dataset to its first batch."""
     _ = sb.BatchStream  # imports do not count
-    peak, seconds = peak_during(timed)
-    return seconds, peak
+    start = time.process_time()
+    stream = _long_run(folder, size)
+    position = (stream.progress.read(state).position if state else Position()).on(RANKS, WORKERS)
+    batches = stream.pipeline.batches(position, RANKS // 2, 0, Meter())
+    next(batches)
+    return time.process_time() - start
+
+
+def _memory_of_the_rank() -> int:
+    """The sum of PSS over this process and its workers, without the files that they have mapped. Linux only."""
+    total = 0
+    for process in [multiprocessing.current_process(), *multiprocessing.active_children()]:
+        with suppress(OSError):  # a worker may have ended
+            sizes = re.findall(r"Pss_(?:Anon|Shmem):\s*(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
+            total += 1024 * sum(map(int, sizes))
+    return total
+
+
+def _peak_of_a_rank(folder: Path, size: Any, state: dict[str, Any] | None) -> int:
+    """From opening the dataset, over several rounds and sets of pages, to a checkpoint."""
+
+    def train() -> None:
+        loader = sb.DataLoader(_long_run(folder, size), num_workers=WORKERS, multiprocessing_context="fork")
+        if state:
+            loader.load_state_dict(state)
+        for step, _ in enumerate(loader, 1):
+            if step == STEPS_TAKEN:
+                loader.state_dict()
+                break
+
+    _ = sb.DataLoader  # imports do not count
+    samples = [_memory_of_the_rank()]
+    with ThreadPoolExecutor(1) as thread:
+        training = thread.submit(train)
+        while wait([training], timeout=0.25).not_done:
+            samples.append(_memory_of_the_rank())
+    training.result()
+    return max(samples) - samples[0]
 
 
 def _steps_report(root: Path) -> Iterator[str]:
-    yield f"| records | batch size | first batch | resumed at step {STEP:,} | memory |\n{'|---' * 5}|"
+    titles = ["records", "batch size", "first batch", "resumed", "`seek`", "memory", "memory, resumed"]
+    yield f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|"
     for size in (sb.TokenBudget(16_384), sb.Pack(2048, rows=8), sb.Pack(2048, rows=8, cut=True, eos=0)):
+        # Seeking counts the batches on the way, unless they are cut or have a number of records.
+        late = size if size.fills_batches else sb.Schedule({0: 64, STEP - STEPS_COUNTED: size})
         for records in (BASE, 10**9, 10**10):
             folder = _dataset(root, records) if records == BASE else _repeated(root, records)
-            costs = [alone(_cost_of_a_batch, folder, size, state) for state in (None, _late_state(folder, size))]
-            cells = [f"{records:,}", f"`{size}`", *(f"{seconds:.2f} s" for seconds, _ in costs)]
-            yield f"| {' | '.join(cells)} | {max(peak for _, peak in costs) / 1e6:,.0f} MB |"
+            state, seeking = alone(_sought, folder, late)
+            runs = [(folder, size, None), (folder, late, state)]
+            seconds = [*(alone(_seconds_to_a_batch, *run) for run in runs), seeking]
+            cells = [f"{records:,}", f"`{size}`", *(f"{value:.2f} s" for value in seconds)]
+            cells += [f"{alone(_peak_of_a_rank, *run) / 1e6:,.0f} MB" for run in runs]
+            yield f"| {' | '.join(cells)} |"
 
 
 def report(root: Path) -> Iterator[str]:
-    yield f"With `steps=`, as one of {RANKS:,} x {WORKERS} consumers, in CPU time:\n"
+    yield (
+        f"With `steps=`, on {RANKS:,} ranks x {WORKERS} workers: one worker's CPU time, and one rank's memory over "
+        f"{STEPS_TAKEN} steps. The run resumes at step {STEP:,}. Unless it cuts, `seek` has {STEPS_COUNTED:,} steps of "
+        "that size to count, after batches of 64.\n"
+    )
     yield from _steps_report(root)
     yield "\nWith epochs:\n"
     yield from _epochs_report(root)

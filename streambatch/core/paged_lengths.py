@@ -1,5 +1,6 @@
 """Lengths of so many records that only the pages in use are in memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
@@ -9,12 +10,13 @@ import numpy as np
 
 from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array, Ints
-from streambatch.core.ranges import changes, edges_of, run_of
+from streambatch.core.ranges import changes, edges_of, expand, run_of, split_by
 from streambatch.core.shared_array import SharedArray
 
 SUMMARY = np.dtype([("shortest", "<i8"), ("longest", "<i8"), ("total", "<i8"), ("checksum", "<u8")])
 """What is known of a page's lengths without loading them. In `total`, a length of 0 counts as 1."""
 
+_WORTH_COPYING = 16
 _PAGES_KEPT = 34
 """Of each source: room for one set of the pages that are shuffled together. One with up to two sets is kept whole."""
 
@@ -95,6 +97,12 @@ class PagedLengths:
         """The sum of all lengths, in which a length of 0 counts as 1."""
         return int(self.summaries["total"].sum())
 
+    def known_totals(self, edges: Ints) -> Ints:
+        """The same for each run between these edges that is a page, and 0 for any other."""
+        pages = self.edges.searchsorted(edges[:-1], "right") - 1
+        is_page = (self.edges[pages] == edges[:-1]) & (self.edges[pages + 1] == edges[1:])
+        return np.where(is_page, self.summaries["total"][pages], 0)
+
     def equals(self, other: "PagedLengths") -> bool:
         """Whether two fields of the same records are equally long. Checksums tell nothing across dtypes."""
         compared = ["shortest", "longest", "total", *(["checksum"] if self.dtype == other.dtype else [])]
@@ -123,30 +131,33 @@ class PagedLengths:
     def take(self, positions: Ints) -> Array:
         lengths, by_page = np.empty(len(positions), self.dtype), self._by_page(positions)
         for page, values in self._pages(list(by_page)):
-            first = self.edges.item(page)
-            for where in by_page[page]:
-                lengths[where] = values.take(positions[where] - first)
+            for where, rows in by_page[page]:
+                lengths[where] = values[rows]
         return lengths
 
-    def _by_page(self, positions: Ints) -> dict[int, list[slice | Ints]]:
-        """For each page that has any of these positions, where they are in the array."""
-        if not len(positions):
-            return {}
-        found: dict[int, list[slice | Ints]] = {}
-        # Positions mostly come a block at a time. Then only the ends of consecutive ones need be looked up.
-        runs = np.flatnonzero(np.concatenate([[True], positions[1:] - positions[:-1] != 1, [True]]))
-        pages = self.edges.searchsorted(positions[runs[:-1]], "right") - 1
-        firsts = changes(pages)
-        if (positions[runs[1:] - 1] >= self.edges[pages + 1]).any():
-            pages = self.edges.searchsorted(positions, "right") - 1
-        elif len(firsts) * 32 > len(positions):
-            pages = np.repeat(pages, np.diff(runs))
-        else:
-            for page, ends in zip(pages[firsts[:-1]].tolist(), pairwise(runs[firsts].tolist()), strict=True):
-                found.setdefault(page, []).append(slice(*ends))
-            return found
-        order = np.argsort(pages.astype(np.min_scalar_type(len(self.edges))), kind="stable")
-        return {pages.item(where[0]): [where] for where in np.split(order, changes(pages[order])[1:-1])}
+    def _by_page(self, positions: Ints) -> dict[int, list[tuple[slice, slice] | tuple[Ints, Ints]]]:
+        """For each page that has any of these positions: where they are in the array, and where in the page."""
+        found: dict[int, list[tuple[slice, slice] | tuple[Ints, Ints]]] = defaultdict(list)
+        # Positions mostly come a block at a time, and a run of them is far quicker to copy than to look up.
+        runs = np.flatnonzero(np.concatenate([[True], positions[1:] - positions[:-1] != 1, [len(positions) > 0]]))
+        firsts, counts = runs[:-1], np.diff(runs)
+        long = np.flatnonzero(counts >= _WORTH_COPYING)
+        pages, rows = self._pages_and_rows(positions[firsts[long]])
+        copied = np.minimum(counts[long], self.edges[pages + 1] - self.edges[pages] - rows)
+        for page, first, row, count in np.array([pages, firsts[long], rows, copied]).T.tolist():
+            found[page].append((slice(first, first + count), slice(row, row + count)))
+        firsts[long] += copied
+        counts[long] -= copied
+        if len(others := expand(firsts, counts)):
+            pages, rows = self._pages_and_rows(positions[others])
+            order = np.argsort(pages.astype(np.min_scalar_type(len(self.edges))), kind="stable")
+            for some in split_by(order, np.diff(changes(pages[order]))):
+                found[pages.item(some[0])].append((others[some], rows[some]))
+        return found
+
+    def _pages_and_rows(self, positions: Ints) -> tuple[Ints, Ints]:
+        pages = self.edges.searchsorted(positions, "right") - 1
+        return pages, positions - self.edges[pages]
 
     def _pages(self, wanted: Sequence[int]) -> Iterator[tuple[int, Array]]:
         """Those in memory come first, so that they can make room before the others are fetched."""

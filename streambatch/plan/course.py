@@ -122,11 +122,17 @@ class Course(ABC):
         return spans
 
     def _single_round(
-        self, queues: Mapping[int, Queue], counts: Mapping[int, int], number: int, step: int, spans: Spans | None = None
+        self,
+        queues: Mapping[int, Queue],
+        counts: Mapping[int, int],
+        number: int,
+        step: int,
+        spans: Spans | None = None,
+        batches: int | None = None,
     ) -> Round:
-        """A round that starts at `step`, and has as many batches as its records happen to make."""
+        """A round that starts at `step`. Unless `batches` says more, it has as many as its records happen to make."""
         spans = spans or [(order, span) for order, span in self._spans(queues, counts) if span[0] < span[1]]
-        records = self.records.with_only(spans)
+        records = self.records.with_only(spans, batches)
         return Round(records, self.settings.size.from_step(step).dealer(records), number)
 
     def _cursor_after(

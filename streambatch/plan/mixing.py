@@ -7,11 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from streambatch.core.columns import Array, Ints
-from streambatch.core.paged_lengths import Lengths, PagedLengths
-from streambatch.core.ranges import NOTHING, edges_of, run_of
 from streambatch.core.shared_array import SharedArray
 from streambatch.plan.buffers import EndlessOrder
+from streambatch.plan.length_sums import LengthSums
 
 MOST_RECORDS = 1_000_000_000
 """The limit on `epoch_size`, unless the sources are so large that ten times their records is more."""
@@ -141,60 +139,3 @@ class ByLength:
             due = [sums.before(count + 1) / weight for (sums, weight), count in zip(pairs, taken, strict=True)]
             taken[due.index(min(due))] += 1
         return taken
-
-
-def whole_lengths(lengths: Array) -> Ints:
-    """Lengths as integers, which add up alike on every processor. Each counts at least 1, so that the sum grows."""
-    return np.maximum((lengths * 1000 if lengths.dtype.kind == "f" else lengths).astype(np.int64), 1)
-
-
-class LengthSums:
-    """The running sum of the lengths in a source's endless order. It remembers its latest cycle and block.
-
-    `count` turns lengths into the whole numbers that are added up.
-    """
-
-    def __init__(
-        self, order: EndlessOrder, lengths: SharedArray, count: Callable[[Array], Ints] = whole_lengths
-    ) -> None:
-        self.order, self.lengths, self._count = order, lengths, count
-        blocks = zip(order.blocks.starts.tolist(), order.blocks.counts.tolist(), strict=True)
-        self._per_block = np.array([count(lengths.array[start : start + size]).sum() for start, size in blocks])
-        self.per_cycle = int(self._per_block.sum())
-        self._latest_cycle = -1, NOTHING
-        self._latest_block = (-1, -1), NOTHING
-
-    def before(self, offset: int) -> int:
-        """The length of all the records before an offset."""
-        cycle, within = divmod(offset, self.order.records)
-        edges = self.order.cycle(cycle).edges
-        turn = run_of(edges, within)
-        return int(self._before_records(cycle, turn)[within - edges[turn]])
-
-    def records_within(self, length: float) -> int:
-        """How many of the first records fit into this length."""
-        cycle = int(length) // self.per_cycle
-        turn = run_of(self._before_blocks(cycle), int(length))
-        first = cycle * self.order.records + int(self.order.cycle(cycle).edges[turn])
-        return first + run_of(self._before_records(cycle, turn), int(length))
-
-    def _before_blocks(self, cycle: int) -> Ints:
-        if self._latest_cycle[0] != cycle:
-            sums = edges_of(self._per_block[self.order.cycle(cycle).order])
-            self._latest_cycle = cycle, cycle * self.per_cycle + sums
-        return self._latest_cycle[1]
-
-    def _before_records(self, cycle: int, turn: int) -> Ints:
-        if self._latest_block[0] != (cycle, turn):
-            sums = edges_of(self._count(self.lengths.array[self.order.shuffled_block(cycle, turn)]))
-            self._latest_block = (cycle, turn), self._before_blocks(cycle).item(turn) + sums
-        return self._latest_block[1]
-
-
-def total_length(lengths: Lengths) -> int:
-    """The sum of `whole_lengths`."""
-    if isinstance(lengths, PagedLengths):
-        return lengths.total()
-    return sum(
-        int(whole_lengths(lengths[first : first + (1 << 20)]).sum()) for first in range(0, len(lengths), 1 << 20)
-    )

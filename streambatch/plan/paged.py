@@ -21,7 +21,7 @@ PAGES_PER_SET = 32
 RECORDS_PER_SET = 8_000_000
 """A set has about so many pages, or more if it takes more to reach so many records."""
 
-_SETS_KEPT = 4
+_SETS_KEPT = 3
 
 
 def _count_sets(pages: Ints) -> int:
@@ -46,7 +46,7 @@ class PagedOrder(EndlessOrder):
 
     Args:
         fetch: Gives the blocks of some pages, from where each starts and stops.
-        pages: The edges of the pages.
+        pages: The edges of the pages, among the source's records. `page_edges` has them as places.
         first: The place of the first record.
     """
 
@@ -58,7 +58,8 @@ class PagedOrder(EndlessOrder):
         seed: Seed | None,
         settings: Settings,
     ) -> None:
-        self._fetch, self._pages, self._first, self._settings = fetch, pages, first, settings
+        self._fetch, self._pages, self._settings = fetch, pages, settings
+        self.page_edges = pages - pages[0] + first
         super().__init__(self._blocks_of(np.array([0]), None), seed, settings.buffer_size)
         self._counts, self._count = np.diff(pages), _count_sets(pages)
         self.records = int(self._counts.sum())
@@ -67,7 +68,7 @@ class PagedOrder(EndlessOrder):
 
     def _blocks_of(self, pages: Ints, on_demand: bool | None) -> DrawnBlocks:
         starts, stops = self._pages[pages], self._pages[pages + 1]
-        firsts = (starts - self._pages[0] + self._first).tolist()
+        firsts = self.page_edges[pages].tolist()
         return DrawnBlocks.of(list(zip(firsts, self._fetch(starts, stops), strict=True)), self._settings, on_demand)
 
     def _sets(self, cycle: int) -> _Sets:
@@ -80,16 +81,22 @@ class PagedOrder(EndlessOrder):
             self._sets_of = {**dict(list(self._sets_of.items())[-1:]), cycle: sets}
         return self._sets_of[cycle]
 
-    def _set_at(self, offset: int) -> int:
+    def set_at(self, offset: int) -> int:
         """The set that holds an offset. Sets are numbered through all cycles."""
         cycle, within = divmod(offset, self.records)
         return cycle * self._count + run_of(self._sets(cycle).edges, within)
 
-    def _start_of(self, number: int) -> int:
+    def start_of(self, number: int) -> int:
         cycle, within = divmod(number, self._count)
         return cycle * self.records + (self._sets(cycle).edges.item(within) if within else 0)
 
-    def _order(self, number: int) -> EndlessOrder:
+    def pages_before(self, number: int) -> Ints:
+        """The pages that come before a set in its cycle."""
+        cycle, within = divmod(number, self._count)
+        pages, before, _ = self._sets(cycle)
+        return pages[: before[within]]
+
+    def order_of(self, number: int) -> EndlessOrder:
         """A set's records are the first cycle of this order."""
         order = self._orders.pop(number, None)
         if order is None:
@@ -102,19 +109,19 @@ class PagedOrder(EndlessOrder):
 
     def places(self, start: int, stop: int) -> dict[int, Ints]:
         found: dict[int, list[Ints]] = {}
-        for number in range(self._set_at(start), self._set_at(stop - 1) + 1) if start < stop else ():
-            order, first = self._order(number), self._start_of(number)
+        for number in range(self.set_at(start), self.set_at(stop - 1) + 1) if start < stop else ():
+            order, first = self.order_of(number), self.start_of(number)
             places = order.places(max(start - first, 0), min(stop - first, order.records))[0]
             found.setdefault(number // self._count, []).append(places)
         return {cycle: np.concatenate(parts) for cycle, parts in found.items()}
 
     def room_before(self, offsets: Ints) -> Ints:
         """Only the differences are exact, and all sets between the offsets are fetched for that."""
-        first, last = self._set_at(offsets.item(0)), self._set_at(offsets.item(-1))
-        before = self._start_of(first) * int(self.blocks.room.sum()) // int(self.blocks.counts.sum())
+        first, last = self.set_at(offsets.item(0)), self.set_at(offsets.item(-1))
+        before = self.start_of(first) * int(self.blocks.room.sum()) // int(self.blocks.counts.sum())
         room = np.full(len(offsets), before)
         for number in range(first, last + 1):
-            if offsets[-1] > (start := self._start_of(number)):
-                order = self._order(number)
+            if offsets[-1] > (start := self.start_of(number)):
+                order = self.order_of(number)
                 room += order.room_before((offsets - start).clip(0, order.records))
         return room

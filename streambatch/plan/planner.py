@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from streambatch.core.checksum import checksum
-from streambatch.core.columns import Ints
+from streambatch.core.columns import Array, Ints
 from streambatch.core.paged_lengths import Lengths
 from streambatch.plan import draw
 from streambatch.plan.course import Course, Standing
@@ -28,12 +28,13 @@ _COURSES_KEPT = 4
 
 @dataclass(frozen=True, eq=False)
 class PlannedBatches:
-    """A consumer's next batches, all from one buffer. The first three arrays have an entry per record, batch by batch.
+    """A consumer's next batches, all from one buffer. The first four have an entry per record, batch by batch.
 
     Attributes:
         places: Which record it is.
         pieces: Which piece of the record it is, as `BatchSize.piece_spans` takes it: 0 unless `Pack` split it.
         repeats: How often the record's source has started again: in this epoch, or with `steps=` altogether.
+        lengths: The whole record's, for each length field. A huge source has let go of them by the time they are due.
         sizes: The number of records in each batch.
         waiting: Places that were drawn by the end of this buffer, and that the consumer's later batches may need.
     """
@@ -41,6 +42,7 @@ class PlannedBatches:
     places: Ints
     pieces: Ints
     repeats: Ints
+    lengths: list[Array]
     sizes: Ints
     waiting: Ints
 
@@ -248,4 +250,5 @@ def _plain(records: SelectedRecords, some: NextBatches, first_cycles: Ints | Non
     if first_cycles is not None:
         repeats = repeats + first_cycles[np.searchsorted(records.edges, places, "right") - 1]
     sizes = np.fromiter(map(len, some.batches), np.int64, len(some.batches))
-    return PlannedBatches(places, records.pieces_of_records(items), repeats, sizes, records.places(some.waiting))
+    pieces, lengths = records.pieces_of_records(items), [column.array.take(places) for column in records.length_columns]
+    return PlannedBatches(places, pieces, repeats, lengths, sizes, records.places(some.waiting))

@@ -7,7 +7,7 @@ so that its weights hold exactly. Its size is limited, so that planning it takes
 import math
 from bisect import bisect_left, bisect_right, insort
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,11 @@ from streambatch.plan import draw
 from streambatch.plan.course import Course, Round, Standing, advanced
 from streambatch.plan.dealer import Dealer
 from streambatch.plan.groups import UnevenError
+from streambatch.plan.known_steps import KnownSteps, StepsOfRecords, StepsOfTokens
+from streambatch.plan.length_sums import DrawnSums
 from streambatch.plan.mixing import divide, shares_of_records
 from streambatch.plan.orders import Orders
+from streambatch.plan.paged import PagedOrder
 from streambatch.plan.pieces import Pieces
 from streambatch.plan.position import Leg, Legs, Mark, Phase, divided, steps_of
 from streambatch.plan.queues import Queue
@@ -27,7 +30,6 @@ from streambatch.plan.recipe import Recipe
 MOST_RECORDS = 1 << 23
 """In a round, unless one step needs more."""
 
-_MOST_STEPS = 1 << 16
 _RECORDS_TO_BUCKET = 4096
 _MOST_ENDS = 4
 """How many cycles may end, on average, among as many records as are enough for a round."""
@@ -57,7 +59,6 @@ class Rounds(Course):
         self._turns = math.inf if self.settings.lanes else recipe.until - cursor.step
         shares = shares_of_records(recipe.mixture, self.records.mean_length)
         self._weights = [max(1, int(share / max(shares) * 2**53)) for share in shares]
-        self._sizes = self.settings.size.from_step(cursor.step).step_sizes(self.settings)
         self._batches_per_split = 1000 if self.settings.size.fills_batches else 50
         self._marks = [Mark()]
         self._kept: dict[Mark, Placed] = {}
@@ -70,29 +71,31 @@ class Rounds(Course):
         """The start of the round that has this turn. It is found by going on from the nearest that is known."""
         if hint:
             self._note(hint)
-        if self._sizes:  # then a round starts at every multiple of `_most_turns`
-            skipped = turn - turn % self._most_turns
-            self._note(Mark(skipped, self._records_in(skipped)))
+        if known := self._known:
+            if self._mark_before(turn).turn < (skipped := turn - turn % known.most):
+                self._note(Mark(skipped, known.records_in(skipped)))
         elif whole := self._whole_cycle:
             cycles = int(min(turn, self._turns)) // whole.end.turn
             self._note(Mark(cycles * whole.end.turn, cycles * whole.end.drawn))
-        mark = self._marks[bisect_right(self._marks, turn, key=lambda mark: mark.turn) - 1]
-        while mark.turn < turn and (end := self._end_of(mark)).turn <= turn:
+        mark = self._mark_before(turn)
+        while mark.turn < turn and (end := self._known_end(mark) or self.round(mark).end).turn <= turn:
             self._note(mark := end)
         return mark
 
-    def _note(self, mark: Mark) -> None:
-        if self._marks[bisect_right(self._marks, mark.turn, key=lambda mark: mark.turn) - 1].turn != mark.turn:
-            insort(self._marks, mark)
+    def _mark_before(self, turn: int) -> Mark:
+        return self._marks[bisect_right(self._marks, turn, key=lambda mark: mark.turn) - 1]
 
-    def _end_of(self, start: Mark) -> Mark:
-        return self._end_by_sizes(start) if self._sizes else self.round(start).end
+    def _note(self, mark: Mark) -> None:
+        if self._mark_before(mark.turn).turn != mark.turn:
+            insort(self._marks, mark)
 
     def round(self, start: Mark) -> Placed:
         if start not in self._kept:
-            if self._sizes:
-                end = self._end_by_sizes(start)
-                placed = Placed(self._round_of(start, end.drawn - start.drawn), start, end)
+            if end := self._known_end(start):
+                batches = (end.turn - start.turn) * self._ranks
+                placed = Placed(self._round_of(start, end.drawn - start.drawn, batches), start, end)
+            elif self._known:  # the last steps of the recipe, which are fewer than are known together
+                placed = self._counted(start._replace(shortened=True))._replace(start=start)
             else:
                 placed = self._as_epoch(start) or self._counted(start)
             self._kept = {**dict(list(self._kept.items())[1 - _ROUNDS_KEPT :]), start: placed}
@@ -124,10 +127,24 @@ class Rounds(Course):
     def _queues_at(self, drawn: int) -> dict[int, Queue]:
         return advanced(self.queues, self._counts(0, drawn))
 
-    def _round_of(self, start: Mark, records: int) -> Round:
+    def _round_of(self, start: Mark, records: int, batches: int | None = None) -> Round:
         number = draw.derive((self.cursor.epoch, self.cursor.step, start.turn))
         counts = self._counts(start.drawn, start.drawn + records)
-        return self._single_round(self._queues_at(start.drawn), counts, number, self.cursor.step + start.turn)
+        step = self.cursor.step + start.turn
+        return self._single_round(self._queues_at(start.drawn), counts, number, step, batches=batches)
+
+    @cached_property
+    def _periods(self) -> list[int]:
+        """For each queue, how many records the phase takes while that one goes round once."""
+        pairs, total = zip(self.queues.values(), self._weights, strict=True), sum(self._weights)
+        return [queue.order.records * total // weight for queue, weight in pairs]
+
+    @cached_property
+    def _held(self) -> float:
+        """How many records fit into the buffers that are open at once."""
+        rooms = [queue.order.room_before(np.array([queue.order.records])).item() for queue in self.queues.values()]
+        room_per_record = math.fsum(room / period for room, period in zip(rooms, self._periods, strict=True))
+        return max(1, int(self._ranks * self.settings.buffer_size / room_per_record)) if room_per_record else math.inf
 
     @cached_property
     def _limits(self) -> tuple[set[int], int]:
@@ -136,12 +153,7 @@ class Rounds(Course):
         They are those that take longest to go round, as long as rounds stay large enough to mix and to bucket well.
         The cycles of the others end within a round, which then fits into the buffers that are open at once.
         """
-        orders, total = [queue.order for queue in self.queues.values()], sum(self._weights)
-        records = sum(order.records for order in orders)
-        periods = [order.records * total // weight for order, weight in zip(orders, self._weights, strict=True)]
-        rooms = [order.room_before(np.array([order.records])).item() for order in orders]
-        room_per_record = math.fsum(room / period for room, period in zip(rooms, periods, strict=True))
-        held = max(1, int(self._ranks * self.settings.buffer_size / room_per_record)) if room_per_record else math.inf
+        records, periods, held = sum(queue.order.records for queue in self.queues.values()), self._periods, self._held
         enough = min(max(records // 8, _RECORDS_TO_BUCKET if self.settings.length_fields else 0), held, MOST_RECORDS)
 
         ending: set[int] = set()
@@ -168,25 +180,36 @@ class Rounds(Course):
 
         return bisect_left(range(1, most + 1), True, key=overruns)
 
-    # Sizes that say how many records each step takes
+    # Steps whose records are known without counting batches
 
     @cached_property
-    def _most_turns(self) -> int:
-        assert self._sizes
-        return min(max(MOST_RECORDS // (self._ranks * max(self._sizes)), 1), _MOST_STEPS)
+    def _known(self) -> KnownSteps | None:
+        size = self.settings.size
+        if sizes := size.from_step(self.cursor.step).step_sizes(self.settings):
+            return StepsOfRecords(sizes, self._ranks, MOST_RECORDS)
+        pack, added = size.packing, size.added_length
+        if pack is None or not pack.cut or pack.rows * pack.length == 1:  # one token cannot be split to fill a step
+            return None
+        sums = DrawnSums(self.records, self.queues.values(), partial(divide, weights=self._weights), added=added)
+        longest = max(1, int(self.settings.length_fields[0].longest)) + added
+        positions = self._ranks * pack.rows * pack.length
+        known = StepsOfTokens(sums, positions, longest, min(4 * self._limits[1], MOST_RECORDS))
+        # A cycle may end anywhere in the steps that go together. That is worth it only where counting would be slow.
+        is_huge = any(isinstance(queue.order, PagedOrder) for queue in self.queues.values())
+        is_open_at_once = known.records_together <= min(self._held, MOST_RECORDS)
+        return known if known.together == 1 or (is_huge and is_open_at_once) else None
 
-    def _records_in(self, turns: int) -> int:
-        """The records of the phase's first so many turns."""
-        assert self._sizes
-        return self._ranks * (sum(self._sizes[:turns]) + self._sizes[-1] * max(0, turns - len(self._sizes)))
-
-    def _end_by_sizes(self, start: Mark) -> Mark:
-        """Whole steps. If a cycle ends within a step, that step is a round by itself."""
-        most = start.drawn + self._until_a_cycle_ends(start.drawn)
-        ends = range(start.turn + 1, (start.turn // self._most_turns + 1) * self._most_turns + 1)
-        turn = ends[max(0, bisect_right(ends, most, key=self._records_in) - 1)]
-        shortened, turn = start.shortened or turn > self._turns, int(min(turn, self._turns))
-        return Mark(turn, self._records_in(turn), shortened)
+    def _known_end(self, start: Mark) -> Mark | None:
+        """Whole steps. If a cycle ends within a step, that step is a round by itself, with those that go with it."""
+        known = self._known
+        if known is None or start.turn + known.together > self._turns:
+            return None
+        most, turn = start.drawn + self._until_a_cycle_ends(start.drawn), (start.turn // known.most + 1) * known.most
+        if known.records_in(turn) > most:
+            turn = max(known.steps_within(most), start.turn + known.together)
+        if shortened := turn > self._turns:
+            turn = int(self._turns) // known.together * known.together
+        return Mark(turn, known.records_in(turn), start.shortened or shortened)
 
     # A lone small source goes round in plain epochs. All have as many steps, so thousands can be passed over at once.
 

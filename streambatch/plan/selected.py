@@ -13,7 +13,8 @@ from streambatch.core.ranges import edges_of
 from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
 from streambatch.plan.buffers import Buffers, EndlessOrder, Span
 from streambatch.plan.draw import Seed
-from streambatch.plan.mixing import MixtureWeights, total_length
+from streambatch.plan.length_sums import total_length
+from streambatch.plan.mixing import MixtureWeights
 from streambatch.plan.pieces import Pieces, numbered, spans_of_halves, undivided
 from streambatch.plan.settings import Settings
 from streambatch.plan.sharing import Sharing

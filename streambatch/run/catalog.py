@@ -15,7 +15,7 @@ from streambatch.core.paged_lengths import LengthColumn, Lengths
 from streambatch.core.shared_array import SharedArray
 from streambatch.index.digest import function_digest
 from streambatch.plan.blocks import SourceBlocks
-from streambatch.plan.mixing import total_length
+from streambatch.plan.length_sums import total_length
 from streambatch.plan.paged import is_huge
 from streambatch.plan.position import VERSION
 from streambatch.plan.recipe import Member

@@ -82,6 +82,10 @@ def _gap(records: int) -> Ints:
     return np.array([[records], [0], [SEEKABLE], [0]])
 
 
+def _detached(table: Table) -> Table:
+    return {name: column.detached() for name, column in table.items()}
+
+
 class PagedReader(Reader):
     """Has each page's records read by a reader for that page, which `reader_of` makes."""
 
@@ -101,9 +105,14 @@ class PagedReader(Reader):
             self._reader(numbers.item(start)).request(ids[start:stop] - edges[numbers[start]])
             for start, stop in pairwise(changes(numbers).tolist())
         ]
-        return Request(
-            lambda: join_tables([one.result() for one in requests]), lambda: [one.cancel() for one in requests]
-        )
+        # A few records of many blocks are copied out, or all those blocks would be in memory until the last is read.
+        is_sparse = len(requests) > 1 and np.count_nonzero(np.diff(ids) > 1) * 2 > len(ids)
+
+        def result() -> Table:
+            tables = (request.result() for request in requests)
+            return join_tables(list(map(_detached, tables) if is_sparse else tables))
+
+        return Request(result, lambda: [request.cancel() for request in requests])
 
     def use_copies(self, copying: Copying | None) -> None:
         with self._lock:

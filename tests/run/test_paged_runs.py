@@ -11,7 +11,7 @@ from support.paged import ids_of, length_of, use_tiny_pages, write
 import streambatch as sb
 from streambatch.index import pages, store
 from streambatch.index.split import shard_indexes
-from streambatch.plan import paged, rounds
+from streambatch.plan import known_steps, paged, rounds
 from streambatch.sources import shard_pages
 from streambatch.storage import Location
 
@@ -35,7 +35,7 @@ def folder(tmp_path_factory):
         return write(tmp_path_factory.mktemp("paged"), range(COUNT))
 
 
-def run(source, size, steps, *, ranks=1, state=None, **options):
+def run(source, size, steps, *, ranks=1, state=None, step=None, **options):
     """The batches of all ranks, step by step, and the state after them."""
     streams = [
         sb.BatchStream(source, size, steps=5000, rank=r, world_size=ranks, **OPTIONS | options) for r in range(ranks)
@@ -43,6 +43,8 @@ def run(source, size, steps, *, ranks=1, state=None, **options):
     loaders = [sb.DataLoader(stream, num_workers=0) for stream in streams]
     for loader in loaders if state else ():
         loader.load_state_dict(state)
+    for loader in loaders if step else ():
+        loader.seek(step)
     batches = [batch for step in islice(zip(*loaders, strict=True), steps) for batch in step]
     return batches, loaders[0].state_dict()
 
@@ -74,6 +76,37 @@ def test_a_resumed_run_fetches_only_the_pages_near_it(folder, monkeypatch):
     monkeypatch.setattr(store.StoredIndex, "column", lambda *_: pytest.fail("a whole column was fetched"))
     assert ids_of(run(folder, sb.TokenBudget(400), 2, state=state)[0]) == ids_of(whole[60:])
     assert len(fetched) <= 20 < len(sb.Records(folder).index.pages) // 2
+
+
+@pytest.mark.parametrize("options", [{}, {"lanes": 3}, {"shuffle": False}], ids=str)
+def test_a_run_that_cuts_seeks_the_batches_that_running_gives_and_loses_no_token(
+    folder, tmp_path, monkeypatch, options
+):
+    monkeypatch.setattr(known_steps, "_TOKENS_PER_SPARE", 30)
+    options = options | {"buffer_size": "400KB"}
+    few, size = write(tmp_path / "few", range(COUNT, COUNT + 300)), sb.Pack(100, rows=3, cut=True, eos=9999)
+    early, state = run(sb.mix({"many": folder}), size, 7, ranks=3, **options)
+    # The new source comes first, and so moves the places of what the change has left of the other.
+    mixture = sb.mix({"few": few, "many": folder}, [1, 4])
+    late, _ = run(mixture, size, 60, ranks=2, state=state, **options)
+    seen = np.bincount(tokens_of(early + late))[: COUNT + 300]
+    lengths = np.array([length_of(number) for number in range(COUNT + 300)])
+    assert (seen >= lengths).all() and (seen <= 2 * lengths).all()
+    assert len(tokens_of(late)) > 0.96 * 300 * len(late)
+    for step in (66, 9, 38):
+        sought, _ = run(mixture, size, 1, ranks=2, state=state, step=step, **options)
+        assert tokens_of(sought).tolist() == tokens_of(late[2 * (step - 7) :][:2]).tolist()
+
+
+def test_a_run_that_cuts_ends_at_any_step_and_seeks_it_through_few_pages(folder, monkeypatch):
+    monkeypatch.setattr(known_steps, "_TOKENS_PER_SPARE", 30)
+    fetched, page = [], store.StoredIndex.page
+    monkeypatch.setattr(store.StoredIndex, "page", lambda self, number: fetched.append(number) or page(self, number))
+    for steps in range(10**9, 10**9 + 3):
+        loader = sb.DataLoader(sb.BatchStream(folder, sb.Pack(100, rows=4, cut=True), steps=steps, length="x"))
+        fetched.clear()
+        loader.seek(steps - 4)
+        assert len(list(loader)) == 4 and len(fetched) < 40
 
 
 def test_sets_draw_on_all_the_storage_and_differ_between_cycles(folder):

@@ -27,7 +27,7 @@ class CutLayout(Layout):
         self.pack, self.count_is_constant = pack, records.mixture is None
         self._batch_size = pack.rows * pack.length
         self._tokens_before = [0]
-        self._latest_rest = -1, NOTHING, NOTHING
+        self._latest_rest = -1, (NOTHING, NOTHING, NOTHING)
 
     def count(self, buffer: int) -> int:
         return self._batches_before(buffer + 1) - self._batches_before(buffer)
@@ -51,8 +51,7 @@ class CutLayout(Layout):
 
     def batches(self, buffer: int) -> Batches:
         width, first, count = self.pack.length, self._batches_before(buffer), self.count(buffer)
-        items, starts = self._undelivered(buffer)
-        last_positions = starts + np.maximum(self._lengths(items) - 1, 0)
+        items, starts, last_positions = self._undelivered(buffer)
         first_rows = np.maximum(starts // width, first * self.pack.rows)
         end_rows = np.minimum(last_positions // width + 1, (first + count) * self.pack.rows)
         pieces = np.maximum(end_rows - first_rows, 0)
@@ -66,29 +65,30 @@ class CutLayout(Layout):
             return NOTHING
         if self._latest_rest[0] != buffer:
             self._undelivered(buffer)
-        return self._latest_rest[1]
+        return self._latest_rest[1][0]
 
-    def _undelivered(self, buffer: int) -> tuple[Ints, Ints]:
-        """A buffer's items after those that earlier buffers have left unfinished, and where each starts."""
-        before, *rest = self._latest_rest
+    def _undelivered(self, buffer: int) -> tuple[Ints, Ints, Ints]:
+        """Like `_laid_out`, after the items that earlier buffers have left unfinished."""
+        before, rest = self._latest_rest
         if before == buffer - 1:
-            parts = [(rest[0], rest[1]), self._laid_out(buffer)]
+            parts = [rest, self._laid_out(buffer)]
         else:
             start = self._batches_before(buffer) * self._batch_size
             first = bisect_left(range(1, buffer + 1), start, key=self._start_of)
             parts = list(map(self._laid_out, range(first, buffer + 1)))
-        items, starts = map(np.concatenate, zip(*parts, strict=True))
-        stops = starts + np.maximum(self._lengths(items), 1)
-        unfinished = slice(np.count_nonzero(stops <= self._batches_before(buffer + 1) * self._batch_size), None)
-        self._latest_rest = buffer, items[unfinished].copy(), starts[unfinished].copy()
-        return items, starts
+        items, starts, lasts = map(np.concatenate, zip(*parts, strict=True))
+        unfinished = slice(np.count_nonzero(lasts < self._batches_before(buffer + 1) * self._batch_size), None)
+        self._latest_rest = buffer, (items[unfinished].copy(), starts[unfinished].copy(), lasts[unfinished].copy())
+        return items, starts, lasts
 
-    def _laid_out(self, buffer: int) -> tuple[Ints, Ints]:
+    def _laid_out(self, buffer: int) -> tuple[Ints, Ints, Ints]:
+        """A buffer's items in their order, and the first and the last position of each."""
         items, seed = self.buffers.items(buffer), self.seed(buffer)
-        items = items if seed is None else items[draw.permutation(len(items), seed)]
-        starts = self._start_of(buffer) + edges_of(self._lengths(items))[:-1]
+        lengths = self.records.lengths(items)[0].astype(np.int64) + self.pack.added_length
+        if seed is not None:
+            order = draw.permutation(len(items), seed)
+            items, lengths = items[order], lengths[order]
+        starts = self._start_of(buffer) + edges_of(lengths)[:-1]
         # An empty record at the very end must not start a batch of its own.
-        return items, np.minimum(starts, self._batches_before(len(self.buffers)) * self._batch_size - 1)
-
-    def _lengths(self, items: Ints) -> Ints:
-        return self.records.lengths(items)[0].astype(np.int64) + self.pack.added_length
+        starts = np.minimum(starts, self._batches_before(len(self.buffers)) * self._batch_size - 1)
+        return items, starts, starts + np.maximum(lengths - 1, 0)
