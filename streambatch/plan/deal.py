@@ -61,18 +61,20 @@ class ContiguousDeal(Deal):
         self.context, self.ranks = context, ranks
         self.groups = groups.resized(evened(context.settings, total, ranks), (*context.seed, "even"), context.records)
         self._steps = turns(self.groups.total, ranks)
+        # The worker with a rank's last step gets the last of the rank's shares, where a short batch would be. Where
+        # lengths are matched, that batch may be anywhere, and all ranks must give out their shares in the same order.
+        self._first_workers = self._steps * (context.settings.version == 1 or not context.matches_lengths)
 
     def steps(self, rank: int) -> int:
         return int(self._steps[rank])
 
     def _shares(self, workers: int) -> Shares:
-        # The worker with a rank's last step gets the last of the rank's shares, where a short batch would be.
         steps = self._steps[:, None]
-        worker = (steps + np.arange(workers)) % workers
+        worker = (self._first_workers[:, None] + np.arange(workers)) % workers
         return Shares(self.context, self.groups, ((steps - worker + workers - 1) // workers).ravel(), worker.ravel())
 
     def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
-        shares, share = self._shares(workers), rank * workers + (step - self.steps(rank)) % workers
+        shares, share = self._shares(workers), rank * workers + (step - self._first_workers.item(rank)) % workers
         return [shares.feed(share, range(step // workers, shares.sizes.item(share)))]
 
     def after(self, workers: int, steps: int, ranks: int) -> Deal:

@@ -252,6 +252,8 @@ class LongRun(RuleBasedStateMachine):
         changes += [self.more_steps, self.add_source, self.new_mode]
         for _ in range(self.pick(1, 1, 2, 4)):
             self.pick(*changes)()
+        if state["finished"] and self.mode != "run":  # after a finished run comes a whole epoch
+            self.epoch_start = len(self.history)
         self.restart(state)
         if self.mode != "run" and len(self.loaders[0]) == self.step:
             self.mode = "run"
