@@ -1,9 +1,9 @@
-"""Audio as arrays, whole or not at all, through soundfile and soxr."""
+"""Audio as arrays, with nothing missing, through soundfile and soxr."""
 
 import io
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import IO, Any, TypeVar
@@ -24,6 +24,9 @@ _BEYOND_FLOAT32 = ("PCM_32", "DOUBLE", "ALAC_32")
 _SIZE_IN_LOG = re.compile(r"^ *(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _UNKNOWN_SIZE = 0x7F000000
 """A program that writes to a pipe cannot go back to its header, and states a size of at least this."""
+_MP3_RUN_UP = 1 << 16
+"""An MP3 packet keeps some of its bits in earlier ones, so this many frames after a seek may come out wrong."""
+_LONGEST_VORBIS_PAGE = 255 * 4096
 
 Count = TypeVar("Count", int, Array)
 
@@ -86,12 +89,20 @@ def read_audio(data: bytes) -> Samples:
     """`[frames]` or `[frames, channels]` in float32, or in float64 where the file has more bits than that holds."""
     audio_streams.check_one_flac(data)
     with _streams(io.BytesIO(data)) as streams:
-        parts = []
-        for sound, frames in streams:
-            parts.append(sound.read(frames, dtype="float64" if sound.subtype in _BEYOND_FLOAT32 else "float32"))
-            if len(parts[-1]) < frames:
-                raise ValueError(f"it is cut short, with {len(parts[-1]):,} of {frames:,} frames")
-        return _samples(parts[0] if len(parts) == 1 else np.concatenate(parts), streams[0][0].samplerate)
+        first, frames = streams[0][0], range(sum(count for _, count in streams))
+        dtype = "float64" if first.subtype in _BEYOND_FLOAT32 else "float32"
+        return _samples(_read(streams, frames, dtype), first.samplerate)
+
+
+def cut(file: IO[bytes], wanted: Callable[[int, int], range]) -> bytes:
+    """A WAV file of the frames that `wanted` picks, given the rate and the number of frames. It seeks to them."""
+    if file.read(4) == b"OggS":  # Finding joined recordings takes all of an Ogg file, so the first is tried alone.
+        with suppress(ValueError), _open(file) as first:
+            frames = wanted(first.samplerate, first.frames)
+            if frames.stop < first.frames <= MAX_SAMPLES:
+                return _as_wav([(first, first.frames)], frames)
+    with _streams(file) as streams:
+        return _as_wav(streams, wanted(streams[0][0].samplerate, sum(count for _, count in streams)))
 
 
 def measure(file: IO[bytes]) -> dict[str, Any]:
@@ -105,6 +116,39 @@ def check_is_audio(data: bytes) -> None:
     """Raise unless a file begins as audio does, whatever may be wrong with it further on."""
     with _soundfile().SoundFile(io.BytesIO(data)) as sound:
         _check_size(sound.frames * sound.channels)
+
+
+def _read(streams: list[tuple[Any, int]], frames: range, dtype: str) -> Array:
+    """Some frames, counted through recordings that follow one another."""
+    parts, passed = [], 0
+    for sound, count in streams:
+        start, stop = max(frames.start - passed, 0), min(frames.stop - passed, count)
+        passed += count
+        if start < stop or not count:
+            if position := _safe_position(sound, start):
+                sound.seek(position)
+            parts.append(sound.read(stop - position, dtype=dtype)[start - position :])
+            if len(parts[-1]) < stop - start:
+                raise ValueError(f"it is cut short, with {start + len(parts[-1]):,} of {count:,} frames")
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _safe_position(sound: Any, start: int) -> int:
+    """Where decoding must begin for the frames from `start` on to be right."""
+    if sound.format == "MP3":
+        return max(start - _MP3_RUN_UP, 0)
+    if sound.subtype == "VORBIS":  # libsndfile lands in the wrong place when it seeks into the last page.
+        return min(start, max(int(sound.frames) - _LONGEST_VORBIS_PAGE, 0))
+    return start if sound.seekable() else 0
+
+
+def _as_wav(streams: list[tuple[Any, int]], frames: range) -> bytes:
+    """In the smallest type of sample that loses nothing."""
+    first = streams[0][0]
+    subtype = "DOUBLE" if first.subtype in _BEYOND_FLOAT32 else "PCM_16" if first.subtype == "PCM_16" else "FLOAT"
+    samples = _read(streams, frames, {"DOUBLE": "float64", "PCM_16": "int16", "FLOAT": "float32"}[subtype])
+    _soundfile().write(wav := io.BytesIO(), samples, first.samplerate, subtype, format="WAV")
+    return wav.getvalue()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Fetching whole files as the values of a field, for folders of files and for manifests."""
+"""Fetching files as the values of a field, for folders of files and for manifests."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -15,18 +15,21 @@ from streambatch.formats import codecs
 from streambatch.formats.decoding import Decoding
 from streambatch.index.completeness import pointer_error
 from streambatch.index.file_table import stamp_number
+from streambatch.index.listing import map_requests
+from streambatch.sources.segments import Segment
 from streambatch.storage import BlockCache, Location
 
 
 class Wanted(NamedTuple):
-    """A file and, if it has been listed, the size and the `stamp_number` that it had then."""
+    """A file or a segment of it and, if it has been listed, the size and the `stamp_number` that it had then."""
 
     location: Location
     listed_as: tuple[int, int] | None = None
+    segment: Segment | None = None
 
 
 class FileFetch:
-    """Files on their way. Remote ones are asked for at once; local ones are read by `contents`."""
+    """Files on their way. Whole remote ones are asked for at once; the others are read by `contents`."""
 
     def __init__(self, files: Sequence[Wanted], cache: BlockCache | None, meter: Meter) -> None:
         self._files, self._cache, self._meter = files, cache, meter
@@ -36,13 +39,16 @@ class FileFetch:
     def _start(self, file: Wanted, cache_name: str) -> bytes | Future[bytes] | None:
         if self._cache and (data := self._cache.get_named(cache_name)) is not None:
             return data
-        return None if file.location.is_local else file.location.fetch()
+        return None if file.location.is_local or file.segment else file.location.fetch()
 
     def contents(self) -> list[bytes]:
         """Raises `DataError` for a file that is missing or has changed."""
+        each = list(zip(self._files, self._cache_names, self._coming, strict=True))
+        # Seeking in a remote file takes several requests, one after the other.
+        waits = any(file.segment and not file.location.is_local for file in self._files)
         try:
             with self._meter.timing("fetch"):
-                return list(map(self._receive, self._files, self._cache_names, self._coming))
+                return map_requests(lambda one: self._receive(*one), each, remote=waits)
         finally:
             self.cancel()
             self._coming = []
@@ -55,9 +61,13 @@ class FileFetch:
     def _receive(self, file: Wanted, cache_name: str, coming: bytes | Future[bytes] | None) -> bytes:
         if isinstance(coming, bytes):
             return coming
-        location, listed_as = file
+        location, listed_as, segment = file
         try:
-            data = coming.result() if coming else location.read()
+            if segment:
+                data = segment.read(location, self._meter)
+            else:
+                data = coming.result() if coming else location.read()
+                self._meter.add("bytes_read", len(data))
             # The stamp of a remote file would take a request of its own.
             stamp = listed_as and (stamp_number(location.stat()) if location.is_local else listed_as[1])
         except FileNotFoundError:
@@ -68,7 +78,6 @@ class FileFetch:
             raise DataError(f"{location} has changed since its folder was opened; open the folder again")
         if error := pointer_error(location, data):
             raise error
-        self._meter.add("bytes_read", len(data))
         if self._cache:
             self._cache.put_named(cache_name, data)
         return data
@@ -80,7 +89,7 @@ def _cache_name(file: Wanted) -> str:
     if version is None and file.location.is_local:
         with suppress(FileNotFoundError):
             version = file.location.stat()
-    return f"{file.location.url} {version}"
+    return f"{file.location.url} {version} {file.segment}"
 
 
 def file_column(name: str, codec: str, decoding: Decoding, contents: Sequence[Any]) -> Column:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from streambatch.sources.file_reading import FileFetch, Wanted, file_column
 from streambatch.sources.files import MeasuredFiles
 from streambatch.sources.manifest_paths import Homes, PathRule
 from streambatch.sources.opening import checked
+from streambatch.sources.segments import advice, segment_rules, without_segment
 from streambatch.sources.view import View
 from streambatch.storage import BlockCache, Location, Stat
 
@@ -34,6 +35,7 @@ MAX_MANIFEST = 4 << 30
 """The most bytes of rows, which are held in memory."""
 
 _SAMPLE = 128
+_SEGMENTS_TRIED = 16
 _ROWS_AT_ONCE = 10_000
 _LOOKED_AT_BY_STREAMS = ("sample_rate", "channels", "bits", "transparent")
 
@@ -65,12 +67,12 @@ class _Manifest(View):
         super().__init__(base)
         self.cache, self.homes, self.random_access = cache, homes, False
         self.decoding = checked(decoding, {**base.fields, **dict.fromkeys(files, Field("bytes"))})
-        self.rules = {name: PathRule.of(text, base.fields) for name, text in files.items()}
+        self.rules = {name: PathRule.of(without_segment(text), base.fields) for name, text in files.items()}
         for name, rule in self.rules.items():
             if name in base.fields and name not in rule.columns:
                 raise ValueError(f"files adds the field {name!r}, which the rows have already; give it another name")
         self.held = None if base.random_access else _all_rows(base)
-        known, size = dict(base.fields), 0
+        known, sizes = dict(base.fields), {}
         ids = np.unique(np.linspace(0, len(base) - 1, _SAMPLE).astype(np.int64))
         with closing(_Rows(self)) as reader:
             sample = to_records(reader.read(ids))
@@ -78,9 +80,15 @@ class _Manifest(View):
         for name, rule in self.rules.items():
             found = [at for at in self.locations(name, ids, sample) if at]
             optional = any(base.fields[column].optional for column in rule.columns)
-            size += _usual_size(name, rule, found)
+            sizes[name] = _file_sizes(name, rule, found)
             known[name] = replace(_field(found), optional=optional)
             self.is_remote |= not all(at.is_local for at in found)
+        self.segments = segment_rules(files, {name: known[name].codec or "" for name in files}, base.fields)
+        for name in self.segments:
+            known[name] = replace(known[name], codec="audio/*")
+            wanted = [file for file in self.wanted(name, ids, sample) if file]
+            sizes[name] = _segment_sizes(wanted, advice(name, files[name], self.segments[name]), self.is_remote)
+        size = sum(map(_usual_size, sizes.values()))
         self.codecs = {name: known[name].codec or "" for name in files}
         self.fields = {name: known[name] for name in self.decoding.fields or known}
         row_sizes = np.repeat(base.blocks.sizes // base.blocks.counts, base.blocks.counts)
@@ -96,8 +104,17 @@ class _Manifest(View):
         paths = zip(ids.tolist(), map(self.rules[name].path, rows), strict=True)
         return [None if path is None else self.homes.location(record_id, path) for record_id, path in paths]
 
+    def wanted(self, name: str, ids: Ints, rows: list[dict[str, Any]]) -> list[Wanted | None]:
+        rule, places = self.segments.get(name), zip(self.locations(name, ids, rows), rows, strict=True)
+        return [at and Wanted(at, segment=rule and rule.segment(row)) for at, row in places]
+
     def lengths(self, name: str, axis: int = 0) -> Array:
-        return self._measured.lengths(name, axis) if self._is_in_files(name) else self.base.lengths(name, axis)
+        if not self._is_in_files(name):
+            return self.base.lengths(name, axis)
+        if axis == 0 and (name in self.segments or name.rpartition(".")[0] in self.segments):
+            return self.values(f"{name}.frames" if name in self.segments else name)
+        files, of_row = self._measured
+        return files.lengths(name, axis)[of_row]
 
     def values(self, name: str) -> Array:
         if not self._is_in_files(name):
@@ -106,7 +123,10 @@ class _Manifest(View):
         # Every stream asks whether its files are alike in these, which is not worth a request for each file.
         if self.is_remote and header in _LOOKED_AT_BY_STREAMS and "_measured" not in vars(self):
             raise ValueError(f"{name!r} is not known for remote files until a length of {field!r} has been asked for")
-        return self._measured.values(name)
+        if field in self.segments and header in ("frames", "duration"):
+            frames = self._segment_frames(field)
+            return frames if header == "frames" else frames / self._of_files(f"{field}.sample_rate")
+        return self._of_files(name)
 
     def describe(self, record_id: int) -> str:
         ids = np.array([record_id])
@@ -121,26 +141,52 @@ class _Manifest(View):
     def _is_in_files(self, name: str) -> bool:
         return name in self.rules or (name not in self.base.fields and name.rpartition(".")[0] in self.rules)
 
+    def _of_files(self, name: str) -> Array:
+        files, of_row = self._measured
+        return files.values(name)[of_row]
+
+    def _segment_frames(self, name: str) -> Array:
+        """NaN for a segment that is not in its file, as for a file that is damaged."""
+        rule = self.segments[name]
+        numbers = [np.array([rule.segment(row).numbers() for row in rows]) for _, rows in self._runs(rule.columns)]
+        rates, in_files = (self._of_files(f"{name}.{header}").astype(float) for header in ("sample_rate", "frames"))
+        starts, extents = np.concatenate(numbers).T
+        frames = rule.frames(starts, extents, rates, in_files)[1]
+        return frames if np.isnan(frames).any() else frames.astype(np.int64)
+
+    def _runs(self, columns: list[str]) -> Iterator[tuple[Ints, list[dict[str, Any]]]]:
+        """Some columns of all rows, a few rows at a time."""
+        with closing(_Rows(self)) as reader:
+            for start in range(0, len(self), _ROWS_AT_ONCE):
+                ids = np.arange(start, min(start + _ROWS_AT_ONCE, len(self)))
+                yield ids, _only(reader.read(ids), columns)
+
     @cached_property
-    def _measured(self) -> MeasuredFiles:
-        """The files' headers. Most manifests have a column of lengths, so they are read only when asked for."""
+    def _measured(self) -> tuple[MeasuredFiles, Ints]:
+        """The headers of the files, and each row's place among them, since many rows may share a recording.
+
+        Most manifests have a column of lengths, so they are read only when asked for.
+        """
+        numbers: dict[tuple[Location | None, ...], int] = {}
+        of_row = np.empty(len(self), np.int64)
+        for ids, rows in self._runs([column for rule in self.rules.values() for column in rule.columns]):
+            places = zip(*(self.locations(name, ids, rows) for name in self.rules), strict=True)
+            of_row[ids] = [numbers.setdefault(files, len(numbers)) for files in places]
         folders: dict[Location, int] = {}
         records: list[list[FileEntry]] = []
-        with closing(_Rows(self)) as reader:
-            for ids in _in_runs(len(self), _ROWS_AT_ONCE):
-                rows, entries = to_records(reader.read(ids)), list[list[FileEntry]]([] for _ in ids)
-                for name in self.rules:
-                    places = self.locations(name, ids, rows)
-                    stats = map_requests(_stat, places, remote=self.is_remote)
-                    for record, at, stat in zip(entries, places, stats, strict=True):
-                        if at and stat:
-                            folder = folders.setdefault(at.parent, len(folders))
-                            record.append(FileEntry(name, folder, f"{at.parent}/{at.name}", stat))
-                records += entries
+        waiting = iter(numbers)
+        while some := list(islice(waiting, _ROWS_AT_ONCE)):
+            stats = iter(map_requests(_stat, [at for files in some for at in files], remote=self.is_remote))
+            for files in some:
+                records.append([])
+                for name, at in zip(self.rules, files, strict=True):
+                    if (stat := next(stats)) and at:
+                        folder = folders.setdefault(at.parent, len(folders))
+                        records[-1].append(FileEntry(name, folder, f"{at.parent}/{at.name}", stat))
         if not folders:
             raise ValueError(f"no row points to a file that exists, so {listed(self.rules)} has no lengths")
         table = FileTable.of([Folder(at, f"{at}/") for at in folders], self.codecs, records)
-        return MeasuredFiles(table, Work())
+        return MeasuredFiles(table, Work()), of_row
 
 
 class _Rows(Reader):
@@ -168,18 +214,17 @@ class _ManifestReader(_Rows):
     def __init__(self, manifest: _Manifest, meter: Meter) -> None:
         super().__init__(manifest)
         self._manifest, self._meter = manifest, meter
-        self._rules = {name: rule for name, rule in manifest.rules.items() if name in manifest.fields}
+        self._columns = {name: rule.columns for name, rule in manifest.rules.items() if name in manifest.fields}
+        for name in self._columns.keys() & manifest.segments:
+            self._columns[name] += manifest.segments[name].columns
 
     def read(self, ids: Ints) -> Table:
         return self.request(ids).result()
 
     def request(self, ids: Ints) -> Request:
         manifest, table = self._manifest, super().read(ids)
-        places = {
-            name: manifest.locations(name, ids, to_records({column: table[column] for column in rule.columns}))
-            for name, rule in self._rules.items()
-        }
-        fetch = FileFetch([Wanted(at) for some in places.values() for at in some if at], manifest.cache, self._meter)
+        places = {name: manifest.wanted(name, ids, _only(table, columns)) for name, columns in self._columns.items()}
+        fetch = FileFetch([file for some in places.values() for file in some if file], manifest.cache, self._meter)
 
         def result() -> Table:
             contents = iter(fetch.contents())
@@ -201,8 +246,8 @@ def _all_rows(rows: Source) -> Table:
         return join_tables([reader.read(np.arange(*ends)) for ends in pairwise(rows.blocks.edges.tolist())])
 
 
-def _in_runs(count: int, size: int) -> Iterator[Ints]:
-    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+def _only(table: Table, columns: list[str]) -> list[dict[str, Any]]:
+    return to_records({column: table[column] for column in columns})
 
 
 def _stat(location: Location | None) -> Stat | None:
@@ -211,13 +256,9 @@ def _stat(location: Location | None) -> Stat | None:
     return None
 
 
-def _usual_size(name: str, rule: PathRule, sample: list[Location]) -> int:
-    """What a file counts for in a buffer, since asking for the size of each would take a request.
-
-    It errs on the large side, because buckets put large files together, and it is rounded so that it seldom changes.
-    """
+def _file_sizes(name: str, rule: PathRule, sample: list[Location]) -> list[int]:
     stats = map_requests(_stat, sample, remote=not all(at.is_local for at in sample))
-    sizes = sorted(stat.size for stat in stats if stat)
+    sizes = [stat.size for stat in stats if stat]
     if sample and not sizes:
         column = rule.columns[0]
         raise FileNotFoundError(
@@ -227,7 +268,32 @@ def _usual_size(name: str, rule: PathRule, sample: list[Location]) -> int:
         )
     if sample and stats[0] and (error := pointer_at(sample[0], stats[0].size)):
         raise error
-    largest = sizes[len(sizes) * 3 // 4 :] or [0]
+    return sizes
+
+
+def _segment_sizes(sample: list[Wanted], remedy: str, remote: bool) -> list[int]:
+    """Of a few segments. If most cannot be cut, the fault is not damage, but what the columns were taken to mean."""
+    errors: list[DataError] = []
+
+    def size(file: Wanted) -> int:
+        try:
+            return len(FileFetch([file], None, Meter()).contents()[0])
+        except DataError as error:
+            errors.append(error)
+            return 0
+
+    sizes = map_requests(size, sample[:: len(sample) // _SEGMENTS_TRIED or 1], remote=remote)
+    if 2 * len(errors) > len(sizes):
+        raise ValueError(f"the rows do not fit their files: {errors[0]}; {remedy}")
+    return sizes
+
+
+def _usual_size(sizes: list[int]) -> int:
+    """What a file counts for in a buffer, since asking for the size of each would take a request.
+
+    It errs on the large side, because buckets put large files together, and it is rounded so that it seldom changes.
+    """
+    largest = sorted(sizes)[len(sizes) * 3 // 4 :] or [0]
     return 1 << (sum(largest) // len(largest)).bit_length()
 
 

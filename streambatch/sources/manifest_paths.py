@@ -22,6 +22,14 @@ _COLUMN = re.compile(r"\{([^{}]+)\}")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
+def check_columns(names: list[str], fields: Collection[str]) -> None:
+    for name in names:
+        if name not in fields:
+            raise ValueError(
+                f"files names the column {name!r}, but the rows have only {listed(fields)}{suggestion(name, fields)}"
+            )
+
+
 @dataclass(frozen=True)
 class PathRule:
     """How a row gives a path: by a column's name, or by text around names in braces, as in "clips/{id}.wav"."""
@@ -32,12 +40,7 @@ class PathRule:
     @classmethod
     def of(cls, text: str, fields: Collection[str]) -> "PathRule":
         rule = cls(["", text, ""] if text in fields or not _COLUMN.search(text) else _COLUMN.split(text))
-        for name in rule.columns:
-            if name not in fields:
-                raise ValueError(
-                    f"files names the column {name!r}, but the rows have only {listed(fields)}"
-                    + suggestion(name, fields)
-                )
+        check_columns(rule.columns, fields)
         return rule
 
     @property
