@@ -17,6 +17,8 @@ from streambatch.core.ranges import edges_of
 _TOKENS = ("input_ids", "tokens")
 _TRAINED_ON = ("assistant_masks", "completion_mask")
 """What chat templates and TRL call the masks that are 1 on the tokens to learn."""
+FLASH_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+"""How transformers tells flash attention where records end. It reads position ids only in a batch of one row."""
 
 
 class CausalLM(Collate):
@@ -77,7 +79,16 @@ class CausalLM(Collate):
             made["position_ids"] = positions
         if shares_rows:  # With a cache, which is their default, models let the records of a row see each other.
             made["use_cache"] = False
+            made.update(_flash_bounds(made.segments("input_ids")))
         return made
+
+
+def _flash_bounds(segments: torch.Tensor) -> dict[str, Any]:
+    """The edges of the records, counted through all rows. Each row's runs of padding count as records too."""
+    is_start = segments.diff(prepend=segments.new_full((len(segments), 1), -1)) != 0
+    edges = np.append(np.flatnonzero(is_start.numpy()), segments.numel())
+    bounds, longest = torch.from_numpy(edges.astype(np.int32)), int(np.diff(edges).max(initial=0))
+    return dict(zip(FLASH_BOUNDS, (bounds, bounds, longest, longest), strict=True))
 
 
 def _plain(name: str) -> str:

@@ -100,7 +100,7 @@ class Collate:
         The tokens are the field "input_ids" or "tokens". The labels are the record's own "labels", or else the tokens
         (only where "assistant_masks" or "completion_mask" is 1, if the record has one). They are ignored on padding
         and at each record's start. Padded batches have `attention_mask`. Packed, cut and concatenated ones have
-        `position_ids` and `use_cache=False`, with which the model keeps the records of a row apart.
+        `position_ids`, `use_cache=False` and flash attention's bounds, with which the model keeps records apart.
         """
         from streambatch.collate.causal_lm import CausalLM
 

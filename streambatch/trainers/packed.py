@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.trainer_utils import unwrap_peft_model
 
 from streambatch.collate.batch import Batch, BatchBase, assembled
+from streambatch.collate.causal_lm import FLASH_BOUNDS
 from streambatch.collate.options import IGNORED_LABEL
 from streambatch.stream import BatchStream
 
@@ -83,6 +84,10 @@ class PackedRows:
     def _with_positions(self, batch: Any, positions: torch.Tensor) -> Batch:
         inputs = assembled(batch, vars(batch), Batch) if isinstance(batch, Batch) else Batch(batch)
         inputs.pop("attention_mask", None)
+        if shares_rows(batch, self.field) and inputs.keys() >= set(FLASH_BOUNDS):
+            # The trial shows that position ids suffice, and unlike these bounds they can be split among devices.
+            for name in FLASH_BOUNDS:
+                del inputs[name]
         inputs["position_ids"] = positions
         if self._is_stock:
             inputs["use_cache"] = False

@@ -1,9 +1,13 @@
+from copy import deepcopy
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 from support.samples import write
 
 import streambatch as sb
+from streambatch.collate.causal_lm import FLASH_BOUNDS
 
 RANDOM = np.random.default_rng(0)
 TOKENS = [RANDOM.integers(2, 50, length).astype(np.uint16) for length in RANDOM.integers(1, 20, 14)]
@@ -63,9 +67,45 @@ def test_the_gradient_is_that_of_the_records_one_by_one(stored, model, size, opt
     settings = {"length": "tokens", "collate": collate, "transform": transform, "world_size": 2}
     batches = [batch for rank in range(2) for batch in sb.BatchStream(stored, size, rank=rank, **settings)]
     assert all((batch.input_ids[~batch.mask("input_ids")] == 1).all() for batch in batches)
-    assert set(batches[0]) <= {"input_ids", "labels", "attention_mask", "position_ids", "use_cache"}
+    assert set(batches[0]) <= {"input_ids", "labels", "attention_mask", "position_ids", "use_cache", *FLASH_BOUNDS}
     wanted = gradient(model, [alone(ids, odd_only(ids) if transform else ids) for ids in TOKENS])
     assert torch.allclose(gradient(model, batches), wanted, atol=1e-5)
+
+
+def flash_kernel(q, k, v, causal, softmax_scale):
+    heads_first = (tensor.transpose(-2, -3) for tensor in (q, k, v))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(*heads_first, is_causal=causal, scale=softmax_scale).transpose(-2, -3)
+
+
+def flash_varlen_kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, softmax_scale):
+    assert cu_seqlens_q.dtype == torch.int32 and torch.equal(cu_seqlens_q, cu_seqlens_k)
+    assert max_seqlen_q == max_seqlen_k == cu_seqlens_q.diff().max()
+    parts = [slice(*ends) for ends in pairwise(cu_seqlens_q.tolist())]
+    return torch.cat([flash_kernel(q[part], k[part], v[part], causal, softmax_scale) for part in parts])
+
+
+@pytest.mark.parametrize("attention", ["eager", "flash_attention_2"])
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (sb.TokenBudget(64), {"mode": "concat"}),
+        (sb.Pack(32, rows=1), {}),
+        (sb.Pack(32, rows=3), {}),
+        (sb.Pack(32, rows=8), {"pad_side": "left"}),
+    ],
+)
+def test_every_kind_of_attention_keeps_records_apart(stored, model, monkeypatch, attention, size, options):
+    """Only flash attention's kernels are stand-ins. Which one is called, and with what, is up to transformers."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    kernels = flash_kernel, flash_varlen_kernel, None, None, None
+    arguments = flash._lazy_define_process_function(flash_varlen_kernel), None
+    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda name: (kernels, arguments))
+    other = deepcopy(model)
+    other.config._attn_implementation = attention
+    batches = sb.BatchStream(stored, size, length="tokens", collate=sb.Collate.causal_lm(1, **options))
+    assert torch.allclose(gradient(other, batches), gradient(model, map(alone, TOKENS, TOKENS)), atol=1e-5)
 
 
 def test_padding_by_the_tokenizer_is_not_learnt():
