@@ -206,6 +206,15 @@ class Format(ABC):
         return []
 
     @classmethod
+    def scanned_size(cls, location: Location, size: int) -> int:
+        """How many stored bytes a scan of this file reads, counting any file that belongs with it."""
+        return size
+
+    @classmethod
+    def check_together(cls, shards: Sequence[Shard]) -> None:
+        """Raise `DataError` if these scanned shards cannot be parts of one dataset."""
+
+    @classmethod
     def cache_key(cls) -> object:
         """A JSON value that changes whenever a scan of the same file would find something else."""
         return False

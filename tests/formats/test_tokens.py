@@ -2,13 +2,15 @@ import gzip
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from support.servers import FileServer
 from support.sources import megatron, plain, put
 from support.tars import npy
 
 import streambatch as sb
 from streambatch import TokenFile
-from streambatch.index import scan
+from streambatch.cli import main
+from streambatch.index import scan, work
 
 EOS = 50256
 DOCUMENTS = [[1000 + number] * (number * 7 % 60) + [EOS] for number in range(200)] + [[5, 6]]
@@ -69,14 +71,14 @@ def test_impossible_options_are_refused(dtype, eos):
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32])
-def test_megatron_is_indexed_without_reading_its_tokens(tmp_path, monkeypatch, dtype):
+def test_megatron_is_indexed_in_one_pass(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(scan, "BLOCK_SIZE", 20_000)
     sequences = [[], *([number] * 500 * (number % 5) for number in range(100))]
     megatron(tmp_path / "corpus.idx", sequences, dtype)
     with FileServer(tmp_path) as server:
         records = sb.Records(f"{server.url}/corpus.idx")
         assert len(records.filter(lambda r: r.length("tokens") == 500)) == 20
-        assert server.bytes_sent < (tmp_path / "corpus.bin").stat().st_size / 20
+        assert server.bytes_sent < 1.1 * (tmp_path / "corpus.bin").stat().st_size
         assert tokens_of(records) == sequences and records[2]["tokens"].dtype == dtype
 
 
@@ -99,8 +101,24 @@ def test_megatron_files_that_do_not_agree_are_refused(tmp_path, name, change, in
         list(records or sb.Records(path))
 
 
-def test_other_tokens_of_the_same_lengths_are_noticed(tmp_path):
-    records = sb.Records(megatron(tmp_path / "corpus.idx", DOCUMENTS))
-    put(tmp_path / "corpus.bin", (FLAT + 1).tobytes())
-    with pytest.raises(sb.DataError, match=r"corpus\.bin is damaged or has changed"):
-        list(records)
+@pytest.mark.parametrize("byte", [0, 3001, -1])
+def test_a_flipped_bit_among_megatron_s_tokens_is_noticed_and_the_advice_works(tmp_path, byte):
+    path, data = megatron(tmp_path / "corpus.idx", DOCUMENTS), bytearray(FLAT.tobytes())
+    records = sb.Records(path)
+    data[byte] ^= 1
+    put(tmp_path / "corpus.bin", bytes(data))
+    for opened in (records, sb.Records(path)):
+        with pytest.raises(sb.DataError, match=r"corpus\.bin is damaged or has changed.*index --force"):
+            list(sb.BatchStream(opened, 8))
+    assert CliRunner().invoke(main, ["verify", str(path)]).exit_code == 1
+    assert CliRunner().invoke(main, ["index", str(path), "--force"]).exit_code == 0
+    assert np.concatenate([record["tokens"] for record in sb.Records(path)]).tobytes() == data
+
+
+def test_megatron_s_tokens_count_towards_the_limit_of_a_first_use(tmp_path, monkeypatch):
+    path = megatron(tmp_path / "corpus.idx", DOCUMENTS)
+    monkeypatch.setattr(work, "FIRST_USE_LIMIT", path.stat().st_size + 100)
+    with pytest.raises(ValueError, match="run `streambatch index"):
+        sb.Records(path)
+    assert CliRunner().invoke(main, ["index", str(path)]).exit_code == 0
+    assert tokens_of(sb.Records(path)) == DOCUMENTS
