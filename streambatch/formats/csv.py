@@ -5,7 +5,7 @@ The scan finds the rows and checks them itself, since pyarrow tells neither wher
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from streambatch.core.arguments import listed
 from streambatch.core.columns import ABSENT, Objects, Table, join_tables, take
 from streambatch.core.errors import DataError
 from streambatch.core.schema import EXACT, TEXT, Field
@@ -60,6 +61,17 @@ class Csv(ByteFormat):
         return dict.fromkeys(texts, TEXT) if any(field != TEXT for field in texts.values()) else {}
 
     @classmethod
+    def check_together(cls, shards: Sequence[Shard]) -> None:
+        """Splitting a file by lines leaves its header in the first part alone."""
+        headers = [[name for name in _header_of(shard).names if name] for shard in shards]
+        for shard, names in zip(shards, headers, strict=True):
+            if set(names).isdisjoint(headers[0]):
+                raise DataError(
+                    f"{shard.location} starts with {listed([name[:40] for name in names], 5)}, none of which is a "
+                    f"column of {shards[0].location}; give every part a header, or open other tables separately"
+                )
+
+    @classmethod
     def stands_alone(cls, shard: Shard) -> bool:
         return not (shard.notes and json.loads(shard.notes)["second_scan"])
 
@@ -83,7 +95,7 @@ class Csv(ByteFormat):
         return join_tables([self._parse(one) for one in fetched])
 
     def _parse(self, one: FetchedBlock) -> Table:
-        cells, count = _cells(one.data, Header(*json.loads(one.shard.notes)["header"]))
+        cells, count = _cells(one.data, _header_of(one.shard))
         if count != one.block.records:
             raise changed(one.shard, one.block.offset)
         table: Table = {}
@@ -169,6 +181,10 @@ class _Scan:
                     "comma could mark decimals, thousands or a list; save them with decimal points and no commas, or "
                     f"pass Records what pandas.read_csv(path, sep={self.header.delimiter!r}, decimal=',') gives"
                 )
+
+
+def _header_of(shard: Shard) -> Header:
+    return Header(*json.loads(shard.notes)["header"])
 
 
 def _row_pattern(header: Header) -> re.Pattern[bytes]:

@@ -16,11 +16,13 @@ UNNAMED = "Unnamed: {}"
 """What pandas calls a column without a name, such as the one in which it saved its own index."""
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_ROWS = 20
+_ROWS_FOR_DELIMITER = 20
+_ROWS_FOR_HEADER = 200
 _HEADER_CHARACTERS = 100_000
 _STATED = re.compile(rb'"?sep=([^\w"\r\n])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _BLANK_LINES = re.compile(rb'(?:(?:[ \t,;|]|"")*(?:\r\n?|\n))*')
 _NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
+_SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
 _TITLE = "if that is a title or a comment above the header, delete such lines"
 
 
@@ -58,7 +60,7 @@ def read_header(head: bytes, usual: str) -> tuple[Header | None, int]:
     header = Header(delimiter, [], _is_spaced(text, delimiter))
     cell = header.cell_pattern()
     line = re.compile(rb"%s(?:%s%s)*+(?:\r\n?|\n|\Z)" % (cell, re.escape(delimiter).encode(), cell)).match(head, start)
-    rows = _sample(text, delimiter)
+    rows = _sample(text, delimiter, _ROWS_FOR_HEADER)
     if line is None or not rows:
         raise BadLine(start, "the header has a quote that is not closed, or is far too long; correct it")
     names = [name.strip() for name in rows[0]]
@@ -73,7 +75,7 @@ def _is_spaced(text: str, delimiter: str) -> bool:
     return len(names) > 1 and all(name.startswith(" ") for name in names[1:])
 
 
-def _sample(text: str, delimiter: str) -> list[list[str]]:
+def _sample(text: str, delimiter: str, count: int = _ROWS_FOR_DELIMITER) -> list[list[str]]:
     """The first rows that are not blank, as far as Python can read them. The scan itself reports any fault."""
     rows: list[list[str]] = []
     with suppress(csv.Error):
@@ -83,7 +85,7 @@ def _sample(text: str, delimiter: str) -> list[list[str]]:
             strict=True,
             skipinitialspace=_is_spaced(text, delimiter),
         )
-        rows.extend(islice((row for row in found if "".join(row).strip()), _SAMPLE_ROWS))
+        rows.extend(islice((row for row in found if "".join(row).strip()), count))
     return rows
 
 
@@ -118,8 +120,9 @@ def _doubt(names: list[str], rows: list[list[str]]) -> str | None:
             return f"column {number + 1} has values but no name in the row {shown}; {_TITLE}, and if not, name it"
     if _looks_like_data(names, rows):
         return (
-            f"the first row, {shown}, looks like data and not like a header; add a first line that names the columns, "
-            "or if it is the header, give the columns short names that are neither numbers nor values"
+            f"the first row, {shown}, could be data as well as a header; add a first line that names the columns, or "
+            "if it is the header, give each column a name of one word that is neither a number nor one of its values. "
+            "To leave the file as it is, pass Records what pandas.read_csv gives, with names=[...] if it has no header"
         )
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         return f"several columns are named {listed(repeated)}; give each a name of its own"
@@ -140,17 +143,21 @@ def _looks_like_data(names: list[str], rows: list[list[str]]) -> bool:
     # A word above nothing but numbers or dates is a name, whatever the other columns look like.
     if any(not re.search(r"\d", name) and all(map(_NUMBER.match, cells)) for name, cells in columns):
         return False
-    return any(_is_like_its_cells(name, cells) for name, cells in columns if name not in numbers)
+    if any(name in cells for name, cells in columns if name not in numbers):  # as a label comes again
+        return True
+    alike = [_form(name) for name, cells in columns if 2 * [*map(_form, cells)].count(_form(name)) > len(cells)]
+    if set(alike) - {"word", "phrase", "0"}:
+        return True
+    # Names can be phrases too, so a phrase leaves a doubt only if no column sets the first row apart from the others.
+    is_above_labels = any(10 * len(set(cells)) <= len(cells) for _, cells in columns)
+    return "phrase" in alike and len(alike) == len(columns) and not is_above_labels
 
 
-def _is_like_its_cells(name: str, cells: list[str]) -> bool:
-    """Whether it comes again below, as a label does, or has the form of most cells: an id, a file or a sentence."""
-
-    def form(text: str) -> str:
-        if len(text.split()) > 2:
-            return "a sentence"
-        return ending[0] if (ending := re.search(r"\.[a-zA-Z]\w{2,3}$", text)) else re.sub(r"\d+", "0", text)
-
-    if 2 < len(name.split()) < 5 and not name.endswith((".", "?", "!")):  # as in "Text of review"
-        return name in cells
-    return name in cells or 2 * [*map(form, cells)].count(form(name)) > len(cells)
+def _form(text: str) -> str:
+    """What cells of one sort have in common: how wordy they are, a file's extension, or an id without its digits."""
+    words = len(text.split())
+    if words > 4 or len(text) > 40 or text.endswith(_SENTENCE_ENDS):
+        return "sentence"
+    if ending := re.search(r"\.[a-zA-Z]\w{2,3}$", text):
+        return ending[0]
+    return "phrase" if words > 1 else re.sub(r"\d+", "0", text) if re.search(r"\d", text) else "word"

@@ -105,7 +105,8 @@ def test_files_may_differ_in_their_columns_and_delimiters(tmp_path):
         (b"0,1\n0.5,6\n", {"0": 0.5, "1": 6}),
         (b"land,2019,2020\na,5,6\n", {"land": "a", "2019": 5, "2020": 6}),
         (b"age,How was it?\n30,It was fine\n", {"age": 30, "How was it?": "It was fine"}),
-        (b"Text of review\nIt was fine\n", {"Text of review": "It was fine"}),
+        (b"Text of review\nIt was fine.\n", {"Text of review": "It was fine."}),
+        (b"First name,Last name\nAda,Byron King\n", {"First name": "Ada", "Last name": "Byron King"}),
         (b",x\nAlice,1\n", {"Unnamed: 0": "Alice", "x": 1}),
         (b'size\n5" disk; used\n', {"size": '5" disk; used'}),
     ],
@@ -128,6 +129,10 @@ def test_odd_headers_that_leave_no_doubt(tmp_path, data, expected):
         (b"LJ01-01|Yes\nLJ01-02|No\n", "line 1: .*add a first line that names"),
         (b"a.wav,yes\nb.wav,no\n", "line 1: .*add a first line that names"),
         (b"Where is my card?\nI lost it.\n", "line 1: .*add a first line that names"),
+        (b"good morning,greeting\nsee you,farewell\n", "line 1: .*add a first line that names"),
+        (b"turn it off\nplay some jazz\n", "line 1: .*add a first line that names"),
+        (b"Hi,a\n" + b"see you,b\n" * 99 + b"hello there,a\n", "line 1: .*add a first line that names"),
+        ("你好。,a\n再见。,b\n".encode(), "line 1: .*add a first line that names"),
         (b"a,b,a\n1,2,3\n", "line 1: several columns are named 'a'"),
         (b"a,b;c\n1,2;3\n", "line 1: the delimiter could be"),
         (b"a;b\nx;1,5\ny;2\n", "'1,5' in the column 'b'.* decimal points"),
@@ -135,7 +140,7 @@ def test_odd_headers_that_leave_no_doubt(tmp_path, data, expected):
         (b'a,b\nx,1\n"y,2\nz,3\n', "line 3: .*quote"),
         (b'a\tb\n"Hi" he said\t1\n', "line 2: .*quote"),
         (b"a,b\n1,2\na,b\n3,4\n", "line 3: the header comes again"),
-        (b"a,\n" + b"1,\n" * 30 + b"1,2\n", "line 32: .*no name"),
+        (b"a,\n" + b"1,\n" * 300 + b"1,2\n", "line 302: .*no name"),
         ("a,b\n1,é\n".encode("cp1252"), "line 2: .*save the file as UTF-8"),
         ("a,b\n1,2\n".encode("utf-16"), "line 1: .*UTF-16"),
     ],
@@ -144,6 +149,20 @@ def test_odd_headers_that_leave_no_doubt(tmp_path, data, expected):
 def test_a_doubt_is_reported_with_file_line_and_cause(tmp_path, data, cause):
     with pytest.raises(sb.DataError, match=rf"a\.csv.*{cause}"):
         sb.Records(put(tmp_path / "a.csv", data))
+
+
+def test_a_phrase_above_a_column_of_labels_is_a_name(tmp_path):
+    rows = [{"Product name": f"Shoe {size}", "Colour": ("Red", "Blue")[size % 2]} for size in range(20)]
+    assert list(sb.Records(put(tmp_path / "a.csv", csv_file(rows)))) == rows
+
+
+def test_a_part_without_the_header_is_refused(tmp_path):
+    put(tmp_path / "part-0.csv", b"en,de\ncat,Katze\n")
+    put(tmp_path / "part-1.csv", b"dog,Hund\ncow,Kuh\n")
+    with pytest.raises(sb.DataError, match=r"part-1\.csv starts with 'dog', 'Hund'.* give every part a header"):
+        sb.Records(tmp_path)
+    put(tmp_path / "part-1.csv", b"en,de\ndog,Hund\ncow,Kuh\n")
+    assert [record["en"] for record in sb.Records(tmp_path)] == ["cat", "dog", "cow"]
 
 
 def test_a_large_row_is_a_block_of_its_own(tmp_path):
