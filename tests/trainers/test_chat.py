@@ -1,10 +1,11 @@
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import transformers
-from huggingface_hub import constants
 from support.trainer_recipes import recipe
 from support.tuning import (
     QUIET,
@@ -16,6 +17,7 @@ from support.tuning import (
     llama,
     tokenizer,
 )
+from tokenizers import ByteLevelBPETokenizer
 
 from streambatch.trainers.chat import Chat, Preference
 
@@ -76,16 +78,52 @@ def test_every_form_of_a_preference():
 CHATS = [turns(*[f"What is {n} + {n}?", f"It is {2 * n}." + " Yes." * (n % 4)] * (n % 2 + 1)) for n in range(6)]
 
 
-@pytest.mark.parametrize("size", ["sb.TokenBudget(2048)", "sb.Pack(256, rows=2)"])
-def test_the_chat_recipe_with_a_real_tokenizer(tmp_path, monkeypatch, size):
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def trained_tokenizer(folder):
+    """Of the same build as the recipe's, so that the recipe is also tested without a network."""
+    made = ByteLevelBPETokenizer()
+    texts = [turn["content"] for chat in CHATS for turn in chat]
+    made.train_from_iterator(texts, 300, show_progress=False, special_tokens=["<|im_start|>", "<|im_end|>"])
+    ends = dict.fromkeys(("eos_token", "pad_token"), "<|im_end|>")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=made, chat_template=CHATML, **ends).save_pretrained(folder)
+
+
+def published_tokenizer(folder):
+    """The Hub's client is offline in tests, so another process downloads the files, and no weights."""
+    files = "config.json", "tokenizer.json", "tokenizer_config.json"
+    downloads = [f"hf_hub_download({MODEL!r}, {file!r}, local_dir={folder!r})" for file in files]
+    code = "; ".join(["from huggingface_hub import hf_hub_download", *downloads])
+    online = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    try:
+        subprocess.run([sys.executable, "-c", code], env=online, capture_output=True, check=True, timeout=90)
+    except subprocess.SubprocessError as error:
+        pytest.skip(f"the tokenizer of {MODEL} cannot be downloaded: {(error.stderr or b'no answer')[-300:]!r}")
+
+
+@pytest.mark.parametrize(
+    ("save_tokenizer", "size"),
+    [
+        (trained_tokenizer, "sb.TokenBudget(2048)"),
+        (trained_tokenizer, "sb.Pack(256, rows=2)"),
+        (published_tokenizer, "sb.Pack(256, rows=2)"),
+    ],
+)
+def test_the_chat_recipe(tmp_path, monkeypatch, save_tokenizer, size):
     monkeypatch.chdir(tmp_path)
     Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in CHATS))
+    save_tokenizer(MODEL)  # A folder of that name comes before the Hub.
     code = recipe("Fine-tune a chat model")
     assert len(code.splitlines()) <= 15 and "size = sb.TokenBudget(2048)" in code
 
     def run():
-        constants.HF_HUB_OFFLINE = False  # in this process alone
-        model, names, stock = llama(49152), {"__name__": "recipe"}, transformers.TrainingArguments
+        vocabulary = len(transformers.AutoTokenizer.from_pretrained(MODEL))
+        model, names, stock = llama(vocabulary), {"__name__": "recipe"}, transformers.TrainingArguments
         transformers.AutoModelForCausalLM.from_pretrained = lambda name: model
         sys.modules["transformers"].TrainingArguments = lambda *given, **options: stock(
             *given, max_grad_norm=0, **options, **QUIET
@@ -99,6 +137,6 @@ def test_the_chat_recipe_with_a_real_tokenizer(tmp_path, monkeypatch, size):
             assert record["input_ids"].tolist() == words.apply_chat_template(chat, return_dict=False)
             answers = "".join(turn["content"] + "<|im_end|>" for turn in chat[1::2])
             assert words.decode(record["labels"][record["labels"] != X]) == answers
-        assert_same(gradient, gradient_one_by_one(llama(49152), records))
+        assert_same(gradient, gradient_one_by_one(llama(vocabulary), records))
 
     in_own_process(run)
