@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from streambatch.collate.batch import Batch, Placement, assembled
+from streambatch.collate.batch import Batch, Placement, placements_of, with_placements
 from streambatch.collate.collate import Collate, Guide
 from streambatch.collate.options import IGNORED_LABEL
 from streambatch.collate.values import Prepared
@@ -53,12 +53,12 @@ class CausalLM(Collate):
         return (self._for_model(batch, tokens) for batch in super().arrange(columns, spans, guide))
 
     def _for_model(self, batch: Batch, tokens: str) -> Batch:
-        placement = batch._placements[tokens]
+        placement = placements_of(batch)[tokens]
         if placement.mode == "concat":  # the model takes it as one packed row
             starts = edges_of(np.frombuffer(placement.lengths, np.int64))[:-1].tobytes()
             placement = Placement("pack", 1, placement.total, placement.total, placement.lengths, starts)
         own = {_plain(name): values.reshape(placement.rows, placement.width).long() for name, values in batch.items()}
-        made = assembled({}, {"_placements": {"input_ids": placement}}, Batch)
+        made = with_placements({}, {"input_ids": placement}, Batch)
         ids, real, shares_rows = own[_plain(tokens)], made.mask("input_ids"), placement.mode == "pack"
 
         if "attention_mask" in own:  # a tokenizer may have padded the records already

@@ -210,7 +210,7 @@ class Format(ABC):
         """How many stored bytes a scan of this file reads, counting any file that belongs with it."""
         return size
 
-    @classmethod
+    @classmethod  # noqa: B027
     def check_together(cls, shards: Sequence[Shard]) -> None:
         """Raise `DataError` if these scanned shards cannot be parts of one dataset."""
 

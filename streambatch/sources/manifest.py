@@ -1,7 +1,7 @@
 """Manifests: rows that point to files, which are fetched ahead and become fields of the rows."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from streambatch.core.arguments import listed
+from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import ABSENT, WHOLE, Array, Ints, Objects, Table, join_tables, take, to_records
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
@@ -69,6 +69,7 @@ class _Manifest(View):
         self.decoding = checked(decoding, {**base.fields, **dict.fromkeys(files, Field("bytes"))})
         self.rules = {name: PathRule.of(without_segment(text), base.fields) for name, text in files.items()}
         for name, rule in self.rules.items():
+            _check_columns(rule.columns, base.fields)
             if name in base.fields and name not in rule.columns:
                 raise ValueError(f"files adds the field {name!r}, which the rows have already; give it another name")
         self.held = None if base.random_access else _all_rows(base)
@@ -84,10 +85,11 @@ class _Manifest(View):
             known[name] = replace(_field(found), optional=optional)
             self.is_remote |= not all(at.is_local for at in found)
         self.segments = segment_rules(files, {name: known[name].codec or "" for name in files}, base.fields)
-        for name in self.segments:
+        for name, segment_rule in self.segments.items():
+            _check_columns(segment_rule.columns, base.fields)
             known[name] = replace(known[name], codec="audio/*")
             wanted = [file for file in self.wanted(name, ids, sample) if file]
-            sizes[name] = _segment_sizes(wanted, advice(name, files[name], self.segments[name]), self.is_remote)
+            sizes[name] = _segment_sizes(wanted, advice(name, files[name], segment_rule), self.is_remote)
         size = sum(map(_usual_size, sizes.values()))
         self.codecs = {name: known[name].codec or "" for name in files}
         self.fields = {name: known[name] for name in self.decoding.fields or known}
@@ -234,6 +236,14 @@ class _ManifestReader(_Rows):
             return {name: table[name] for name in manifest.fields if name in table}
 
         return Request(result, fetch.cancel)
+
+
+def _check_columns(names: list[str], fields: Collection[str]) -> None:
+    for name in names:
+        if name not in fields:
+            raise ValueError(
+                f"files names the column {name!r}, but the rows have only {listed(fields)}{suggestion(name, fields)}"
+            )
 
 
 def _all_rows(rows: Source) -> Table:

@@ -8,26 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.core.arguments import listed, suggestion
+from streambatch.core.arguments import listed
 from streambatch.core.columns import Ints
 from streambatch.core.errors import DataError
 from streambatch.core.ranges import edges_of, run_of
 from streambatch.index.names import store_of
 from streambatch.sources.base import Source
-from streambatch.sources.shards import ShardSource
-from streambatch.sources.view import View
+from streambatch.sources.opening import shards_behind
 from streambatch.storage import Location
 
 _COLUMN = re.compile(r"\{([^{}]+)\}")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-
-
-def check_columns(names: list[str], fields: Collection[str]) -> None:
-    for name in names:
-        if name not in fields:
-            raise ValueError(
-                f"files names the column {name!r}, but the rows have only {listed(fields)}{suggestion(name, fields)}"
-            )
 
 
 @dataclass(frozen=True)
@@ -39,9 +30,7 @@ class PathRule:
 
     @classmethod
     def of(cls, text: str, fields: Collection[str]) -> "PathRule":
-        rule = cls(["", text, ""] if text in fields or not _COLUMN.search(text) else _COLUMN.split(text))
-        check_columns(rule.columns, fields)
-        return rule
+        return cls(["", text, ""] if text in fields or not _COLUMN.search(text) else _COLUMN.split(text))
 
     @property
     def columns(self) -> list[str]:
@@ -70,10 +59,8 @@ class Homes:
         self._edges: Ints = np.array([0, len(rows)])
         self._folders = [Location(".")]
         self._trusted: set[str] = set()
-        while isinstance(rows, View):
-            rows = rows.base
-        if isinstance(rows, ShardSource):
-            index = rows.index
+        if (shards := shards_behind(rows)) is not None:
+            index = shards.index
             self._folders = [shard.location.parent for shard in index.shards]
             self._edges = edges_of(np.bincount(index.blocks.shard, index.blocks.records).astype(np.int64))
             self._trusted = {store_of(str(folder)) for folder in self._folders if not folder.is_local}

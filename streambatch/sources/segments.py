@@ -15,7 +15,6 @@ from streambatch.core.errors import DataError
 from streambatch.core.stats import Meter
 from streambatch.formats import codecs
 from streambatch.media import audio
-from streambatch.sources.manifest_paths import check_columns
 from streambatch.storage import Location
 from streambatch.storage.reader import RangeReader
 
@@ -133,7 +132,6 @@ def segment_rules(
             if stated[1]:
                 rules[name] = SegmentRule(stated[1], stated[2], stated[4], by_length=stated[3] == "+")
                 one_of(f"the unit in files[{name!r}]", stated[1], _UNITS)
-                check_columns(rules[name].columns, columns)
                 if name not in recordings:
                     raise ValueError(f"only audio can be cut, which {name!r} is not; {advice(name, text, None)}")
         elif starts == [_NEMO.start] and _NEMO.extent in columns and recordings == [name]:

@@ -12,7 +12,7 @@ import transformers
 from torch.utils._pytree import tree_leaves
 from transformers.trainer_utils import unwrap_peft_model
 
-from streambatch.collate.batch import Batch, BatchBase, assembled
+from streambatch.collate.batch import Batch, BatchBase, assembled, placements_of
 from streambatch.collate.causal_lm import FLASH_BOUNDS
 from streambatch.collate.options import IGNORED_LABEL
 from streambatch.stream import BatchStream
@@ -22,7 +22,7 @@ _PAD_INSTEAD = "pad the records instead, with sb.TokenBudget and sb.Collate.caus
 
 def shares_rows(batch: Any, field: str) -> bool:
     """Whether `Collate` has packed or concatenated this field."""
-    placement = batch._placements.get(field) if isinstance(batch, BatchBase) else None
+    placement = placements_of(batch).get(field) if isinstance(batch, BatchBase) else None
     return placement is not None and placement.mode in ("pack", "concat")
 
 

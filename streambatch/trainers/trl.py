@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from streambatch.collate.batch import Batch
+from streambatch.collate.batch import Batch, placements_of
 from streambatch.collate.options import IGNORED_LABEL
 from streambatch.core.arguments import import_extra, listed
 from streambatch.stream import BatchStream
@@ -114,7 +114,7 @@ class DPOTrainer(_TakesStreams, trl.DPOTrainer):  # type: ignore[misc]
         """TRL's collator joins each prompt to its two answers, so its options hold."""
         if "completion_mask" in batch:  # that collator was the stream's own
             return batch
-        if not (isinstance(batch, Batch) and all(name in batch._placements for name in _PAIR)):
+        if not (isinstance(batch, Batch) and all(name in placements_of(batch) for name in _PAIR)):
             raise ValueError(
                 f"DPOTrainer needs arrays named {listed(_PAIR)}, but the stream's batches have {listed(batch)}; give "
                 "the stream transform=streambatch.trainers.chat.Preference(tokenizer), and no collate="
@@ -154,7 +154,7 @@ class DPOTrainer(_TakesStreams, trl.DPOTrainer):  # type: ignore[misc]
 
 
 def _each_record(batch: Batch, name: str) -> tuple[torch.Tensor, ...]:
-    values = batch[name] if batch._placements[name].mode == "concat" else batch[name][batch.mask(name)]
+    values = batch[name] if placements_of(batch)[name].mode == "concat" else batch[name][batch.mask(name)]
     return tuple(values.split(batch.lengths[name].tolist()))
 
 
