@@ -1,9 +1,10 @@
 """The one loop that fetches blocks, checks them, and has their format turn them into columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from streambatch.formats import raw_frames
 from streambatch.formats.base import SEEKABLE, Block, Blocks, FetchedBlocks, Format, Shard
 from streambatch.formats.chains import ChainCopies, Chains
 from streambatch.storage import BlockCache, Location
+from streambatch.storage.open_files import LocalFile
 
 _SHARDS_REMEMBERED = 1024
 
@@ -24,12 +26,16 @@ _SHARDS_REMEMBERED = 1024
 class Fetch:
     """Seekable blocks on their way. They are asked for at once, and received by `table`.
 
-    Neighbours in a shard make a span, which one read fetches.
+    They are given as their numbers in each of some readers, all of one dataset. Neighbours in a shard make a span,
+    which one read fetches.
     """
 
-    def __init__(self, reader: "BlockReader", numbers: Ints) -> None:
-        self._reader, self._blocks = reader, reader.blocks.take(numbers)
-        self._shards = {number: reader.shard(number) for number in set(self._blocks.shard.tolist())}
+    def __init__(self, wanted: Sequence[tuple["BlockReader", Ints]]) -> None:
+        self._reader = reader = wanted[0][0]
+        self._shards: dict[int, Shard] = {}
+        self._openers: list[Callable[[], LocalFile]] = []
+        parts = [vars(self._renumbered(one, one.blocks.take(numbers))) for one, numbers in wanted]
+        self._blocks = Blocks(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
         self._sources: dict[int, bytes | Future[bytes]] = {}
         if reader.cache:
             found = (reader.cache.get(block.checksum, block.size) for block in self._blocks)
@@ -39,13 +45,24 @@ class Fetch:
             for first, _, shard, start, stop in self._spans():
                 if first not in self._sources and not (location := self._shards[shard].location).is_local:
                     self._sources[first] = location.fetch(start, stop)
-        elif len(numbers) > 1:
+        elif len(self._blocks) > 1:
             with suppress(OSError, DataError):  # `table` reports a file that cannot be read
                 self._wake_disk()
 
+    def _renumbered(self, reader: "BlockReader", blocks: Blocks) -> Blocks:
+        """Each reader numbers its shards from 0, so they get numbers of their own here."""
+        edges, first = changes(blocks.shard), len(self._shards)
+        for shard in blocks.shard[edges[:-1]].tolist():
+            self._shards[len(self._shards)] = reader.shard(shard)
+            self._openers.append(partial(reader.file, shard))
+        return replace(blocks, shard=np.arange(first, len(self._shards)).repeat(np.diff(edges)))
+
+    def _file(self, shard: int) -> LocalFile:
+        return self._openers[shard]()
+
     def _wake_disk(self) -> None:
         """A disk is quickest with many reads in flight. Asking for them takes time, so two blocks are probed first."""
-        file, blocks = self._reader.file, self._blocks
+        file, blocks = self._file, self._blocks
         middles = blocks.offset + blocks.size // 2
         if not all(file(blocks.shard.item(n)).is_in_memory(middles.item(n)) for n in (0, -1)):
             for first, _, shard, start, stop in self._spans():
@@ -86,7 +103,7 @@ class Fetch:
             return None
         fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
         try:
-            if not raw_frames.read_contents(fetched, reader.file):
+            if not raw_frames.read_contents(fetched, self._file):
                 return None
         except FileNotFoundError:
             return None
@@ -114,7 +131,7 @@ class Fetch:
     def _receive(self, out: memoryview, source: bytes | Future[bytes] | None, shard: int, start: int) -> None:
         try:
             if source is None:
-                self._reader.file(shard).read_into(out, start)
+                self._file(shard).read_into(out, start)
             else:
                 out[:] = source if isinstance(source, bytes) else source.result()
         except FileNotFoundError as error:
@@ -155,12 +172,12 @@ class BlockReader:
 
     def fetch(self, numbers: Ints) -> Fetch:
         """Start on several blocks that are not in chains."""
-        return Fetch(self, numbers)
+        return Fetch([(self, numbers)])
 
     def read(self, number: int) -> Table:
         """The records of any one block. Raises `DataError` if it is damaged."""
         if self.blocks.chain[number] == SEEKABLE:
-            return Fetch(self, np.array([number])).table()
+            return self.fetch(np.array([number])).table()
         with self.meter.timing("decode"):
             table = self.copies.read(number)
             return self._chains.read(number) if table is None else table

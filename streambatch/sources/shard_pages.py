@@ -1,22 +1,20 @@
-"""Reading shards whose index is too large to hold, through the few pages of it that are in use."""
+"""The few pages that are in use, of an index that is too large to hold."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
-from streambatch.core.columns import Ints, Table, join_tables
-from streambatch.core.ranges import changes, runs_of
+from streambatch.core.columns import Ints
+from streambatch.core.ranges import runs_of
 from streambatch.formats.base import SEEKABLE, Blocks, Shard
-from streambatch.formats.chains import Copying
 from streambatch.index.listing import map_requests
 from streambatch.index.model import Index
-from streambatch.sources.base import BlockMap, Reader, Request
+from streambatch.sources.base import BlockMap
 
-_PAGES_KEPT = 68
+PAGES_KEPT = 68
 """Room for two sets of the pages that are shuffled together."""
 
 
@@ -54,7 +52,7 @@ class LoadedPages:
             wanted = {number: kept[number] for number in numbers if number in kept}
             wanted |= {number: LoadedPage.of(*page) for number, page in zip(missing, fetched, strict=True)}
             others = [pair for pair in self._kept.items() if pair[0] not in wanted]
-            kept = self._kept = wanted | dict(others[: max(0, _PAGES_KEPT - len(wanted))])
+            kept = self._kept = wanted | dict(others[: max(0, PAGES_KEPT - len(wanted))])
         return [kept[number] for number in numbers]
 
     def blocks_near(self, ids: Ints) -> BlockMap | None:
@@ -64,7 +62,7 @@ class LoadedPages:
         """
         edges, ids = self.index.pages, np.sort(ids)
         numbers = np.unique(runs_of(edges, ids)).tolist()
-        if len(numbers) > 2 * _PAGES_KEPT:
+        if len(numbers) > 2 * PAGES_KEPT:
             return None
         columns: list[Ints] = []
         reached = 0
@@ -80,56 +78,3 @@ class LoadedPages:
 
 def _gap(records: int) -> Ints:
     return np.array([[records], [0], [SEEKABLE], [0]])
-
-
-def _detached(table: Table) -> Table:
-    return {name: column.detached() for name, column in table.items()}
-
-
-class PagedReader(Reader):
-    """Has each page's records read by a reader for that page, which `reader_of` makes."""
-
-    def __init__(self, pages: LoadedPages, reader_of: Callable[[LoadedPage], Reader]) -> None:
-        self._pages, self._reader_of = pages, reader_of
-        self._readers: dict[int, Reader] = {}
-        self._lock = threading.RLock()
-        self._copying: Copying | None = None
-
-    def read(self, ids: Ints) -> Table:
-        return self.request(ids).result()
-
-    def request(self, ids: Ints) -> Request:
-        edges = self._pages.index.pages
-        numbers = runs_of(edges, ids)
-        requests = [
-            self._reader(numbers.item(start)).request(ids[start:stop] - edges[numbers[start]])
-            for start, stop in pairwise(changes(numbers).tolist())
-        ]
-        # A few records of many blocks are copied out, or all those blocks would be in memory until the last is read.
-        is_sparse = len(requests) > 1 and np.count_nonzero(np.diff(ids) > 1) * 2 > len(ids)
-
-        def result() -> Table:
-            tables = (request.result() for request in requests)
-            return join_tables(list(map(_detached, tables) if is_sparse else tables))
-
-        return Request(result, lambda: [request.cancel() for request in requests])
-
-    def use_copies(self, copying: Copying | None) -> None:
-        with self._lock:
-            self._copying = copying
-            for reader in self._readers.values():
-                reader.use_copies(copying)
-
-    def _reader(self, number: int) -> Reader:
-        with self._lock:
-            reader = self._readers.pop(number, None) or self._reader_of(*self._pages.get([number]))
-            self._readers[number] = reader
-            reader.use_copies(self._copying)
-            if len(self._readers) > _PAGES_KEPT:
-                self._readers.pop(next(iter(self._readers))).close()
-        return reader
-
-    def close(self) -> None:
-        with self._lock:
-            while self._readers:
-                self._readers.popitem()[1].close()

@@ -1,29 +1,27 @@
 """The source for indexed shards, in any format and on any store."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 import xxhash
 
 from streambatch import formats
-from streambatch.core.columns import KEY, Array, Ints, Table, join_tables, take
-from streambatch.core.errors import DataError
+from streambatch.core.columns import KEY, Array, Ints
 from streambatch.core.paged_lengths import PagedLengths
-from streambatch.core.ranges import changes, edges_of, run_of
+from streambatch.core.ranges import run_of
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
-from streambatch.formats.base import SEEKABLE
-from streambatch.formats.chains import Copying
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
 from streambatch.index import appended
 from streambatch.index.manifest import records_identity
 from streambatch.index.model import Index
 from streambatch.index.stored import StoredIndex
-from streambatch.sources.base import BlockMap, Reader, Request, Source
-from streambatch.sources.shard_pages import LoadedPage, LoadedPages, PagedReader
+from streambatch.sources.base import BlockMap, Reader, Source
+from streambatch.sources.shard_pages import LoadedPage, LoadedPages
+from streambatch.sources.shard_reader import ShardReader
 from streambatch.storage import BlockCache
 
 
@@ -60,10 +58,12 @@ class ShardSource(Source):
     def open(self, meter: Meter) -> Reader:
         format = formats.get(self.index.format, self.index.fields, self.decoding)
 
-        def reader_of(page: LoadedPage) -> Reader:
-            return _ShardReader(page.map, BlockReader(format, page.shards, page.blocks, self.cache, meter))
+        def reader_of(page: LoadedPage) -> BlockReader:
+            return BlockReader(format, page.shards, page.blocks, self.cache, meter)
 
-        return reader_of(self._whole) if self.index.has_all_blocks else PagedReader(self._loaded_pages, reader_of)
+        if self.index.has_all_blocks:
+            return ShardReader(np.array([0, len(self)]), lambda _: self._whole, reader_of)
+        return ShardReader(self.index.pages, lambda number: self._loaded_pages.get([number])[0], reader_of)
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self.index.lengths(name, axis)
@@ -109,50 +109,3 @@ class ShardSource(Source):
             )
             for first, end in pairwise(first_blocks)
         ]
-
-
-class _ShardReader(Reader):
-    """Reads the whole blocks that hold some records, and picks those records out."""
-
-    def __init__(self, blocks: BlockMap, reader: BlockReader) -> None:
-        self._blocks, self._reader = blocks, reader
-
-    def read(self, ids: Ints) -> Table:
-        return self.request(ids).result()
-
-    def request(self, ids: Ints) -> Request:
-        edges = self._blocks.edges
-        first, last = self._blocks.holding(ids[[0, -1]]).tolist()
-        if last - first < len(ids):  # looking up the few blocks among the ids is quicker than the reverse
-            blocks = first + np.flatnonzero(np.diff(ids.searchsorted(edges[first : last + 2])))
-        else:
-            blocks = np.unique(self._blocks.holding(ids))
-        if (self._blocks.chains[blocks] != SEEKABLE).any():
-            return Request(partial(self._read_in_turn, ids))
-        fetch = self._reader.fetch(blocks)
-        return Request(lambda: self._pick(fetch.table(), blocks, ids), fetch.cancel)
-
-    def _read_in_turn(self, ids: Ints) -> Table:
-        blocks = self._blocks.holding(ids)
-        tables = [
-            self._pick(self._reader.read(blocks.item(start)), blocks[start : start + 1], ids[start:stop])
-            for start, stop in pairwise(changes(blocks).tolist())
-        ]
-        return join_tables(tables)
-
-    def _pick(self, table: Table, blocks: Ints, ids: Ints) -> Table:
-        """The rows for `ids`, of a table that has all the records of `blocks`."""
-        first_ids, first_rows = self._blocks.edges[blocks], edges_of(self._blocks.counts[blocks])
-        if any(len(column) != first_rows[-1] for column in table.values()):
-            shard = self._reader.shard(self._reader.blocks.shard.item(blocks.item(0)))
-            raise DataError(f"shard {shard.location} does not hold the records that its index lists; index it again")
-        if len(ids) == first_rows[-1]:
-            return table
-        wanted_per_block = np.diff(ids.searchsorted(first_ids), append=len(ids))
-        return take(table, ids - np.repeat(first_ids - first_rows[:-1], wanted_per_block))
-
-    def use_copies(self, copying: Copying | None) -> None:
-        self._reader.copies.copying = copying
-
-    def close(self) -> None:
-        self._reader.close()

@@ -25,7 +25,7 @@ def tiny_limits(monkeypatch):
     monkeypatch.setattr(paged, "PAGES_PER_SET", 4)
     monkeypatch.setattr(paged, "RECORDS_PER_SET", 100)
     monkeypatch.setattr(rounds, "MOST_RECORDS", 150)
-    monkeypatch.setattr(shard_pages, "_PAGES_KEPT", 24)
+    monkeypatch.setattr(shard_pages, "PAGES_KEPT", 24)
 
 
 @pytest.fixture(scope="module")
