@@ -212,7 +212,7 @@ class ChainCopies:
                 if copying.is_essential and done * 100 >= total:  # by then it is known how well the data compresses
                     needed, free = (total - done) * written // done + _SPARE_DISK, shutil.disk_usage(cache.folder).free
                     if needed > free:
-                        raise _no_copy(shard, cache, f"has {free / 1e9:,.1f} GB free of the {needed / 1e9:,.1f} needed")
+                        raise _no_copy(shard, cache, f"has {free / 1e9:,.1f} GB free and needs {needed / 1e9:,.1f}")
         return True
 
 
