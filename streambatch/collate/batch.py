@@ -53,12 +53,12 @@ class _Lengths(dict[str, torch.Tensor]):
 
 
 class BatchBase:
-    """What a batch knows beside its fields. Methods take a nested field's dotted name, and a tuple's position."""
+    """What a batch knows besides its fields. Methods take a nested field's dotted name, and a tuple's position."""
 
     skipped: int = 0
     """How many records `on_error="skip"` left out of this batch."""
 
-    # What lies beside the fields becomes a tensor only when it is asked for.
+    # These become tensors only when they are asked for, since most loops never use them.
     _placements: Mapping[str, Placement] = MappingProxyType({})
     _other_lengths: Mapping[str, list[float]] = MappingProxyType({})
     _record_ids: Numbers | None = None
@@ -135,9 +135,9 @@ class BatchBase:
         return self.map_tensors(torch.Tensor.pin_memory)
 
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """A new batch with `function` applied to every tensor, those beside the fields included, except `lengths`."""
-        beside = {**vars(self), **_mapped(function, {"record_ids": self.record_ids, "sources": self.sources})}
-        return assembled(_mapped(function, self._plain()), beside, type(self))
+        """A new batch with `function` applied to every tensor, `record_ids` and `sources` too, but not `lengths`."""
+        attributes = {**vars(self), **_mapped(function, {"record_ids": self.record_ids, "sources": self.sources})}
+        return assembled(_mapped(function, self._plain()), attributes, type(self))
 
     def _placed(self, field: str | int) -> tuple[torch.Tensor, Placement]:
         if (name := str(field)) not in self._placements:
@@ -155,8 +155,8 @@ class Batch(BatchBase, dict[str, Any]):
         raise AttributeError(f"the batch has no field {name!r}; its fields are {listed(self)}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        beside = hasattr(type(self), name) or (name.startswith("_") and name not in self)
-        (vars(self) if beside else self)[name] = value
+        is_attribute = hasattr(type(self), name) or (name.startswith("_") and name not in self)
+        (vars(self) if is_attribute else self)[name] = value
 
     def copy(self) -> Self:
         return assembled(self, vars(self), type(self))
@@ -177,9 +177,9 @@ class TupleBatch(BatchBase, tuple[Any, ...]):
 B = TypeVar("B", bound=BatchBase)
 
 
-def assembled(fields: Any, beside: Mapping[str, Any], kind: Callable[[Any], B]) -> B:
+def assembled(fields: Any, attributes: Mapping[str, Any], kind: Callable[[Any], B]) -> B:
     batch = kind(fields)
-    vars(batch).update(beside)
+    vars(batch).update(attributes)
     return batch
 
 

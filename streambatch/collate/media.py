@@ -17,14 +17,14 @@ def check_audio(name: str, rates: list[int], shapes: list[tuple[int, ...]], desc
     longest = np.max([shapes[row] for row in rows if len(shapes[row]) == 2] or [(0, 0)], axis=0)
     axis = int(longest[1] <= max(longest[0], _MOST_CHANNELS))
 
-    def layout(row: int) -> str:
+    def form(row: int) -> str:
         channels = "mono" if len(shapes[row]) == 1 else f"{shapes[row][axis]} channel(s)"
         return f"{channels} at a sample rate of {rates[row]:,}"
 
-    first = layout(rows[0])
+    first = form(rows[0])
     for row in rows:
-        if layout(row) != first:
-            raise ValueError(unlike_audio(name, f"{first} in {describe(rows[0])} but {layout(row)} in {describe(row)}"))
+        if form(row) != first:
+            raise ValueError(unlike_audio(name, f"{first} in {describe(rows[0])} but {form(row)} in {describe(row)}"))
 
 
 def unlike_audio(name: str, difference: str) -> str:

@@ -57,7 +57,10 @@ class Options:
 
 @lru_cache(maxsize=1024)
 def for_arrays(options: Options, name: str, held: Any, may_pad: bool) -> Options:
-    """The options for a field whose arrays have the dtype `held`. This depends on no value, so all batches agree."""
+    """The options for a field whose arrays have the dtype `held`. They depend on no value, so all batches agree.
+
+    A dtype that was given for all fields is dropped where it does not suit, and labels are padded with -100.
+    """
     held, dtype, pad_value = torch_dtype(held), options.dtype, options.pad_value
     if "dtype" not in options.named and dtype is not None and not _suits(dtype, held):
         dtype = None

@@ -40,7 +40,7 @@ class Stacked(Arrays):
 
 
 @lru_cache(maxsize=64)
-def _stacked_layout(rows: int, shape: tuple[int, ...]) -> tuple[Ints, Ints]:
+def _starts_and_shapes(rows: int, shape: tuple[int, ...]) -> tuple[Ints, Ints]:
     """The starts and shapes of a `Stacked`, which take longer to make than a small batch takes to stack."""
     return np.arange(rows) * math.prod(shape), np.array([shape], np.int64).repeat(rows, 0)
 
@@ -110,13 +110,13 @@ def _joined_at_once(values: list[Any], stored: str | None) -> Arrays | Scalars |
     with suppress(ValueError, RuntimeError):  # the shapes differ
         if first.shape == values[-1].shape:
             data: Any = torch.stack(values) if field.tensor else np.array(values)
-            layout = _stacked_layout(len(values), first.shape)
+            positions = _starts_and_shapes(len(values), first.shape)
             if field.tensor == field.dtype and data.is_cpu and not data.requires_grad and data.is_contiguous():
-                return Stacked(data.numpy().ravel(), *layout, field.tensor, data)
+                return Stacked(data.numpy().ravel(), *positions, field.tensor, data)
             array = flat(data)
             shaped = array.reshape(data.shape)
             whole = as_tensor(shaped, field.tensor) if field.tensor else torch.from_numpy(shaped)
-            return Stacked(array, *layout, field.tensor, whole)
+            return Stacked(array, *positions, field.tensor, whole)
     if {value.ndim for value in values} != {1}:
         return None
     sizes = np.array([value.shape[0] for value in values], np.int64)

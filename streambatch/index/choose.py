@@ -111,7 +111,11 @@ class _Chooser:
         self._needs_split = listing.is_folder and not splits.keep_declared(listing, named.split)
 
     def is_folder_of_media(self, media: list[str]) -> bool:
-        """Figures may lie among shards, and notes among media. Where either could be the data, the user must say."""
+        """Whether the media files are the data, rather than the shards beside them.
+
+        A folder of shards may have a few figures, and a folder of media a few notes. If sizes and counts do not
+        settle it, this raises, and the user must say.
+        """
         listing, stems = self.listing, set(map(stem_of, media))
         not_media = (path for path in listing.kept if not kinds.is_media(path))
         found = self._recognise(path for path in not_media if not (stem_of(path) in stems and _is_label(path)))
@@ -139,7 +143,7 @@ class _Chooser:
 
     def keep_files_that_are_records(self, media: list[str]) -> None:
         listing, stems = self.listing, set(map(stem_of, media))
-        # A label may have any name, such as "index.json" beside "index.jpg".
+        # A file that shares a media file's stem is its label, even if it is named like metadata, as "index.json" is.
         others = [path for path in listing.kept if stem_of(path) not in stems]
         if self._format is None and listing.is_folder:
             media_folders.check_no_other_media(listing, others, self._split)

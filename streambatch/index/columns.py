@@ -97,7 +97,10 @@ def without_missing(name: ColumnName, entries: Entries) -> Entries:
 
 
 def is_later_axis(name: ColumnName) -> bool:
-    """A missing value is 0 in such a column: an empty list has no later axes, and column 0 tells it from a null."""
+    """Whether a column has the sizes of an array's second or later axis.
+
+    There a missing value is 0, not NaN, because an empty list has no such axis either. Axis 0 tells the two apart.
+    """
     return isinstance(name.of, int) and name.of > 0
 
 
@@ -116,7 +119,7 @@ def narrowed(lengths: Array) -> Array:
 
 
 class Spill:
-    """A temporary file for entries, so that memory does not grow with the records. It goes with its last user."""
+    """A temporary file for entries, which keeps them out of memory. It is deleted with the last reference."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115

@@ -55,11 +55,8 @@ def check_pulled(listing: Listing, split: str | None) -> None:
     for path in pointers:
         target = path.removesuffix(".dvc")
         is_there = target in listing.all or any(folder.startswith(f"{target}/") for folder in folders)
-        if (
-            not is_there
-            and (kinds.is_like_data(target) or "." not in name_of(target))
-            and splits.may_be_in(path, split)
-        ):
+        may_be_data = kinds.is_like_data(target) or "." not in name_of(target)
+        if may_be_data and not is_there and splits.may_be_in(path, split):
             raise DataError(f"{listing.root / path} is a DVC pointer to data that is not there; run `dvc pull`")
     listing.pass_over(pointers, "a DVC pointer")
 
@@ -71,7 +68,8 @@ def check_no_copies(listing: Listing, *, files_are_records: bool = False) -> Non
         if not ("(" in path or "opy" in path or path[-2:-1] == "."):  # This is far quicker than the patterns.
             continue
         original = _COPY.sub("", f"/{path}")[1:]
-        # Downloads that come again get ".1", but so do rotated logs, and pictures are often numbered in brackets.
+        # A repeated download gets ".1", but so does a rotated log, and pictures are often numbered in brackets.
+        # So such names count as copies only if the sizes are equal too.
         if original == path or files_are_records:
             original = re.sub(r"\.\d$", "", original)
             if original not in files or files[original].size != stat.size:
@@ -102,7 +100,7 @@ def check_numbering(listing: Listing, format: str) -> None:
         folder, name = path.removesuffix(name_of(path)), name_of(path)
         if match := _OF_TOTAL.fullmatch(name):
             with_total[folder + match[1], match[6]].append(match)
-        # A writer of partitions numbers its files across all of them, and a day may well have no data.
+        # Gaps are normal in a partition, whose files are numbered across all partitions, and among dates.
         elif (match := _NUMBERED.fullmatch(name)) and "=" not in folder_of(path) and not _DATE.search(match[1]):
             plain[folder + match[1], match[3]].append(match[2])
     for (before, after), matches in with_total.items():
@@ -111,13 +109,12 @@ def check_numbering(listing: Listing, format: str) -> None:
         numbers = sorted(set(map(int, digits)))
         is_padded = any(len(one) > 1 and one.startswith("0") for one in digits)
         is_counted = is_padded or (numbers[0] <= 1 and name_of(before) and not recognize.is_plain_text(format))
-        # Numbers that lie far apart are ids or offsets.
+        # Numbers that lie far apart are ids or offsets, not a count.
         if is_counted and numbers[-1] - numbers[0] < 5 * len(numbers):
             missing = sorted(set(range(numbers[0], numbers[-1])).difference(numbers))
             width = min(map(len, digits))
-            _refuse_gap(
-                listing, [f"{before}{number:0{width}}{after}" for number in missing], before + digits[0] + after
-            )
+            names = [f"{before}{number:0{width}}{after}" for number in missing]
+            _refuse_gap(listing, names, before + digits[0] + after)
 
 
 def _check_totals(listing: Listing, before: str, after: str, matches: list[re.Match[str]]) -> None:
@@ -131,7 +128,7 @@ def _check_totals(listing: Listing, before: str, after: str, matches: list[re.Ma
             )
     total = int(first[4])
     start = int(0 not in numbers and total in numbers)
-    # The first few missing names are enough, and an absurd total then costs nothing.
+    # The message shows only a few names, so the search stops early even if the total is huge.
     missing = [number for number in range(start, start + min(total, len(numbers) + 6)) if number not in numbers]
     names = [f"{before}{number:0{len(first[2])}}{first[3]}{first[4]}{after}" for number in missing]
     _refuse_gap(listing, names, first[0])

@@ -58,7 +58,7 @@ def check_one_dataset(files: list[ShardFile]) -> None:
 
 
 def _find(location: Location, named: Named, try_manifest: bool) -> Found:
-    """Try the likeliest meaning first, so that a dataset or a shard costs no request but its own."""
+    """A name may be a dataset, a file, a folder or a glob. The likeliest is tried first, to save requests."""
     meanings = [_indexed, _file] if try_manifest else [_file]
     if kinds.is_like_data(location.name):
         meanings.reverse()
@@ -158,7 +158,7 @@ def _refuse_split(location: Location, named: Named) -> None:
 
 
 def _check_once(locations: list[Location]) -> None:
-    """Refuse a name that comes twice, or a link to another of the names. Two links to one blob are two files."""
+    """Refuse a name that comes twice, or links to another name. Two links to one file outside them are allowed."""
     folders = {at.parent: "" for at in locations if at.is_local}
     folders = {folder: os.path.realpath(folder.url) for folder in folders}
     names = [os.path.join(folders[at.parent], at.name) if at.is_local else at.url for at in locations]

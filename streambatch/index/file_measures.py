@@ -28,14 +28,14 @@ _HEADER = 2048
 
 
 @dataclass(frozen=True)
-class _Group(ShardFile):
+class _FilesAsShard(ShardFile):
     """Neighbouring records, which the index treats as one shard. They are measured again if any of them changes."""
 
     table: FileTable
 
 
 def groups_of(table: FileTable) -> list[range]:
-    """The records in runs that are cut by their names, so that a new or removed file changes only its own run."""
+    """The records in runs. A hash of the paths decides where runs end, so a new or removed file changes only one."""
     firsts, starts, text = table.first_files.array, table.path_starts.array, table.text.array.data
     paths = zip(starts[firsts[:-1]].tolist(), starts[firsts[1:]].tolist(), strict=True)
     hashes = np.fromiter((xxhash.xxh32_intdigest(text[start:stop]) for start, stop in paths), np.int64)
@@ -45,12 +45,14 @@ def groups_of(table: FileTable) -> list[range]:
 
 def measure_files(table: FileTable, how: Work, runs: list[range] | None = None) -> StoredIndex:
     """The index is kept in the cache, so no file is read that has been measured as it is now."""
-    groups: list[ShardFile] = []
+    shards: list[ShardFile] = []
     for run in runs or groups_of(table):
         part = table.part(run)
         stamp = part.digest(with_stamps=True)
-        groups.append(_Group(table.folders[0].location / stamp, _HEADER * len(run), stamp, formats.LIKE_FILES, part))
-    return cached_index(groups, how, _scan)
+        shards.append(
+            _FilesAsShard(table.folders[0].location / stamp, _HEADER * len(run), stamp, formats.LIKE_FILES, part)
+        )
+    return cached_index(shards, how, _scan)
 
 
 def is_of_files(index: Index) -> bool:
@@ -58,23 +60,23 @@ def is_of_files(index: Index) -> bool:
     return not index.blocks.size.any()
 
 
-def _scan(group: _Group, advance: Advance) -> ShardIndex:
-    table, names = group.table, list(group.table.codecs)
+def _scan(files: _FilesAsShard, advance: Advance) -> ShardIndex:
+    table, names = files.table, list(files.table.codecs)
 
     def record(number: int) -> dict[str, Any]:
-        files = ((names[table.fields.array[file]], file) for file in table.files_of(number))
-        return {name: _measures(table.location(file), table.stat(file)[0], table.codecs[name]) for name, file in files}
+        fields = ((names[table.fields.array[file]], file) for file in table.files_of(number))
+        return {name: _measures(table.location(file), table.stat(file)[0], table.codecs[name]) for name, file in fields}
 
     measurer = Measurer()
     remote = not all(folder.location.is_local for folder in table.folders)
     for one in map_requests(record, range(len(table)), remote=remote):
         measurer.add(one)
     block = Block(offset=0, size=0, raw_size=len(table), records=len(table), checksum=0)
-    return ShardIndex(Shard(group.location, group.size, None), group.stamp, [block], *measurer.finish())
+    return ShardIndex(Shard(files.location, files.size, None), files.stamp, [block], *measurer.finish())
 
 
 def _measures(location: Location, size: int, codec: str) -> Any:
-    """What stands for a file in the index. A damaged one is null, and fails when read, where it can be skipped."""
+    """The value that the index measures for a file. A damaged file gives None, so that it can be skipped when read."""
     if error := pointer_at(location, size):
         raise error
     kind = codecs.kind(codec)
@@ -85,7 +87,7 @@ def _measures(location: Location, size: int, codec: str) -> Any:
             return {}
         with location.open() as file:
             found = codecs.measure(codec, file)
-        # An array that takes no memory has the right shape and dtype.
+        # Only the shape and dtype are measured, so an array that takes no memory will do.
         return np.broadcast_to(np.zeros((), found["dtype"]), found["shape"]) if kind == "array" else found
     except (DataError, FileNotFoundError, TypeError):
         return None

@@ -30,7 +30,7 @@ class Folder(NamedTuple):
 
 
 class FileEntry(NamedTuple):
-    """A file on its way into a table. `folder` is a position in the table's folders."""
+    """One file, as given to `FileTable.of`. `folder` is a position in the list of folders."""
 
     field: str
     folder: int
@@ -44,7 +44,7 @@ class FileTable:
 
     Attributes:
         codecs: The codec of each field. A file's `field` is a position in this.
-        fields, homes, sizes, stamps: For each file, its field, its folder, its size and its `stamp_number`.
+        fields, folder_numbers, sizes, stamps: For each file, its field, its folder, its size and its `stamp_number`.
         text: All paths, end to end.
         path_starts: Where each file's path starts in `text`, and where the last one stops.
         first_files: Each record's first file, and then the number of files.
@@ -53,7 +53,7 @@ class FileTable:
     folders: Sequence[Folder]
     codecs: Mapping[str, str]
     fields: SharedArray
-    homes: SharedArray
+    folder_numbers: SharedArray
     sizes: SharedArray
     stamps: SharedArray
     text: SharedArray
@@ -88,9 +88,8 @@ class FileTable:
             for path, stat in listing.kept.items()
         ]
         records: dict[str, list[FileEntry]] = {}
-        for (number, path, stat), (key, field) in zip(
-            files, _keys_and_fields([file[1] for file in files]), strict=True
-        ):
+        keys_and_fields = _keys_and_fields([path for _, path, _ in files])
+        for (number, path, stat), (key, field) in zip(files, keys_and_fields, strict=True):
             record = records.setdefault(key, [])
             for other in record:
                 if other.field == field:
@@ -110,7 +109,7 @@ class FileTable:
         return self.text.array[starts[file] : starts[file + 1]].tobytes().decode(errors="surrogateescape")
 
     def location(self, file: int) -> Location:
-        location, prefix = self.folders[int(self.homes.array[file])]
+        location, prefix = self.folders[int(self.folder_numbers.array[file])]
         return location / self.path(file)[len(prefix) :]
 
     def stat(self, file: int) -> tuple[int, int]:
@@ -131,15 +130,15 @@ class FileTable:
         """Some records alone, which is all that another process then receives."""
         firsts = self.first_files.array[records.start : records.stop + 1]
         files, starts = slice(firsts[0], firsts[-1]), self.path_starts.array[firsts[0] : firsts[-1] + 1]
-        used, homes = np.unique(self.homes.array[files], return_inverse=True)
+        used, folder_numbers = np.unique(self.folder_numbers.array[files], return_inverse=True)
         arrays: dict[str, Array] = {name: getattr(self, name).array[files] for name in ("fields", "sizes", "stamps")}
-        arrays |= {"homes": homes, "text": self.text.array[starts[0] : starts[-1]]}
+        arrays |= {"folder_numbers": folder_numbers, "text": self.text.array[starts[0] : starts[-1]]}
         arrays |= {"path_starts": starts - starts[0], "first_files": firsts - firsts[0]}
         folders = [self.folders[number] for number in used]
         return type(self)(folders, self.codecs, **{name: SharedArray(array) for name, array in arrays.items()})
 
     def digest(self, *, with_stamps: bool) -> str:
-        """Names the files and their sizes, wherever they lie. Stamps tell more changes, but do not survive a copy."""
+        """A hash of the relative paths and sizes. With stamps it shows more changes, but a copy changes it too."""
         digest = xxhash.xxh3_128()
         for shared in (self.text, self.path_starts, self.first_files, self.sizes, *[self.stamps] * with_stamps):
             digest.update(shared.array.tobytes())
@@ -153,9 +152,11 @@ def stamp_number(stat: Stat) -> int:
 
 
 def _keys_and_fields(paths: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """As in a tar, "a.depth.png" is the field "depth.png" of the record "a". But "cat.17.jpg" is a record of its own.
+    """Each file's record and field.
 
-    So what follows the first dot is a field only if other files bear that out, and otherwise the extension is.
+    As in a tar, "a.depth.png" is the field "depth.png" of the record "a". But "cat.17.jpg" is the field "jpg" of the
+    record "cat.17". So an ending with a dot in it is a field only if most stems have it, or if it mostly comes beside
+    a file with the same stem and a plain extension.
     """
     stems = list(map(stem_of, paths))
     endings = [path[len(stem) + 1 :].lower() for path, stem in zip(paths, stems, strict=True)]

@@ -50,7 +50,7 @@ def finished_name(path: str) -> str:
 
 
 def is_like_metadata(name: str) -> bool:
-    """Whether tools give this name to their notes. People give such names to data too, so the content decides."""
+    """Whether tools give this name to their notes. Data may have such a name too, so the caller checks the content."""
     return bool(_LIKE_METADATA.fullmatch(name))
 
 

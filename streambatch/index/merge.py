@@ -1,4 +1,4 @@
-"""Joining the columns of many shards, each in its narrowest dtype, at a cost that only their entries decide."""
+"""Joining the columns of many shards, each in its narrowest dtype. Values that are missing cost no time or memory."""
 
 from collections.abc import Mapping
 from typing import Any

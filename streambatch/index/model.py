@@ -20,7 +20,7 @@ class ShardIndex:
     """All that an index knows of one shard. It can be pickled.
 
     `stamp` is any text that changes with the shard. `fields` and `columns` come from `Measurer.finish`. `given`
-    has the results of length functions, which go before a field of the same name.
+    has the results of length functions, which hide the lengths of a field of the same name.
     """
 
     shard: Shard

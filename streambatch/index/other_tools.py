@@ -1,4 +1,4 @@
-"""Folders that other tools lay out, in which only the tool's own records say which files are the current data."""
+"""Folders that other tools have written, in which only the tool's metadata says which files are the current data."""
 
 import json
 import os
@@ -61,7 +61,7 @@ def _refuse(root: Location, paths: Iterable[str], kinds: Iterable[tuple[str, str
 
 
 def _refuse_part_of_table(folder: Location) -> None:
-    """The marks of a table lie above its partitions. They are looked for only where that costs no request."""
+    """Refuse a partition of such a table too. Its log lies higher up, which is checked only on a local disk."""
     while folder.is_local and ("=" in folder.name or folder.name == "data"):
         folder = folder.parent
         marks = [

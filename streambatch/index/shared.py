@@ -48,7 +48,7 @@ def source_of(index: StoredIndex) -> Named:
 
 
 def _options_for(url: str, folder: Location) -> Mapping[str, Any] | None:
-    """The credentials for a remote folder go nowhere but to its own store. A local folder has no use for its own."""
+    """A remote folder's credentials go only to its own store. A local folder needs none, so they are its source's."""
     return folder.storage_options if folder.is_local or store_of(str(folder)) == store_of(url) else None
 
 

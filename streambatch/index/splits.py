@@ -117,7 +117,7 @@ def _by_names(listing: Listing, paths: Sequence[str], files_are_records: bool) -
     else:
         in_names = _labels_of_shards(listing, paths)
     labels = [outer + inner for outer, inner in zip(labels, in_names, strict=True)]
-    # A folder that all files share, such as "training_data", does not hide the splits inside it.
+    # The split is the outermost label in which files differ, since all may share a folder such as "training_data".
     distinct = set(labels)
     depths = range(max(map(len, distinct), default=0))
     depth = next((depth for depth in depths if len({one[depth] for one in distinct if len(one) > depth}) > 1), 0)
@@ -132,9 +132,9 @@ def _by_names(listing: Listing, paths: Sequence[str], files_are_records: bool) -
 def _labels_of_shards(listing: Listing, paths: Sequence[str]) -> list[tuple[str, ...]]:
     """The Hub names shards "data/SPLIT-00000-of-00002.parquet", where a split may have any name."""
     in_words = ["_".join(_keywords(name_of(path))) for path in paths]
-    # Many folders are called "data", so one that the user names must also have a usual split in it.
-    home = "" if listing.root.name == "data" and any(in_words) else "data"
-    matches = [_SHARD_OF_SPLIT.match(name_of(path)) if folder_of(path) == home else None for path in paths]
+    # The user may have named the Hub's "data" folder itself. That name is common, so a usual split must confirm it.
+    hub_folder = "" if listing.root.name == "data" and any(in_words) else "data"
+    matches = [_SHARD_OF_SPLIT.match(name_of(path)) if folder_of(path) == hub_folder else None for path in paths]
     labels = (match[1] if match else words for match, words in zip(matches, in_words, strict=True))
     return [(label,) if label else () for label in labels]
 
@@ -176,7 +176,7 @@ def _in_card(listing: Listing) -> tuple[Splits, str | None]:
     import yaml
 
     try:
-        subsets = {_text(one["config_name"]): one for one in yaml.safe_load(header[1])["configs"] or ()}
+        subsets = {_name_as_text(one["config_name"]): one for one in yaml.safe_load(header[1])["configs"] or ()}
         splits = {
             f"{subset}/{name}" if len(subsets) > 1 else name: paths
             for subset, config in subsets.items()
@@ -206,11 +206,11 @@ def _in_subset(listing: Listing, config: dict[str, Any]) -> Iterator[tuple[str, 
         globs = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
         # Cards write "**.csv" for "**/*.csv".
         tests = [patterns.matcher(prefix + re.sub(r"\*\*(?=[^/])", "**/*", one.removeprefix("./"))) for one in globs]
-        yield _text(entry["split"]), [path for path in listing.kept if any(test(path) for test in tests)]
+        yield _name_as_text(entry["split"]), [path for path in listing.kept if any(test(path) for test in tests)]
 
 
-def _text(name: object) -> str:
-    """YAML reads a name such as 2024 as a number. A list could repeat itself by aliases until memory runs out."""
+def _name_as_text(name: object) -> str:
+    """YAML reads a name such as 2024 as a number. A list is refused, since aliases can make its text huge."""
     if isinstance(name, list | dict):
         raise TypeError("a name is not text")
     return str(name)

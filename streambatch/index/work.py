@@ -77,9 +77,9 @@ def processes(jobs: int, start: Callable[[], object] | None = None) -> AbstractC
     return nullcontext() if jobs == 1 else process_pool(jobs, "spawn", start)
 
 
-def process_pool(jobs: int, method: str, start: Callable[[], object] | None) -> ProcessPoolExecutor:
+def process_pool(count: int, method: str, start: Callable[[], object] | None) -> ProcessPoolExecutor:
     """Processes that first call `start`, and that end when this one does."""
-    return ProcessPoolExecutor(jobs, multiprocessing.get_context(method), _start_worker, (start,))
+    return ProcessPoolExecutor(count, multiprocessing.get_context(method), _start_worker, (start,))
 
 
 def _start_worker(start: Callable[[], object] | None) -> None:

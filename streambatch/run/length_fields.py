@@ -1,6 +1,6 @@
 """Which fields a stream buckets and budgets by, and their lengths."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +44,7 @@ def with_made_lengths(
 ) -> Mixture:
     """Add the lengths of fields that only the transform makes, and leave out the records for which it gives `None`.
 
-    A length that a source has goes first, even if the transform rewrites that field.
+    A length that the source has is used as it is, even if the transform rewrites that field.
     """
     if transform is None or (length is None and not size.named_fields):
         return mixture
@@ -89,10 +89,7 @@ def named_lengths(length: Any, size: BatchSize, fields: Mapping[str, Field], sub
 def _names(length: Any, size: BatchSize) -> list[tuple[str, int]]:
     limits = list(size.named_fields)
     length = limits if length is None else length
-    is_pair = isinstance(length, list | tuple) and len(length) == 2 and hasattr(length[1], "__index__")
-    # A list of two positions is two fields of a tuple, and any other pair that ends in a number has an axis.
-    is_pair &= not (is_pair and isinstance(length, list) and type(length[0]) is int)
-    several = isinstance(length, list | tuple) and not is_pair
+    several = isinstance(length, list | tuple) and not _is_field_and_axis(length)
     names = []
     for one in length if several else [length]:
         field, axis = one if isinstance(one, list | tuple) and len(one) == 2 else (one, 0)
@@ -105,6 +102,12 @@ def _names(length: Any, size: BatchSize) -> list[tuple[str, int]]:
     if unknown := [name for name in limits if name not in dict(names)]:
         raise ValueError(f"the TokenBudget limits {listed(unknown)}, which length={length!r} does not name")
     return names
+
+
+def _is_field_and_axis(items: Sequence[Any]) -> bool:
+    """A pair that ends in a number, except for a list such as [0, 1], which names two fields of a tuple."""
+    is_pair = len(items) == 2 and hasattr(items[1], "__index__")
+    return is_pair and not (isinstance(items, list) and type(items[0]) is int)
 
 
 def _only_length(size: BatchSize, fields: Mapping[str, Field], subsets: Subsets) -> tuple[str, int]:

@@ -109,7 +109,8 @@ class LengthAxes:
         shapes = {name: field.shape for name, field in decoder.fields.items() if field.kind == "array" and field.shape}
         self._stored = {name: shape.index(None) for name, shape in shapes.items() if None in shape} | dict(named)
 
-        # The shapes of a dataset in memory were seen in only a few records, and images leave both sides open.
+        # Stored shapes are not trusted for data in memory, where they come from a few records, nor for images,
+        # where either side may be the one that varies.
         in_memory = any(source.random_access for source in decoder.sources)
         unsure = {n for n, shape in shapes.items() if shape.count(None) > 1 and media_kind(decoder.fields[n].codec)}
         indexed = {name: shape for name, shape in shapes.items() if not in_memory and name not in unsure}

@@ -31,7 +31,7 @@ class SkipLimit:
 
     @classmethod
     def of(cls, sources: Sequence[Source], epoch_size: int, consumers: int) -> Self:
-        """A tenth of the consumer's records. In small data one accident is more than that, so up to half may go."""
+        """A tenth of the consumer's records, or more in small data, where one damaged block may be up to half."""
         half, planned = epoch_size // 2, -(-epoch_size // consumers)
         counts = [source.some_blocks().counts for source in sources]
         one_block = max(int(some.max(initial=0, where=some <= half)) for some in counts)

@@ -47,7 +47,7 @@ def _check_present(part: Subset, name: str, media: str | None) -> None:
     remedy = "fill it in with a transform, or leave the field out with Records(fields=...)"
     try:
         suspects = part.ids(np.flatnonzero(np.isnan(part.lengths(length)))[:_MOST_READ])
-    except ValueError:  # the index does not know which records they are, so a filter may have removed them
+    except ValueError:  # The index cannot tell which records lack it, and a filter may have removed them.
         who = "some records have" if _is_whole(part) else None
     else:
         who = _who_lacks(part, name, suspects) if len(suspects) else None

@@ -20,51 +20,53 @@ def with_alternatives(source: Source, names: Iterable[str], more: Mapping[str, l
 
     `more` has further fields to make, each with its alternatives.
     """
-    groups = {name: alternatives(name, source.fields) for name in names if name not in source.fields}
-    groups = {**(more or {}), **{name: found for name, found in groups.items() if found}}
-    return _Alternatives(source, groups) if groups else source
+    joined = {name: alternatives(name, source.fields) for name in names if name not in source.fields}
+    joined = {**(more or {}), **{name: found for name, found in joined.items() if found}}
+    return _Alternatives(source, joined) if joined else source
 
 
 class _Alternatives(View):
     """Each record gives the first of the alternatives that it has, as in webdataset."""
 
-    def __init__(self, base: Source, groups: Mapping[str, list[str]]) -> None:
+    def __init__(self, base: Source, joined: Mapping[str, list[str]]) -> None:
         super().__init__(base)
-        self._groups = groups
+        self._joined = joined
         fields: dict[str, Field] = {}
         for name, field in base.fields.items():
-            owners = {group: members for group, members in groups.items() if name in members}
-            fields |= {group: _merged([base.fields[one] for one in members]) for group, members in owners.items()}
-            fields |= {} if owners else {name: field}
+            replacing = {field_name: members for field_name, members in joined.items() if name in members}
+            fields |= {
+                field_name: _merged([base.fields[one] for one in members]) for field_name, members in replacing.items()
+            }
+            fields |= {} if replacing else {name: field}
         self.fields = fields
 
     def convert(self, table: Table, ids: Ints) -> Table:
         # Where a record is stored whole, as a line of JSON is, only decoding it shows which alternative it has.
         table = decoded_columns(table, self.base.fields) if WHOLE in table else dict(table)
-        for group, members in self._groups.items():
+        for field_name, members in self._joined.items():
             rows = zip(*(table[name].values() for name in members), strict=True)
             firsts = (
                 next((value for value in row if value is not ABSENT and value is not None), row[0]) for row in rows
             )
-            table[group] = Objects.of(list(firsts)) if len(members) > 1 else table[members[0]]
+            table[field_name] = Objects.of(list(firsts)) if len(members) > 1 else table[members[0]]
         return {name: table[name] for name in self.fields}
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self._first_known(name, lambda one: self.base.lengths(one, axis))
 
     def name_in_base(self, length: str) -> str | None:
-        return None if any(f"{length}.".startswith(f"{group}.") for group in self._groups) else length
+        return None if any(f"{length}.".startswith(f"{field_name}.") for field_name in self._joined) else length
 
     def values(self, name: str) -> Array:
         return self._first_known(name, self.base.values)
 
     def sections(self) -> list[tuple[str, range]]:
-        return [(f"{name} {self._groups}", ids) for name, ids in self.base.sections()]
+        return [(f"{name} {self._joined}", ids) for name, ids in self.base.sections()]
 
     def _first_known(self, name: str, look_up: Callable[[str], Array]) -> Array:
-        for group, members in self._groups.items():
-            if name == group or (name.startswith(f"{group}.") and name not in self.fields):
-                return reduce(_filled, (look_up(member + name.removeprefix(group)) for member in members))
+        for field_name, members in self._joined.items():
+            if name == field_name or (name.startswith(f"{field_name}.") and name not in self.fields):
+                return reduce(_filled, (look_up(member + name.removeprefix(field_name)) for member in members))
         return look_up(name)
 
 
@@ -81,5 +83,5 @@ def _merged(fields: list[Field]) -> Field:
         return fields[0]
     kinds = {codecs.media_kind(field.codec) for field in fields}
     merged = reduce(merge, (replace(field, codec=None) for field in fields))
-    # Each alternative is optional because of the others, which says nothing of the field that they make together.
+    # Each alternative is missing wherever another is present, so the joined field is not taken to be optional.
     return replace(merged, optional=False, codec=f"{kinds.pop()}/*" if len(kinds) == 1 and None not in kinds else None)

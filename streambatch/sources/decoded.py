@@ -47,7 +47,7 @@ def decoded(source: Source, decoders: Decoders, fields: Iterable[str] | None = N
             )
     if decoders.by_type and all(choice is True for choice in choices.values()):
         raise ValueError(f"nothing in decode= fits any of the fields {listed(source.fields)}; decode them by name")
-    # Without a codec there is neither a default decoder nor anything to leave undone.
+    # True and False change nothing for a field without a codec, since it has no default decoder.
     choices = {name: choice for name, choice in choices.items() if source.fields[name].codec or callable(choice)}
     joined = _stray_extensions(source, choices, decoders) if fields is None else {}
     choices |= {one: choices[name] for name, members in joined.items() for one in members}

@@ -73,7 +73,7 @@ class InMemory(Source):
         return np.array(values, object)
 
     def _measured(self, name: str) -> ColumnLookup:
-        """A user's code makes whole records, so one pass measures all fields. Otherwise one column is enough."""
+        """Measure the field that holds `name`. A user's code makes whole records anyway, so then all are measured."""
         holding = {own: field for own, field in self.fields.items() if name == own or name.startswith(f"{own}.")}
         if not holding:  # A few records are enough to say that there is no such field, and which there are.
             return ColumnLookup.of([self.read(sample_ids(len(self)), self.fields)])

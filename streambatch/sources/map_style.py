@@ -31,7 +31,7 @@ class MapStyleSource(InMemory):
         super().__init__(count, self.fields, self._table(records, np.arange(len(records))))
 
     def _sample(self, count: int) -> list[Any]:
-        """A damaged record is left for its batch, where the user may skip it."""
+        """A damaged record is passed over here. It is reported, or skipped, when its batch is due."""
         records, errors = [], []
         for ids in sample_ids(count)[:, None]:
             try:
@@ -44,7 +44,7 @@ class MapStyleSource(InMemory):
         return records
 
     def identity(self, sampled: bytes) -> bytes:
-        """A user's code may give other values each time, as when it augments them, so only those of a list count."""
+        """The contents count only for a list or a tuple, since a user's code may augment records at random."""
         subset = getattr(sys.modules.get("torch.utils.data"), "Subset", ())
         dataset, chosen = self._dataset, b""
         while isinstance(dataset, subset):  # as from `random_split`, whose parts change with its seed
@@ -55,7 +55,7 @@ class MapStyleSource(InMemory):
         return self._table(self._records(ids), ids)
 
     def _records(self, ids: Ints) -> list[Any]:
-        # A default device is one of torch's function modes. Asking for those is much quicker than entering `on_cpu`.
+        # Entering `on_cpu` is slow, so it is skipped unless a torch function mode, such as a default device, is set.
         torch = sys.modules.get("torch")
         if torch is None or not torch.overrides.has_torch_function((None,)):
             return self._from_dataset(ids)
@@ -139,7 +139,7 @@ def _number_of_records(dataset: Any) -> int:
     present, absent = 0, stated
     while exists(absent):
         present, absent = absent, absent * 2
-        if absent > stated * _MOST_RANKS:  # It goes round without end.
+        if absent > stated * _MOST_RANKS:  # Every index works, so it wraps around.
             return stated
     if not present and exists(stated - 1):
         return stated

@@ -23,7 +23,7 @@ _LENGTHS = ("frames", "duration", "height", "width")
 class MediaLengths:
     """The lengths of one field of `source`, whose files are of this `kind` of media and get the decoder `choice`.
 
-    What a user's own function does is not known, so it leaves the measures of the stored files as they are.
+    What a user's own function does is not known, so with one the lengths are those of the stored files.
     """
 
     def __init__(self, source: Source, field: str, kind: str, choice: Choice) -> None:
@@ -49,7 +49,7 @@ class MediaLengths:
         if isinstance(self._choice, Audio) and self._choice.rate and measure in ("frames", "duration"):
             frames = self._choice.frames(self._stored("frames"), self._stored("sample_rate"))
             return frames if measure == "frames" else frames / self._choice.rate
-        # Streams ask for the others only to check them, which is not worth a pass over the data.
+        # Measures that are not lengths serve only for checks, which are not worth a pass over the data.
         return self._stored(measure, may_read=measure in _LENGTHS)
 
     def _fixed(self) -> dict[str, int | None]:

@@ -120,7 +120,7 @@ class Subset:
         return replace(self, selection=SharedArray(self.ids(positions).astype(dtype)))
 
     def digest(self) -> str:
-        """Names the selected records, wherever they are stored."""
+        """A fingerprint of the selected records."""
         if isinstance(self.selection, range):
             chosen = f"{self.selection.start}:{len(self)}:{self.selection.step}"
         else:
