@@ -84,10 +84,10 @@ def update(
     known = _reusable(folder, earlier, {key_of(file) for file in files}, notes["scan"])
     known = {key: one for key, one in known.items() if format.stands_alone(one.shard)}
     missing = [file for file in files if key_of(file) not in known]
-    sizes = [file.size for file in missing]
+    sizes = [format.scanned_size(file.location, file.size) for file in missing]
     how.check_limit(sum(sizes))
     scans = how.map(partial(scan_file, fields=fields) if fields else scan or scan_file, missing, sizes, "indexing")
-    merged = MergedFields()
+    merged, shards = MergedFields(), []
     with closing(store.IndexBuilder(folder, files[0].format)) as builder, closing(scans):
         for number, file in enumerate(files):
             try:
@@ -100,6 +100,8 @@ def update(
             builder.add(replace(one, given={}))
             if one.blocks:
                 merged.add(one.fields)
+                shards.append(one.shard)
+        format.check_together(shards)
         settled = None if fields else format.second_scan(merged.fields())
         if not settled:
             return located(builder.save(notes, name), files)
