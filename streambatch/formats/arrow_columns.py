@@ -121,14 +121,16 @@ def _arrays(array: Any, field: Field | None) -> Arrays | None:
         array = array.storage
     if not _is_list(array.type):
         return None
-    sizes, axes = np.ones(len(array), np.int64), []
-    while _is_list(array.type):
-        axis = _axis(array, sizes)
-        array = array.flatten()
-        if axis is None or array.null_count:
+    starts, sizes = _spans(array)
+    axes, array = [sizes], array.flatten()
+    while _is_list(array.type) and not array.null_count:
+        if (axis := _inner_axis(array, starts, sizes)) is None:
             return None
         axes.append(axis)
-        sizes = sizes * axis
+        sizes, array = sizes * axis, array.flatten()
+        starts = sizes.cumsum() - sizes
+    if array.null_count:
+        return None
     if _is_number(array.type):
         data = _numbers(array, field.dtype if field else None)
     elif _types.is_null(array.type) and field:
@@ -138,7 +140,7 @@ def _arrays(array: Any, field: Field | None) -> Arrays | None:
     shapes = np.tile(np.array(tensor, np.int64), (len(sizes), 1)) if tensor else np.stack(axes, axis=1)
     if field and field.shape:
         shapes = _with_fixed_axes(shapes, field.shape)
-    return Arrays(data, sizes.cumsum() - sizes, shapes)
+    return Arrays(data, starts, shapes)
 
 
 def _tensor_shape(kind: Any) -> list[int] | None:
@@ -149,15 +151,21 @@ def _tensor_shape(kind: Any) -> list[int] | None:
     return list(kind.shape) if order == sorted(order) else None
 
 
-def _axis(lists: Any, counts: Ints) -> Ints | None:
-    """Each row owns `counts` consecutive lists. Return their common length per row, if they have one."""
+def _spans(lists: Any) -> tuple[Ints, Ints]:
+    """Where each list starts among the values of them all, and its length."""
+    if _types.is_fixed_size_list(lists.type) or not len(lists):
+        edges = np.arange(len(lists) + 1) * getattr(lists.type, "list_size", 0)
+    else:
+        edges = _numbers(lists.offsets, "int64")
+    return edges[:-1] - edges[0] if edges[0] else edges[:-1], edges[1:] - edges[:-1]
+
+
+def _inner_axis(lists: Any, starts: Ints, counts: Ints) -> Ints | None:
+    """Each row owns `counts` consecutive lists from `starts` on. Return their common length per row, if there is one."""
     if _types.is_fixed_size_list(lists.type):
         return np.full(len(counts), lists.type.list_size, np.int64)
-    axis = np.zeros(len(counts), np.int64)
-    if not len(lists):
-        return axis
-    lengths = np.diff(_numbers(lists.offsets, "int64"))
-    axis[counts > 0] = lengths[(counts.cumsum() - counts)[counts > 0]]
+    axis, (_, lengths) = np.zeros(len(counts), np.int64), _spans(lists)
+    axis[counts > 0] = lengths[starts[counts > 0]]
     return axis if np.array_equal(axis.repeat(counts), lengths) else None
 
 
