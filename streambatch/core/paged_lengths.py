@@ -17,8 +17,8 @@ SUMMARY = np.dtype([("shortest", "<i8"), ("longest", "<i8"), ("total", "<i8"), (
 """What is known of a page's lengths without loading them. In `total`, a length of 0 counts as 1."""
 
 _WORTH_COPYING = 16
-_PAGES_KEPT = 34
-"""Of each source: room for one set of the pages that are shuffled together. One with up to two sets is kept whole."""
+_PAGES_KEPT = 17
+"""Of each source: room for one set of the pages that are shuffled together. One with up to four sets is kept whole."""
 
 Fetch: TypeAlias = Callable[[list[int]], list[Array]]
 """Gives the lengths in the pages with these numbers."""
@@ -40,7 +40,7 @@ class PagedLengths:
 
     def __init__(self, counts: Ints, summaries: Array, dtype: np.dtype[Any], origins: list[tuple[Fetch, range]]):
         self.edges, self.summaries, self.dtype, self._origins = edges_of(counts), summaries, dtype, origins
-        self._room = sum(len(pages) if len(pages) <= 2 * _PAGES_KEPT else _PAGES_KEPT for _, pages in origins)
+        self._room = sum(len(pages) if len(pages) <= 4 * _PAGES_KEPT else _PAGES_KEPT for _, pages in origins)
         self._kept: dict[int, Array] = {}  # The latest come last. Threads may share it, so it is only ever replaced.
 
     def __reduce__(self) -> tuple[Any, ...]:

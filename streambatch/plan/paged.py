@@ -17,11 +17,14 @@ from streambatch.plan.buffers import EndlessOrder
 from streambatch.plan.draw import Seed
 from streambatch.plan.settings import Settings
 
-PAGES_PER_SET = 32
-RECORDS_PER_SET = 8_000_000
-"""A set has about so many pages, or more if it takes more to reach so many records."""
+PAGES_PER_SET = 16
+RECORDS_PER_SET = 4_000_000
+"""A set has about so many pages, or more if it takes more to reach so many records.
 
-_SETS_KEPT = 3
+Every worker holds one set's lengths. A round takes about two sets, and each step of many ranks draws on all of it.
+"""
+
+_SETS_KEPT = 4
 
 
 def _count_sets(pages: Ints) -> int:
@@ -30,7 +33,7 @@ def _count_sets(pages: Ints) -> int:
 
 def is_huge(pages: Ints) -> bool:
     """Whether the records between these edges of pages are so many that a round would not draw on them all."""
-    return _count_sets(pages) > 2
+    return _count_sets(pages) > 4
 
 
 class _Sets(NamedTuple):

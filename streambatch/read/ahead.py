@@ -109,7 +109,7 @@ class ReadAhead:
         if source not in self._planner.copied and _chains_left_open(blocks, numbers) > 1:
             self._readers[source].use_copies(Copying(only_costly=True, room=self._planner.room_for_copies))
         total = bytes_before.item(-1)
-        count = -(-total // self._threads.job_size(copies=not self._large_and_local))
+        count = -(-total // self._threads.job_size(need.size, copies=not self._large_and_local))
         job_of_block = np.where(chains < 0, bytes_before[:-1] * count // max(1, total), 0)
         for first, end in pairwise(changes(chains, job_of_block).tolist()):
             mine = slice(edges[first], edges[end])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from streambatch.core.columns import Ints, Table, take
+from streambatch.core.columns import Array, Ints, Table, take
 
 
 @dataclass(slots=True)
@@ -12,6 +12,7 @@ class Load:
 
     Attributes:
         places, pieces, repeats: Which record this is, which piece of it, and which of its repeats in the epoch.
+        lengths: The whole record's planned length, in an array for each length field.
         sources, ids: Which member of the mixture the record is from, and its id there.
         spans: The part of the arrays that each batch has.
         tables: For each source, the increasing positions of its records in the arrays, and a table with a row for each.
@@ -21,6 +22,7 @@ class Load:
     places: Ints
     pieces: Ints
     repeats: Ints
+    lengths: list[Array]
     sources: Ints
     ids: Ints
     spans: list[slice]
@@ -48,6 +50,7 @@ class Load:
             self.places[start:stop],
             self.pieces[start:stop],
             self.repeats[start:stop],
+            [lengths[start:stop] for lengths in self.lengths],
             self.sources[start:stop],
             self.ids[start:stop],
             [slice(span.start - start, span.stop - start) for span in spans],

@@ -89,7 +89,9 @@ class LoadPlanner:
             assert planned is not None
             sources, ids = self.subsets.identify(planned.places)
             spans = list(starmap(slice, pairwise(edges_of(planned.sizes).tolist())))
-            whole = Load(planned.places, planned.pieces, self._repeats(planned), sources, ids, spans, [])
+            whole = Load(
+                planned.places, planned.pieces, self._repeats(planned), planned.lengths, sources, ids, spans, []
+            )
             later = np.concatenate([planned.waiting, following.places if following else NOTHING])
             for load, upcoming in self._divided(whole, later) if self.on_demand else [(whole, later)]:
                 needs = self._needs(load, upcoming, needs)

@@ -74,13 +74,14 @@ class ReadingThreads:
         self._last_in_chain: dict[tuple[Reader, int], Future[None]] = {}
         self._closed = False
 
-    def job_size(self, copies: bool) -> int:
+    def job_size(self, kept: int, copies: bool) -> int:
         """Threads trade the GIL at every step of a job, so jobs are as large as a fraction of a buffer allows.
 
-        A job whose records are not copied needs no memory besides theirs, and can be larger.
+        A job whose records are not copied needs no memory besides theirs, and can be larger. Otherwise its blocks take
+        no more than the bytes that are `kept` of the whole load, which are few when many consumers share a buffer.
         """
         if copies:
-            return min(max(self._buffer_size // (8 * (self._count + 1)), 250_000), 16_000_000)
+            return min(max(self._buffer_size // (8 * (self._count + 1)), 250_000), max(kept, 2_000_000), 16_000_000)
         return min(max(self._buffer_size // (5 * self._count), 250_000), 50_000_000)
 
     def submit(self, jobs: list[Job]) -> None:

@@ -43,7 +43,6 @@ class Assembler:
         skip: bool,
         mixed: bool,
     ) -> None:
-        self.planner = planner
         sources = [part.source for part in subsets.parts]
         self.decoder = RecordDecoder(
             sources, fields, transform, settings.seed, "skip" if skip else "raise", subsets.names
@@ -96,15 +95,12 @@ class Assembler:
         together = self._can_go_together(load)
         size = _batches_per_task(load) if together else 1
         for later, part in zip(reversed(range(-(-len(load.spans) // size))), load.divided(size), strict=True):
-            yield from repeat(Pending(self._task(part, epoch), together, complete, later), len(part.spans))
+            yield from repeat(Pending(Task(part, epoch), together, complete, later), len(part.spans))
 
     def batches(self, load: Load, epoch: int, meter: Meter, skips: SkipLimit) -> Iterator[Any]:
         if self._can_go_together(load):
-            return self.maker.make_together(self._task(load, epoch), meter)
-        return (self._one_batch(self._task(one, epoch), meter, skips) for one in load.each_batch())
-
-    def _task(self, load: Load, epoch: int) -> Task:
-        return Task(load, [lengths.take(load.places) for lengths in self.planner.lengths], epoch)
+            return self.maker.make_together(Task(load, epoch), meter)
+        return (self._one_batch(Task(one, epoch), meter, skips) for one in load.each_batch())
 
     def _one_batch(self, task: Task, meter: Meter, skips: SkipLimit) -> Any:
         batch, skipped = self.maker.make(task, meter)

@@ -30,10 +30,9 @@ from streambatch.run.skips import TOO_MANY, emptied
 
 @dataclass(slots=True)
 class Task:
-    """All that making a load's batches depends on. `lengths` has the planned lengths, in an array per length field."""
+    """All that making a load's batches depends on."""
 
     load: Load
-    lengths: list[Array]
     epoch: int
 
     def only(self, kept: Ints) -> "Task":
@@ -43,8 +42,8 @@ class Task:
             return self
         columns = (column[kept] for column in (load.places, load.pieces, load.repeats, load.sources, load.ids))
         places, pieces, repeats, sources, ids = columns
-        rest = Load(places, pieces, repeats, sources, ids, [slice(0, len(kept))], [])
-        return Task(rest, [lengths[kept] for lengths in self.lengths], self.epoch)
+        lengths = [column[kept] for column in load.lengths]
+        return Task(Load(places, pieces, repeats, lengths, sources, ids, [slice(0, len(kept))], []), self.epoch)
 
 
 class BatchMaker:
@@ -108,7 +107,7 @@ class BatchMaker:
 
     def _once(self, task: Task, meter: Meter) -> Transformed:
         """Like `_transformed`, but the pieces of a record share one result."""
-        size, planned = self.shaper.settings.size, task.lengths[0].astype(np.int64)
+        size, planned = self.shaper.settings.size, task.load.lengths[0].astype(np.int64)
         sizes, wholes = size.piece_spans(planned, task.load.pieces)[1], planned + size.added_length
 
         def make(load: Load) -> Transformed:
@@ -128,7 +127,7 @@ class BatchMaker:
                 prepare(name, column.items.tolist(), fields[name], describe) if type(column) is Objects else column
             )
         if self.shaper.checks_budget and len(task.load.spans) == 1:
-            self.shaper.check_budget_of_columns(columns, task.lengths, describe)
+            self.shaper.check_budget_of_columns(columns, task.load.lengths, describe)
         return self._arranged(task, columns, describe)
 
     def _from_records(
@@ -139,12 +138,14 @@ class BatchMaker:
             return [self._call_function(made, seed)], {}
         flat, paths = flattened(made, self.decoder.paths)
         if shaper.checks_budget:
-            shaper.check_budget(stored, flat, task.lengths, describe)
+            shaper.check_budget(stored, flat, task.load.lengths, describe)
         if self.function is None:
             _check_audio_is_alike(stored, flat, describe)
             return self._arranged(task, self._columns(stored, flat, describe), describe), paths
         if shaper.cuts(task.load.pieces):
-            made = [nest(piece, paths) for piece in shaper.cut_records(flat, task.load.pieces, task.lengths, describe)]
+            made = [
+                nest(piece, paths) for piece in shaper.cut_records(flat, task.load.pieces, task.load.lengths, describe)
+            ]
         return [self._call_function(made, seed)], {}
 
     def _columns(self, stored: list[Record], made: list[Record], describe: Describe) -> dict[str, Prepared]:
@@ -164,7 +165,7 @@ class BatchMaker:
         return used + [name for name in self._measured if name in names and name not in used]
 
     def _arranged(self, task: Task, columns: dict[str, Prepared], describe: Describe) -> Iterator[Any]:
-        columns, guide = self.shaper.shaped(columns, task.load.pieces, task.lengths, describe)
+        columns, guide = self.shaper.shaped(columns, task.load.pieces, task.load.lengths, describe)
         return self.shaper.collate.arrange(columns, task.load.spans, guide)
 
     def _seed(self, task: Task) -> draw.Seed:
@@ -221,7 +222,7 @@ class BatchMaker:
                     beside["_sources"] = load.sources[span].tobytes()
                     if names:
                         beside["_source_names"] = names
-                self._measure(batch, task.lengths, span, stats)
+                self._measure(batch, task.load.lengths, span, stats)
             if paths:
                 batch = nested(batch, paths)
             stats.records += span.stop - span.start

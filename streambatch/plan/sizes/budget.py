@@ -133,13 +133,14 @@ class _BudgetLayout(Layout):
         self._limits_records = settings.version > 1 and weighs_records and spreads_lengths
 
     def batches(self, buffer: int) -> Batches:
-        seed, (budget, buckets) = self.seed(buffer), self._budget_and_buckets(buffer)
+        seed, (budget, buckets) = self.seed(buffer), self._budget_and_buckets(self.buffers.items(buffer))
         return [batch for items in buckets for batch in split_by(*self._cut(budget, items, seed))]
 
     def count(self, buffer: int) -> int:
-        budget, buckets = self._budget_and_buckets(buffer)
         if not self._by_histogram:
+            budget, buckets = self._budget_and_buckets(self.buffers.items(buffer))
             return sum(len(self._cut(budget, items, self.seed(buffer))[1]) for items in buckets)
+        budget, buckets = self._budget_and_buckets(self.buffers.items(buffer, interleaved=False))
         lengths = (Copies(self.records, one).raised_lengths(partial(budget.capacity, self.settings)) for one in buckets)
         return sum(int(self._sizes_in_pairs(budget, some)[1].sum()) for some in lengths)
 
@@ -147,8 +148,8 @@ class _BudgetLayout(Layout):
     def fewest_items(self) -> Ints:
         return self.buffers.sizes
 
-    def _budget_and_buckets(self, buffer: int) -> tuple[TokenBudget, list[Ints]]:
-        items, budget = self.buffers.items(buffer), self.budget
+    def _budget_and_buckets(self, items: Ints) -> tuple[TokenBudget, list[Ints]]:
+        budget = self.budget
         if self._limits_records:
             # A batch with over half of a step's records would upset the weights, whatever the other ranks got.
             typical = [np.array([mean_length(length)]) for length in self.records.lengths(items)]
@@ -183,16 +184,17 @@ class _BudgetLayout(Layout):
         capacity = budget.capacity(self.settings, [distinct[::-1]])
         steps = changes(capacity)
         capacities, edges = capacity[steps[:-1]].tolist(), edges_of(counts[::-1])[steps].tolist()
-        sizes, batch_counts, done = [], [], 0
-        while done < len(lengths):
-            step = bisect_right(edges, done) - 1
-            size = capacities[step]
-            batches = -((done - edges[step + 1]) // size)  # enough to reach the records that allow a larger size
-            in_pairs = batches + (batches % 2 if size > 1 and not self.buffers.vary else 0)
-            batches = min(in_pairs, -((done - len(lengths)) // size))
+        sizes, batch_counts, done, records, in_pairs = [], [], 0, len(lengths), not self.buffers.vary
+        while done < records:
+            step = bisect_right(edges, done)
+            size = capacities[step - 1]
+            batches = -((done - edges[step]) // size)  # enough to reach the records that allow a larger size
+            if in_pairs and size > 1:
+                batches += batches % 2
             sizes.append(size)
             batch_counts.append(batches)
             done += size * batches
+        batch_counts[-1] -= (done - records) // size  # the last pair may lack its second batch
         return np.array(sizes), np.array(batch_counts)
 
     def _cut_in_pairs(self, budget: TokenBudget, copies: Copies, seed: Seed) -> tuple[Ints, Ints]:

@@ -40,7 +40,7 @@ class CutLayout(Layout):
     def _start_of(self, buffer: int) -> int:
         """The position of a buffer's first token."""
         while (known := len(self._tokens_before) - 1) < buffer:
-            lengths = self.records.lengths(self.buffers.items(known))[0]
+            lengths = self.records.lengths(self.buffers.items(known, interleaved=False))[0]
             tokens = int(lengths.sum(dtype=np.int64)) + len(lengths) * self.pack.added_length
             self._tokens_before.append(self._tokens_before[-1] + tokens)
         return self._tokens_before[buffer]

@@ -118,7 +118,7 @@ class _PackLayout(Layout):
     def count(self, buffer: int) -> int:
         if self.settings.buckets is None:
             return super().count(buffer)
-        _, lengths, full = self._last_pieces(buffer)
+        _, lengths, full = self._last_pieces(self.buffers.items(buffer, interleaved=False))
         rows, _ = _fill_rows(lengths, self.pack.length, self.seed(buffer))
         return -(-(rows + int(full.sum())) // self.pack.rows)
 
@@ -128,7 +128,7 @@ class _PackLayout(Layout):
 
     def batches(self, buffer: int) -> Batches:
         width, seed = self.pack.length, self.seed(buffer)
-        items, lengths, full = self._last_pieces(buffer)
+        items, lengths, full = self._last_pieces(self.buffers.items(buffer))
         if self.settings.buckets is None:
             order = np.arange(len(items)) if seed is None else draw.permutation(len(items), seed)
             items, is_last = self._all_pieces(items[order], full[order])
@@ -143,9 +143,8 @@ class _PackLayout(Layout):
             items, rows = items[order], np.cumsum(~is_last[order] | (np.diff(keys[order], prepend=-1) > 0)) - 1
         return split_by(items, np.bincount(rows // self.pack.rows))
 
-    def _last_pieces(self, buffer: int) -> tuple[Ints, Array, Ints]:
-        """The buffer's items, the length of each one's last piece, and the number of full rows that come before it."""
-        items = self.buffers.items(buffer)
+    def _last_pieces(self, items: Ints) -> tuple[Ints, Array, Ints]:
+        """The items, the length of each one's last piece, and the number of full rows that come before it."""
         lengths = self.records.lengths(items)[0]
         if lengths.max() <= self.pack.length:
             return items, lengths, np.zeros_like(items)
