@@ -18,6 +18,7 @@ import torch
 
 import streambatch as sb
 from benchmarks import peers
+from benchmarks.disk import bare_reads
 from benchmarks.peers import Epoch
 from benchmarks.workloads import IMAGES, Workload, decode_jpeg, made, write_jpegs
 
@@ -67,15 +68,20 @@ def set_page_cache(folder: Path, cold: bool) -> None:
                 pass
 
 
-def race(workload: Workload, runs: int, files: Path | None = None, cold: bool = False, **epochs: Epoch) -> Rates:
+def _rate_on_files(workload: Workload, name: str, epoch: Epoch, files: Path | None = None, cold: bool = False) -> float:
+    set_page_cache(files or workload.root / {"datasets": "arrow", "mmap": "flat"}.get(name, name), cold)
+    return rate(epoch, workload.records, workload)
+
+
+def race(workload: Workload, runs: int, files: Path | None = None, **epochs: Epoch) -> Rates:
     """Each loader reads its own kind of files, except that streambatch and a lone peer read `files` if given."""
-
-    def rate_of(name: str) -> float:
-        own = workload.root / {"datasets": "arrow", "mmap": "flat"}.get(name, name)
-        set_page_cache(files if files and (name == "streambatch" or len(epochs) == 2) else own, cold)
-        return rate(epochs[name], workload.records, workload)
-
-    return interleaved(runs, {name: partial(rate_of, name) for name in epochs})
+    jobs = {
+        name: partial(
+            _rate_on_files, workload, name, epoch, files if name == "streambatch" or len(epochs) == 2 else None
+        )
+        for name, epoch in epochs.items()
+    }
+    return interleaved(runs, jobs)
 
 
 def all_peers(workload: Workload, workers: int) -> dict[str, Epoch]:
@@ -86,12 +92,22 @@ def all_peers(workload: Workload, workers: int) -> dict[str, Epoch]:
     return epochs
 
 
-def local(name: str, workers: int, root: Path, runs: int, cold: bool = False) -> Rates:
+def local(name: str, workers: int, root: Path, runs: int) -> Rates:
     workload = Workload.named(name, root)
-    epochs = all_peers(workload, workers)
-    if cold:
-        del epochs["mmap"]  # The workload keeps that file mapped, so it cannot leave the cache.
-    return race(workload, runs, cold=cold, streambatch=ours(workload, workers), **epochs)
+    return race(workload, runs, streambatch=ours(workload, workers), **all_peers(workload, workers))
+
+
+def cold(root: Path, runs: int) -> Rates:
+    workload = Workload.named("features", root)
+    folder, epochs = workload.files("streambatch"), {"streambatch": ours(workload, 0), **all_peers(workload, 0)}
+    del epochs["mmap"]  # The workload keeps that file mapped, so it cannot leave the cache.
+
+    def bare(direct: bool) -> float:
+        set_page_cache(folder, cold=True)
+        return bare_reads(folder, direct)
+
+    jobs = {name: partial(_rate_on_files, workload, name, epoch, cold=True) for name, epoch in epochs.items()}
+    return interleaved(runs, jobs | {"bare reads": partial(bare, False), "direct reads": partial(bare, True)})
 
 
 def arrow(root: Path, runs: int) -> Rates:
@@ -320,7 +336,7 @@ ROWS: dict[str, tuple[str, Callable[[Path, int], Rates]]] = {
     "tokens": ("tokens, no workers", partial(local, "tokens", 0)),
     "tokens-workers": ("tokens, 2 workers", partial(local, "tokens", 2)),
     "features": ("features, no workers", partial(local, "features", 0)),
-    "features-cold": ("features, no workers, cold cache", partial(local, "features", 0, cold=True)),
+    "features-cold": ("features, no workers, cold cache", cold),
     "features-workers": ("features, 2 workers", partial(local, "features", 2)),
     "torch-loader": ("tokens, 2 workers, torch's DataLoader", torch_loader),
     "parquet": ("tokens as Parquet, in place", parquet),

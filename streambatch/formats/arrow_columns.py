@@ -161,7 +161,7 @@ def _spans(lists: Any) -> tuple[Ints, Ints]:
 
 
 def _inner_axis(lists: Any, starts: Ints, counts: Ints) -> Ints | None:
-    """Each row owns `counts` consecutive lists from `starts` on. Return their common length per row, if there is one."""
+    """Each row owns `counts` lists from `starts` on. Give their common length per row, if they have one."""
     if _types.is_fixed_size_list(lists.type):
         return np.full(len(counts), lists.type.list_size, np.int64)
     axis, (_, lengths) = np.zeros(len(counts), np.int64), _spans(lists)
