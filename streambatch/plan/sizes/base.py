@@ -40,6 +40,11 @@ class BatchSize(ABC):
         """The upper bounds of buckets that the size itself gives."""
         return ()
 
+    @property
+    def has_single_records(self) -> bool:
+        """Whether every batch is one record, so that records never meet."""
+        return False
+
     def check(self, settings: Settings) -> None:  # noqa: B027
         """Raise `ValueError` for settings that do not go with this size."""
 

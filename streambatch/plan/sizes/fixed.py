@@ -25,6 +25,10 @@ class Fixed(SameAtEveryStep):
     def __repr__(self) -> str:
         return repr(self.size)
 
+    @property
+    def has_single_records(self) -> bool:
+        return self.size == 1
+
     def step_sizes(self, settings: Settings) -> tuple[int, ...] | None:
         return None if settings.has_set_buckets else (self.size,)
 
