@@ -24,7 +24,6 @@ from streambatch.read.chain_copies import sources_to_copy
 from streambatch.run.length_fields import usable_lengths
 from streambatch.run.sample import generators_set_aside
 from streambatch.sources.base import BlockMap
-from streambatch.sources.in_memory import sample_ids
 from streambatch.sources.subset import Subset, Subsets
 
 
@@ -165,8 +164,10 @@ def starts_with(subset: Subset, stored: StoredSource) -> bool:
 def _sample(subset: Subset) -> str | None:
     """Names a selection from a dataset in memory by a few of its records. None if those cannot be read."""
     if subset.source.random_access and len(subset):
+        count = 4 if subset.source.runs_user_code else 16  # a user's code may be slow
+        positions = np.unique(np.arange(count) * (len(subset) - 1) // (count - 1))
         with generators_set_aside(), suppress(DataError):
-            table = subset.source.read_once(subset.ids(sample_ids(len(subset))))
+            table = subset.source.read_once(subset.ids(positions))
             selection = subset.digest().removeprefix(subset.source.fingerprint)
             return _short(function_digest({name: column.values() for name, column in table.items()}) + selection)
     return None

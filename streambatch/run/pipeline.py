@@ -10,6 +10,7 @@ from streambatch.core import memory
 from streambatch.core.stats import Meter
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
+from streambatch.plan.rounds import MOST_RECORDS
 from streambatch.read.ahead import ReadAhead
 from streambatch.read.needs import LoadPlanner
 from streambatch.read.threads import ReadingThreads
@@ -52,7 +53,11 @@ class Pipeline:
         samples = [source.some_blocks() for source in self.subsets.sources]
         record = max(blocks.sizes.sum() // max(1, blocks.counts.sum()) for blocks in samples)
         records, batches = self.planner.records_and_batches(position)
-        return min(max(_PARCEL_BYTES * batches // max(1, int(record) * records), 1), 64)
+        size = _PARCEL_BYTES * batches // max(1, int(record) * records)
+        if self.planner.timeline.steps:  # a larger parcel would wait until several rounds have been planned
+            ranks, workers, _ = position.legs[-1]
+            size = min(size, MOST_RECORDS * batches // max(1, records * ranks * workers))
+        return min(max(size, 1), 64)
 
     def batches(
         self, position: Position, rank: int, worker: int, meter: Meter, parallel: Parallel | None = None
