@@ -140,9 +140,9 @@ def _one_step(data: tuple[str, ...], ranks: int, workers: int, options: dict[str
         raise click.UsageError(f"{error}, which this state does not hold in full; give the settings instead.") from None
     except OtherDataError as error:
         raise click.UsageError(
-            f"{error.differences}. Give all the datasets of the state. Of a filter, a random split or a transform, a "
-            "state holds only a hash; for such a stream, make the loader as in training, load the state, and call "
-            f"loader.records_at({options['step']})."
+            f"{error.differences.partition('. ')[0]}. Give all the datasets of the state. "
+            "Of a filter, a random split or a transform, a state holds only a hash; for such a stream, make the "
+            f"loader as in training, load the state, and call loader.records_at({options['step']})."
         ) from None
 
 

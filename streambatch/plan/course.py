@@ -91,9 +91,9 @@ class Course(ABC):
         if before is None:
             return Backlog((), 0, member.records, first)
         free = self._firsts[-1] + sum(len(pieces.places) for pieces in carried)
-        settings = self.settings if index in self.recipe.drawn else None
-        parts = list(carried_over(before.parts, first - before.first, settings, free))
-        carried += [part.order.pieces for part in parts if settings and isinstance(part.order, LeftPieces)]
+        is_drawn = index in self.recipe.drawn
+        parts = list(carried_over(before.parts, first - before.first, self.settings, is_drawn, free))
+        carried += [part.order.pieces for part in parts if is_drawn and isinstance(part.order, LeftPieces)]
         if member.records > before.records and before.cycle:
             appended = self._orders.of(self.recipe, index, before.records)
             parts.append(QueuePart(appended, 0, appended.records, before.cycle - 1))

@@ -55,21 +55,20 @@ class LeftPieces(Left):
 
 
 def carried_over(
-    parts: Iterable[QueuePart], shift: int, settings: Settings | None, first_place: int
+    parts: Iterable[QueuePart], shift: int, settings: Settings, is_drawn: bool, first_place: int
 ) -> Iterator[QueuePart]:
     """Parts as a recipe with these settings takes them, in which their source's places are higher by `shift`.
 
-    Pieces get the places from `first_place` on. `settings` is None if the recipe does not draw on their source.
+    Pieces get the places from `first_place` on. `is_drawn` says whether the recipe draws on their source.
     """
     for part in parts:
         if not isinstance(part.order, LeftPieces):
             yield part._replace(shift=part.shift + shift)
             continue
+        _check_is_measured(part.order.field, settings)  # even if it is not drawn on, as a schedule may change that
         room = part.room_before(np.array([part.records])).item()
         pieces = part.order.pieces.only(slice(part.start, part.stop))
-        if settings:
-            _check_is_measured(part.order.field, settings)
-            # A piece may be just the separator, which these settings may not have.
+        if is_drawn:  # a piece may be just the separator, which these settings may not have
             pieces = pieces.only(pieces.stops - pieces.starts + settings.size.added_length > 0)
         if count := len(pieces.places):
             order = LeftPieces(pieces._replace(places=pieces.places + shift), part.order.field, room)
