@@ -115,8 +115,7 @@ class _Manifest(View):
             return self.base.lengths(name, axis)
         if axis == 0 and (name in self.segments or name.rpartition(".")[0] in self.segments):
             return self.values(f"{name}.frames" if name in self.segments else name)
-        files, of_row = self._measured
-        return files.lengths(name, axis)[of_row]
+        return self._measured.lengths(name, axis)[self._files[1]]
 
     def values(self, name: str) -> Array:
         if not self._is_in_files(name):
@@ -138,14 +137,15 @@ class _Manifest(View):
         return self.base.describe(record_id) + (f" with {listed(files)}" if files else "")
 
     def sections(self) -> list[tuple[str, range]]:
-        return [(name + self._digest, ids) for name, ids in self.base.sections()]
+        # The same rows may point to other files: in another folder, or ones that were written again.
+        files = self.homes.digest() if self.is_remote else self._files[0].digest(with_stamps=True)
+        return [(name + self._digest + files, ids) for name, ids in self.base.sections()]
 
     def _is_in_files(self, name: str) -> bool:
         return name in self.rules or (name not in self.base.fields and name.rpartition(".")[0] in self.rules)
 
     def _of_files(self, name: str) -> Array:
-        files, of_row = self._measured
-        return files.values(name)[of_row]
+        return self._measured.values(name)[self._files[1]]
 
     def _segment_frames(self, name: str) -> Array:
         """NaN for a segment that is not in its file, as for a file that is damaged."""
@@ -164,11 +164,15 @@ class _Manifest(View):
                 yield ids, _only(reader.read(ids), columns)
 
     @cached_property
-    def _measured(self) -> tuple[MeasuredFiles, Ints]:
-        """The headers of the files, and each row's place among them, since many rows may share a recording.
+    def _measured(self) -> MeasuredFiles:
+        """The files' headers. Most manifests have a column of lengths, so they are read only when asked for."""
+        if not self._files[0].folders:
+            raise ValueError(f"no row points to a file that exists, so {listed(self.rules)} has no lengths")
+        return MeasuredFiles(self._files[0], Work())
 
-        Most manifests have a column of lengths, so they are read only when asked for.
-        """
+    @cached_property
+    def _files(self) -> tuple[FileTable, Ints]:
+        """The files as they are now, and each row's place in that table, since many rows may share a recording."""
         numbers: dict[tuple[Location | None, ...], int] = {}
         of_row = np.empty(len(self), np.int64)
         for ids, rows in self._runs([column for rule in self.rules.values() for column in rule.columns]):
@@ -185,10 +189,7 @@ class _Manifest(View):
                     if (stat := next(stats)) and at:
                         folder = folders.setdefault(at.parent, len(folders))
                         records[-1].append(FileEntry(name, folder, f"{at.parent}/{at.name}", stat))
-        if not folders:
-            raise ValueError(f"no row points to a file that exists, so {listed(self.rules)} has no lengths")
-        table = FileTable.of([Folder(at, f"{at}/") for at in folders], self.codecs, records)
-        return MeasuredFiles(table, Work()), of_row
+        return FileTable.of([Folder(at, f"{at}/") for at in folders], self.codecs, records), of_row
 
 
 class _Rows(Reader):

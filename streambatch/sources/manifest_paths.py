@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from streambatch.core.arguments import listed
 from streambatch.core.columns import Ints
@@ -75,6 +76,9 @@ class Homes:
                 f"the rows point to several stores, {listed(sorted(self._trusted), 3)}, and storage_options would give "
                 "the same credentials to all of them; leave it out, or make a manifest for each store"
             )
+
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(repr(self._folders).encode())
 
     def location(self, record_id: int, path: str) -> Location:
         home = self._folders[run_of(self._edges, record_id)]

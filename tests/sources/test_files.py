@@ -259,6 +259,20 @@ def test_a_file_may_take_the_place_of_its_path_or_be_lacking(tmp_path):
         sb.Records(manifest, files={"image": "image"})
 
 
+def test_kept_lengths_are_not_used_for_other_files_of_the_same_rows(tmp_path, web):
+    def middle_length(folder):
+        lengths = {"n": lambda record: len(record["x"])}
+        return sb.Records(f"{folder}/rows.jsonl", files={"x": "{id}.npy"}, lengths=lengths).column("n")[10]
+
+    for folder, length in (("a", 2), ("b", 3)):
+        put(tmp_path / folder / "rows.jsonl", [{"id": number} for number in range(12)])
+        for number in range(12):
+            put(tmp_path / folder / f"{number}.npy", npy(np.zeros(length if number == 10 else 9)))
+    assert [middle_length(f"{root}/{folder}") for root in (tmp_path, web.url) for folder in "ab"] == [2, 3, 2, 3]
+    put(tmp_path / "a" / "10.npy", npy(np.zeros(4)))
+    assert middle_length(tmp_path / "a") == 4
+
+
 def fill(folder, names):
     for name in names.split():
         put(folder / name, flac(80) if name.endswith("flac") else png())
