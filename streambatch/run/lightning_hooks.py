@@ -31,13 +31,16 @@ class LightningSampler:
         self.counted_on: set[int] = set()
 
     def set_epoch(self, epoch: int) -> None:
-        if any(frame.f_code.co_qualname == "_FabricDataLoader.__iter__" for frame, _ in traceback.walk_stack(None)):
+        callers = {frame.f_code.co_qualname: frame for frame, _ in traceback.walk_stack(None)}
+        if "_FabricDataLoader.__iter__" in callers:
             return  # Fabric counts epochs from 0 even after a resume, and the stream moves on by itself
         if self.counted_on and (change := self._change_of_length()):
             raise RuntimeError(
                 f"this checkpoint has steps taken {change} Lightning would cut epochs short; "
                 "add streambatch.trainers.lightning.ExactResume() to the trainer's callbacks"
             )
+        if fitting := callers.get("_FitLoop.on_advance_start"):
+            _mark_epoch_as_begun(fitting.f_locals["self"])
         self.counted_on = set()
         self._stream.set_epoch(epoch)
 
@@ -51,6 +54,13 @@ class LightningSampler:
             return f"on {min(others)} rank(s), so on {ranks}"
         since_change = sum(steps for *_, steps in state["legs"])
         return "with other data or settings, so" if since_change < state["steps"] else None
+
+
+def _mark_epoch_as_begun(loop: Any) -> None:
+    """Lightning leaves this out after resuming from an epoch's last batch, and checkpoints would repeat the epoch."""
+    if loop.restarted_mid_epoch or loop.restarted_on_epoch_end:
+        for epochs in (loop.epoch_progress.total, loop.epoch_progress.current):
+            epochs.ready = epochs.started = epochs.processed + 1
 
 
 def seed_for_workers() -> int | None:

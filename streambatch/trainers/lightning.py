@@ -60,15 +60,6 @@ class ExactResume(lightning.Callback):
             count: Any = trainer.fit_loop.epoch_loop.batch_progress.current
             count.increment_by(whole - left - count.processed)
 
-    def on_train_batch_start(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
-        """Mark the epoch as begun, or its checkpoints would start it again.
-
-        Lightning leaves that out after resuming from an epoch's last batch.
-        """
-        progress: Any = trainer.fit_loop.epoch_progress
-        for epochs in (progress.total, progress.current):
-            epochs.ready = epochs.started = epochs.processed + 1
-
 
 def _check_ranks(trainer: lightning.Trainer, loader: DataLoader) -> None:
     """A strategy may group processes into replicas in a way that a stream cannot detect."""

@@ -60,11 +60,12 @@ def test_ranks_change_twice_in_an_epoch_with_accumulation(job):
     job.check()
 
 
-def test_a_run_resumed_at_an_epochs_last_batch_saves_true_checkpoints(job, unbroken):
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_run_resumed_at_an_epochs_last_batch_saves_true_checkpoints(job, unbroken, exact):
     steps = job.steps(2)
-    job.run(2, patch=trainer_with(), crash_after=steps, SAVE_EVERY=steps)
-    job.run(2, patch=trainer_with(), crash_after=2, SAVE_EVERY=steps + 2)
-    job.run(2, patch=trainer_with())
+    job.run(2, patch=trainer_with(exact=exact), crash_after=steps, SAVE_EVERY=steps)
+    job.run(2, patch=trainer_with(exact=exact), crash_after=2, SAVE_EVERY=steps + 2)
+    job.run(2, patch=trainer_with(exact=exact))
     assert job.trained == unbroken.trained
 
 
