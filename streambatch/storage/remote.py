@@ -6,10 +6,11 @@ import logging
 import os
 import random
 import time
+import weakref
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, BinaryIO, TypeVar
@@ -32,6 +33,7 @@ _LONGEST_ASKED_PAUSE = 600
 _log = logging.getLogger("streambatch")
 _jitter = random.SystemRandom()  # Forked workers must not pause in step, nor disturb the user's seeded generator.
 _attempt: ContextVar[tuple[int, asyncio.Timeout]] = ContextVar("attempt")
+"""The deadline is held weakly: it refers to its task, and that cycle would keep each block until a collection."""
 
 
 class RemoteStore(Store):
@@ -121,15 +123,18 @@ class RemoteStore(Store):
     async def retried(self, file: Address, request: Callable[[], Awaitable[T]]) -> T:
         """Make a request until it succeeds or fails for good. A driver's error may quote secrets, so none escapes."""
         for attempt in range(1, ATTEMPTS + 1):
+            slots = await self._take_slot()
             try:
-                async with self._slot(), asyncio.timeout(self.timeout) as deadline:
+                async with asyncio.timeout(self.timeout) as deadline:
                     began = time.monotonic()
-                    _attempt.set((attempt, deadline))
+                    _attempt.set((attempt, weakref.proxy(deadline)))
                     return await request()
             except (DataError, StorageError):
                 raise
             except Exception as error:
                 failure = error
+            finally:
+                slots.release()
             self._pause_all(failures.asked_pause(failure), file)
             if not await self._may_pass(failure, file, attempt, began):
                 raise failures.final_error(failure, file, self.options)
@@ -151,15 +156,13 @@ class RemoteStore(Store):
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         return _result(self._start(work))
 
-    @asynccontextmanager
-    async def _slot(self) -> AsyncIterator[None]:
-        """Wait until the process may have another request in flight, and this store is not paused."""
-        while True:
-            async with _slots(os.getpid(), open_files.at_once()):
-                if self._paused_until <= time.monotonic():
-                    yield
-                    return
-            await asyncio.sleep(self._paused_until - time.monotonic())
+    async def _take_slot(self) -> asyncio.Semaphore:
+        """Wait until the process may have another request in flight, and this store is not paused. Release it after."""
+        slots = _slots(os.getpid(), open_files.at_once())
+        while await slots.acquire() and (pause := self._paused_until - time.monotonic()) > 0:
+            slots.release()
+            await asyncio.sleep(pause)
+        return slots
 
     def _pause_all(self, seconds: int, file: Address) -> None:
         """A rate limit is the user's, not one request's, and requests that it refuses may count against it too."""

@@ -39,7 +39,8 @@ async def body(reply: Any, file: Address, start: int, end: int | None, expect: C
     stop = size if end is None else end
     chunks, milestone = [], position
     while stop is None or position < stop:
-        if position >= milestone:  # A reply that keeps coming is never given up, however many share a slow link.
+        # A reply that keeps coming is never given up, however many share a slow link.
+        if position >= milestone and not reply.content.is_eof():
             expect(_PROGRESS)
             milestone = position + _PROGRESS
         if not (chunk := await reply.content.readany()):

@@ -6,19 +6,18 @@ of retries and a long listing does not start again when one of its pages fails.
 
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from aiobotocore.session import AioSession
 from botocore.awsrequest import AWSRequest
-from yarl import URL
 
 from streambatch.core.errors import StorageError
 from streambatch.storage import failures, open_files, patterns, replies, sockets
 from streambatch.storage.address import Address
+from streambatch.storage.prepared import PreparedGet
 from streambatch.storage.remote import RemoteStore
 from streambatch.storage.store import Listing, Stat, cut_short
 
@@ -29,9 +28,6 @@ _READ_ONCE = ("shared-credentials-file", "config-file", "env")
 """The sources of credentials that botocore does not look at again by itself."""
 _SIGNATURE_SECONDS = 5
 """How long a signature is used again. Botocore renews temporary credentials at least 10 seconds before they expire."""
-
-_Signed = tuple[Callable[..., Awaitable[Any]], dict[str, str]]
-"""A function that asks for one file, and the signed headers to give it."""
 
 _loaders: dict[str | None, Any] = {}
 
@@ -74,7 +70,7 @@ class S3Store(RemoteStore):
             with suppress(Exception):  # Then s3fs tries, and the first request reports the bad option.
                 self._filesystem.session = _session(self._filesystem.kwargs)
         self._routes: dict[str, _Route] = {}
-        self._signed: dict[Address, _Signed] = {}
+        self._signed: dict[Address, PreparedGet] = {}
         self._signed_until = self._renewed_at = 0.0
 
     async def get(self, file: Address, start: int, end: int | None) -> bytes:
@@ -109,13 +105,12 @@ class S3Store(RemoteStore):
         """Returns aiohttp's reply, or None if botocore must make the request, to follow or to explain the answer."""
         if time.monotonic() > self._signed_until:
             self._signed, self._signed_until = {}, time.monotonic() + _SIGNATURE_SECONDS
-        if file not in self._signed:
+        if not (request := self._signed.get(file)):
             target = self._object(file)
             if target["Bucket"] not in self._routes or "VersionId" in target:
                 return None
-            self._signed[file] = await self._sign(target["Bucket"], target["Key"])
-        get, headers = self._signed[file]
-        reply = await get(headers=headers | wanted | sockets.connection_header())
+            request = self._signed[file] = await self._sign(target["Bucket"], target["Key"])
+        reply = await request.send(wanted | sockets.connection_header())
         if reply.status < 300:
             return reply
         reply.release()
@@ -124,7 +119,7 @@ class S3Store(RemoteStore):
             return None
         raise failures.BadReply(reply.status, reply.headers)
 
-    async def _sign(self, bucket: str, key: str) -> _Signed:
+    async def _sign(self, bucket: str, key: str) -> PreparedGet:
         """The signature need not cover the range, so one serves every read of a file."""
         route, client = self._routes[bucket], await self._filesystem.get_s3(bucket)
         request = AWSRequest("GET", route.url + quote(key), route.headers)
@@ -132,15 +127,12 @@ class S3Store(RemoteStore):
         # Botocore's own connections, with its proxies and certificates, but without its work for each request.
         http = client._endpoint.http_session
         proxy = http._proxy_config.proxy_url_for(request.url)
-        get = partial(
-            (await http._get_session(proxy)).get,
-            URL(request.url, encoded=True),
-            allow_redirects=False,
-            proxy=proxy,
-            proxy_headers=http._proxy_config.proxy_headers_for(request.url) if proxy else None,
-        )
+        session = await http._get_session(proxy)
         await client._request_signer.sign("GetObject", request)
-        return get, {**dict(request.headers.items()), "Accept-Encoding": "identity"}
+        proxy_headers = http._proxy_config.proxy_headers_for(request.url) if proxy else None
+        # Each attempt has a deadline already, so the cost of another timer is paid only for the user's own time-out.
+        read_timeout = (self.options.get("config_kwargs") or {}).get("read_timeout")
+        return PreparedGet(session, request.url, dict(request.headers.items()), proxy, proxy_headers, read_timeout)
 
     async def head(self, file: Address) -> Stat:
         reply = await self._call("head_object", **self._object(file))

@@ -70,6 +70,10 @@ def cut_short(file: Address, needed: int) -> DataError:
 
 
 def is_storage_failure(error: BaseException) -> bool:
-    """Whether bytes could not be had, as opposed to being damaged, which pyarrow and bz2 report as `OSError` too."""
+    """Whether bytes could not be had, as opposed to being damaged, which pyarrow and bz2 report as `OSError` too.
+
+    This is for errors from a file's parser, where the rest is the file's fault. In a user's code an unknown `OSError`
+    may be a lost connection, so there `is_damage` decides, and it takes few of them for damage.
+    """
     from_the_system = isinstance(error, OSError) and error.errno is not None
     return from_the_system or isinstance(error, StorageError | PermissionError | FileNotFoundError | MemoryError)

@@ -1,11 +1,13 @@
 """Servers that fail, stall, refuse or cut corners."""
 
 import asyncio
+import gc
 import gzip
 import random
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import CancelledError
 
@@ -16,7 +18,7 @@ from support.servers import BUCKET, FaultyProxy, FileServer, eventually
 
 from streambatch import DataError, StorageError
 from streambatch.storage import Location
-from streambatch.storage.remote import ATTEMPTS
+from streambatch.storage.remote import ATTEMPTS, RemoteStore
 
 DATA = random.Random(0).randbytes(100_000)
 
@@ -63,11 +65,38 @@ def test_hundreds_of_requests_get_through_when_a_fifth_fail(file, server):
 
 
 def test_a_stalled_request_is_dropped_and_sent_again(file, server, monkeypatch):
-    monkeypatch.setenv("STREAMBATCH_TIMEOUT", "0.2")
-    file.stat()
-    server.script.extend(["stall", "stall-body", "trickle"])
-    assert file.read() == DATA
+    """The test moves the clock, and only during a stall. A short time-out would drop sound requests under load too."""
+    monkeypatch.setenv("STREAMBATCH_TIMEOUT", "600")
+    loop, dropped, skipped = fsspec.asyn.get_loop(), [], []
+    monkeypatch.setattr(loop, "time", lambda: time.monotonic() + sum(skipped))
+    monkeypatch.setattr(RemoteStore, "_pause", lambda _, attempt: dropped.append(attempt) or 0)
+
+    async def minutes_until_dropped(attempt):
+        for minutes in range(100):
+            await asyncio.sleep(0.01)
+            if attempt in dropped:
+                return minutes
+            skipped.append(60)
+
+    # S3 is read through botocore until one reply has come, so the stalls come twice.
+    faults = ["stall", "stall-body", "stall", "stall-body", "trickle"]
+    server.script.extend(faults)
+    reading = file.fetch()
+    for attempt in range(1, len(faults) + 1):
+        eventually(lambda attempt=attempt: len(server.requests) == attempt)
+        assert asyncio.run_coroutine_threadsafe(minutes_until_dropped(attempt), loop).result() in range(5, 40)
+    assert reading.result() == DATA and len(server.requests) == len(faults) + 1
     server.wait_until_idle()
+
+
+def test_a_block_that_was_fetched_is_freed_without_the_garbage_collector(file):
+    file.read()
+    gc.disable()
+    try:
+        block = file.read(1, 999)
+        eventually(lambda: sys.getrefcount(block) == 2)
+    finally:
+        gc.enable()
 
 
 def test_a_server_that_stays_busy_is_an_error_and_not_a_missing_file(file, server, monkeypatch, caplog):

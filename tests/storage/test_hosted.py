@@ -145,6 +145,26 @@ def test_later_reads_from_s3_pass_botocore_by_and_are_signed_as_it_signs(amazon,
     assert headers["Authorization"].endswith(f"Signature={expected}")
 
 
+def test_all_reads_from_s3_go_through_the_proxy_with_its_login(amazon, web):
+    proxies = {"http": amazon.url.replace("//", "//ann:word@")}
+    file = Location(f"s3://{BUCKET}/file", {"endpoint_url": web.url, "config_kwargs": {"proxies": proxies}})
+    assert [file.read(start, 9) for start in range(4)] == [DATA[start:9] for start in range(4)]
+    sent = {(target, headers["Proxy-Authorization"]) for _, target, headers in amazon.requests}
+    assert sent == {(f"{web.url}/{BUCKET}/file", "Basic YW5uOndvcmQ=")} and not web.requests
+
+
+def test_all_reads_from_s3_check_the_certificate(tmp_path):
+    Location(tmp_path / BUCKET / "file").write(DATA)
+    with AmazonServer(tmp_path, headers={"Connection": "close"}) as server:
+        server.use_new_certificate(tmp_path / "trusted.pem")
+        options = {**server.options, "client_kwargs": {"verify": str(tmp_path / "trusted.pem")}}
+        file = Location(f"s3://{BUCKET}/file", options)
+        assert file.read() == file.read() == DATA
+        server.use_new_certificate(tmp_path / "unknown.pem")
+        with pytest.raises(sb.StorageError, match="CERTIFICATE_VERIFY_FAILED"):
+            file.read()
+
+
 @pytest.mark.parametrize(("seconds", "signatures"), [(600, 1), (-1, 3)])
 def test_a_signature_serves_all_ranges_of_a_file_until_it_is_old(amazon, monkeypatch, seconds, signatures):
     monkeypatch.setattr("streambatch.storage.s3._SIGNATURE_SECONDS", seconds)

@@ -10,6 +10,7 @@ import os
 import random
 import re
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -17,7 +18,9 @@ import threading
 import time
 from collections import deque
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -44,6 +47,7 @@ class Server(ThreadingHTTPServer):
     """
 
     request_queue_size = 512
+    tls = None
 
     def __init__(self, *, latency=0.0, failure_rate=0.0, faults=FAULTS, seed=0):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -60,6 +64,25 @@ class Server(ThreadingHTTPServer):
     def reset_counters(self):
         self.requests = []
         self.bytes_sent = self.faults_injected = self.most_in_flight = self.connections = 0
+
+    def use_new_certificate(self, path):
+        """Speak TLS on later connections, with a self-signed certificate that is saved at `path`."""
+        from cryptography import x509
+        from cryptography.hazmat.primitives import hashes, serialization
+        from cryptography.hazmat.primitives.asymmetric import ec
+
+        key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string(f"CN={path.stem}")
+        draft = x509.CertificateBuilder(name, name, key.public_key(), 1, datetime(2000, 1, 1), datetime(2999, 1, 1))
+        draft = draft.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False)
+        pem = serialization.Encoding.PEM
+        secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        path.write_bytes(draft.sign(key, hashes.SHA256()).public_bytes(pem) + secret)
+        self.tls, self.url = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.url.replace("http:", "https:")
+        self.tls.load_cert_chain(path)
+
+    def get_request(self):
+        connection, address = super().get_request()
+        return self.tls.wrap_socket(connection, server_side=True) if self.tls else connection, address
 
     def wait_until_idle(self):
         """A stalled request ends only when its client hangs up."""
