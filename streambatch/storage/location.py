@@ -143,12 +143,13 @@ class Location:
         return connect(self._address, self.storage_options)
 
 
-def pinned(locations: Iterable[Location]) -> list[Location]:
+def pinned(locations: Iterable[Location], commits: dict[str, str] | None = None) -> list[Location]:
     """The same locations, for reading a dataset that must not change meanwhile.
 
-    Those in a Hub repository, and all that are derived from them, stay at its present commit, in workers too.
+    Those in a Hub repository, and all that are derived from them, stay at its present commit, in workers too. Calls
+    that are given the same dict `commits` agree, and look each repository up only once.
     """
-    commits: dict[str, str] = {}
+    commits = {} if commits is None else commits
     return [at._at(at._store().pin(at._address, commits)) for at in locations]
 
 
