@@ -1,4 +1,4 @@
-"""Yardsticks for a cold cache: how quickly the disk gives a dataset's blocks in random order, with nothing else done."""
+"""Yardsticks for a cold cache: how quickly the disk alone gives the blocks of a dataset, in random order."""
 
 import mmap
 import os
