@@ -20,7 +20,7 @@ _MOST_READ = 16
 
 def refuse_unbatchable(subsets: Subsets, fields: Mapping[str, Field], settings: Settings, collate: Collate) -> None:
     # Records that differ never meet in batches of one, or if they are put into exact buckets by that difference.
-    together = str(settings.size) != "1"
+    together = not settings.size.has_single_records
     apart = {(measured.name, measured.axis) for measured in settings.length_fields if settings.buckets == "exact"}
     for name in collate.used(fields):
         field = fields[name]
