@@ -13,9 +13,9 @@ from streambatch.core.columns import Array, Ints
 from streambatch.core.default_device import on_cpu
 from streambatch.core.schema import Field
 from streambatch.core.spawning import holds_user_code
+from streambatch.index.base import Index
 from streambatch.index.discover import discover
-from streambatch.index.model import Index
-from streambatch.index.names import Named
+from streambatch.index.names import NamedData
 from streambatch.sources import splitting
 from streambatch.sources.alternatives import with_alternatives
 from streambatch.sources.base import Source
@@ -23,7 +23,7 @@ from streambatch.sources.decoded import decoded
 from streambatch.sources.decoders import Decoders
 from streambatch.sources.grouped import Grouped
 from streambatch.sources.lengths import with_lengths
-from streambatch.sources.manifest import with_files
+from streambatch.sources.linked_files import with_files
 from streambatch.sources.objects import is_path, source_of_object
 from streambatch.sources.opening import shards_behind, source_of
 from streambatch.sources.renamed import renamed, with_names, with_only
@@ -77,7 +77,7 @@ class Records:
         decoders, block_cache, in_files = Decoders(decode, unpickle), BlockCache.of(cache), is_path(source)
         if in_files:
             _refuse_unused("files and folders", names=names)
-            named = Named.of(source, storage_options, format, split)
+            named = NamedData.of(source, storage_options, format, split)
         else:
             unused = {} if files else {"storage_options": storage_options, "cache": cache}
             _refuse_unused(f"a {type(source).__name__}", format=format, **unused)

@@ -22,7 +22,7 @@ from streambatch.core.stats import Meter
 from streambatch.index import store
 from streambatch.index.manifest import MANIFEST, Section
 from streambatch.index.sections import append_section, read_sections
-from streambatch.index.split import shard_indexes
+from streambatch.index.unmerge import shard_indexes
 from streambatch.plan.position import Position
 from streambatch.storage import Location
 

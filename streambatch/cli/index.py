@@ -11,8 +11,8 @@ import click
 
 from streambatch.cli.common import printable, size_text, source_options
 from streambatch.index import build_index
-from streambatch.index.file_measures import is_of_files
-from streambatch.index.work import processes
+from streambatch.index.file_index import is_of_files
+from streambatch.index.indexing import processes
 
 
 def _import_functions(ctx: click.Context, param: click.Parameter, specs: tuple[str, ...]) -> dict[str, Any]:

@@ -20,14 +20,14 @@ from streambatch.cli.common import (
 from streambatch.core.errors import DataError
 from streambatch.core.schema import describe
 from streambatch.formats.codecs import media_kind
-from streambatch.index.choose import Found
+from streambatch.index.choose import FoundData
 from streambatch.index.discover import discover
-from streambatch.index.names import FILES, Named
+from streambatch.index.names import FILES, NamedData
 from streambatch.sources.base import Source
 from streambatch.sources.decoded import decoded
 from streambatch.sources.decoders import Decoders
 from streambatch.sources.lengths import with_lengths
-from streambatch.sources.manifest import with_files
+from streambatch.sources.linked_files import with_files
 from streambatch.sources.opening import shards_behind, source_of
 
 _MOST_HISTOGRAMS = 4
@@ -44,7 +44,7 @@ def info(
     data: tuple[str, ...], lengths: tuple[str, ...], as_json: bool, files: dict[str, str] | None, **options: Any
 ) -> None:
     """Describe DATA (a dataset, or files, folders and patterns), and list the files that are and are not part of it."""
-    named, decoders = Named.of(data, **options), Decoders()
+    named, decoders = NamedData.of(data, **options), Decoders()
     found, decoding = discover(named), decoders.decoding()
     stored = source_of(found, named, decoding)
     source = with_files(stored, files, decoding=decoding, storage_options=options["storage_options"])
@@ -65,7 +65,7 @@ def info(
     click.echo(json.dumps(report, indent=2) if as_json else _text(source, report))
 
 
-def _storage(source: Source, found: Found) -> dict[str, Any]:
+def _storage(source: Source, found: FoundData) -> dict[str, Any]:
     if (shards := shards_behind(source)) is None:
         size = sum(stat.size for listing in found.listings for stat in listing.kept.values())
         taken = [f"{listing.root}/{path}" for listing in found.listings for path in listing.kept]

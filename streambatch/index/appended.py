@@ -16,8 +16,8 @@ from streambatch.core.ranges import changes, edges_of
 from streambatch.index import store
 from streambatch.index.columns import ColumnName
 from streambatch.index.manifest import is_own_file, records_identity
+from streambatch.index.shard_list import BLOCK_ROWS
 from streambatch.index.stored import StoredIndex
-from streambatch.index.tables import BLOCK_ROWS
 from streambatch.storage import Location
 
 _EARLIER = "earlier"

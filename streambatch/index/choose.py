@@ -9,10 +9,10 @@ from streambatch.core.errors import DataError
 from streambatch.formats import codecs, recognize
 from streambatch.formats.recognize import ShardFile
 from streambatch.formats.side_files import is_json_document, side_files
-from streambatch.index import completeness, kinds, media_folders, other_tools, splits, store
+from streambatch.index import completeness, file_names, media_folders, other_tools, splits, store
 from streambatch.index.listing import Listing, folder_of, name_of, stem_of
 from streambatch.index.manifest import MANIFEST, is_own_file
-from streambatch.index.names import FILES, Named, common_folder, path_of
+from streambatch.index.names import FILES, NamedData, common_folder, path_of
 from streambatch.index.stored import StoredIndex
 from streambatch.storage import Location
 
@@ -20,7 +20,7 @@ _FAR_LARGER = 10
 
 
 @dataclass
-class Found:
+class FoundData:
     """The data behind some names. `discover` makes sure that it is of one kind only.
 
     Attributes:
@@ -37,7 +37,7 @@ class Found:
     passed_over: list[Listing] = field(default_factory=list)
     roots: list[Location] = field(default_factory=list)
 
-    def extend(self, other: "Found") -> None:
+    def extend(self, other: "FoundData") -> None:
         for name, items in vars(other).items():
             getattr(self, name).extend(items)
 
@@ -47,24 +47,24 @@ class Found:
         return common_folder(map(path_of, self.roots))
 
 
-def choose(listing: Listing, named: Named, *, by_extension: bool = False) -> Found:
+def choose(listing: Listing, named: NamedData, *, by_extension: bool = False) -> FoundData:
     """The data in a listing.
 
     `by_extension` is for a glob that ends in an extension, whose matches are data whatever they are called.
     """
     listing = other_tools.current_files(listing)
     for path in list(listing.kept):
-        if reason := kinds.why_not_data(path):
+        if reason := file_names.why_not_data(path):
             listing.pass_over([path], reason)
     if named.format is None:
         other_tools.refuse_foreign_datasets(listing.root, listing.kept)
     if listing.is_folder:
         completeness.check_pulled(listing, named.split)
-    found = Found(passed_over=[listing], roots=[listing.root])
+    found = FoundData(passed_over=[listing], roots=[listing.root])
     if dataset := _own_dataset(listing, named.split):
         return replace(found, indexes=[store.load(dataset)])
     chooser = _Chooser(listing, named, by_extension)
-    media = [path for path in listing.kept if kinds.is_media(path)]
+    media = [path for path in listing.kept if file_names.is_media(path)]
     if named.format == FILES or (named.format is None and media and chooser.is_folder_of_media(media)):
         chooser.keep_files_that_are_records(media)
         found.listings = [listing]
@@ -78,7 +78,7 @@ def choose(listing: Listing, named: Named, *, by_extension: bool = False) -> Fou
 def _own_dataset(listing: Listing, split: str | None) -> Location | None:
     """The one folder in a listing that streambatch wrote, if there is any."""
     root, own = listing.root, [path for path in listing.kept if "streambatch" in path and is_own_file(name_of(path))]
-    shards = [path for path in own if kinds.is_own_shard(name_of(path))]
+    shards = [path for path in own if file_names.is_own_shard(name_of(path))]
     if not shards:
         listing.pass_over(own, "an index")
         return None
@@ -106,7 +106,7 @@ def _own_dataset(listing: Listing, split: str | None) -> Location | None:
 class _Chooser:
     """Narrows `listing.kept` down to exactly the data."""
 
-    def __init__(self, listing: Listing, named: Named, by_extension: bool) -> None:
+    def __init__(self, listing: Listing, named: NamedData, by_extension: bool) -> None:
         self.listing, self._format, self._split, self._by_extension = listing, named.format, named.split, by_extension
         self._needs_split = listing.is_folder and not splits.keep_declared(listing, named.split)
 
@@ -117,7 +117,7 @@ class _Chooser:
         settle it, this raises, and the user must say.
         """
         listing, stems = self.listing, set(map(stem_of, media))
-        not_media = (path for path in listing.kept if not kinds.is_media(path))
+        not_media = (path for path in listing.kept if not file_names.is_media(path))
         found = self._recognise(path for path in not_media if not (stem_of(path) in stems and _is_label(path)))
         others = {path: file for path, file in found.items() if not is_json_document(file)}
         if not others:
@@ -187,13 +187,13 @@ class _Chooser:
 
         if self._format and not self._by_extension:
             named_alike = [path for path in paths if recognize.is_named_like(name_of(path), self._format)]
-            paths = named_alike or [path for path in paths if not kinds.is_like_metadata(name_of(path))]
+            paths = named_alike or [path for path in paths if not file_names.is_like_metadata(name_of(path))]
         return {path: file for path, file in zip(paths, listing.each(shard, paths), strict=True) if file}
 
     def _pass_over_metadata(self, files: dict[str, ShardFile]) -> None:
         listing = self.listing
-        doubtful = [path for path in files if kinds.is_like_metadata(name_of(path))]
-        certain = {path: file for path, file in files.items() if not kinds.is_like_metadata(name_of(path))}
+        doubtful = [path for path in files if file_names.is_like_metadata(name_of(path))]
+        certain = {path: file for path, file in files.items() if not file_names.is_like_metadata(name_of(path))}
         reasons = side_files(list(certain.values()), listing.each)
         for path, file in certain.items():
             if file in reasons:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from streambatch.core.arguments import listed
 from streambatch.core.errors import DataError
 from streambatch.formats import recognize
-from streambatch.index import kinds, splits
+from streambatch.index import file_names, splits
 from streambatch.index.listing import Listing, folder_of, name_of
 from streambatch.storage import Location
 
@@ -38,10 +38,10 @@ def pointer_error(location: Location, data: bytes) -> DataError | None:
 
 def check_downloaded(listing: Listing, split: str | None) -> None:
     """Refuse a folder that has only an unfinished download of a file like those that have been kept."""
-    unfinished = [path for path, reason in listing.passed_over.items() if reason == kinds.UNFINISHED]
+    unfinished = [path for path, reason in listing.passed_over.items() if reason == file_names.UNFINISHED]
     extensions = {recognize.extension(name_of(path)) for path in listing.kept} if unfinished else set()
     for path in unfinished:
-        target = kinds.finished_name(path)
+        target = file_names.finished_name(path)
         # aria2 writes under the final name, and keeps a file of its own beside it until it is done.
         is_lacking = target not in listing.all or path.endswith(".aria2")
         if is_lacking and recognize.extension(name_of(target)) in extensions and splits.may_be_in(path, split):
@@ -55,7 +55,7 @@ def check_pulled(listing: Listing, split: str | None) -> None:
     for path in pointers:
         target = path.removesuffix(".dvc")
         is_there = target in listing.all or any(folder.startswith(f"{target}/") for folder in folders)
-        may_be_data = kinds.is_like_data(target) or "." not in name_of(target)
+        may_be_data = file_names.is_like_data(target) or "." not in name_of(target)
         if may_be_data and not is_there and splits.may_be_in(path, split):
             raise DataError(f"{listing.root / path} is a DVC pointer to data that is not there; run `dvc pull`")
     listing.pass_over(pointers, "a DVC pointer")

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from streambatch.core.default_device import on_cpu
-from streambatch.index.work import Work, process_pool
+from streambatch.index.indexing import Indexing, process_pool
 from streambatch.storage.system import usable_cores
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _function: Callable[[Any], Any]
 def map_on_cores(function: Callable[[T], U], items: Sequence[T], sizes: Sequence[int], title: str) -> list[U]:
     """The results in order, with a progress bar that counts `sizes`. The function may be a lambda."""
     with on_cpu(), closing(_results(function, items)) as results:
-        return list(Work().map(lambda item, advance: next(results), items, sizes, title))
+        return list(Indexing().map(lambda item, advance: next(results), items, sizes, title))
 
 
 def _results(function: Callable[[T], U], items: Sequence[T]) -> Generator[U, None, None]:

@@ -8,15 +8,15 @@ from dataclasses import replace
 from streambatch import formats
 from streambatch.formats import recognize
 from streambatch.formats.recognize import ShardFile
-from streambatch.index import completeness, kinds, other_tools, splits, store
-from streambatch.index.choose import Found, choose, own_file_error
+from streambatch.index import completeness, file_names, other_tools, splits, store
+from streambatch.index.choose import FoundData, choose, own_file_error
 from streambatch.index.listing import Listing, folder_of, map_requests, name_of
 from streambatch.index.manifest import is_own_file
-from streambatch.index.names import FILES, WILDCARD, Named, path_of
+from streambatch.index.names import FILES, WILDCARD, NamedData, path_of
 from streambatch.storage import Location, pinned
 
 
-def discover(named: Named, *, unindexed: Location | None = None) -> Found:
+def discover(named: NamedData, *, unindexed: Location | None = None) -> FoundData:
     """Look up folders, files and globs, in order. The manifest in the folder `unindexed` is passed over."""
     found = find(named, unindexed)
     kinds_found = [
@@ -34,10 +34,10 @@ def discover(named: Named, *, unindexed: Location | None = None) -> Found:
     return found
 
 
-def find(named: Named, unindexed: Location | None = None) -> Found:
+def find(named: NamedData, unindexed: Location | None = None) -> FoundData:
     """Like `discover`, without asking that all of it makes one dataset."""
     remote = not all(location.is_local for location in named.locations)
-    found = Found()
+    found = FoundData()
     for one in map_requests(lambda at: _find(at, named, at != unindexed), pinned(named.locations), remote=remote):
         found.extend(one)
     return found
@@ -57,10 +57,10 @@ def check_one_dataset(files: list[ShardFile]) -> None:
     _check_once([file.location for file in files])
 
 
-def _find(location: Location, named: Named, try_manifest: bool) -> Found:
+def _find(location: Location, named: NamedData, try_manifest: bool) -> FoundData:
     """A name may be a dataset, a file, a folder or a glob. The likeliest is tried first, to save requests."""
     meanings = [_indexed, _file] if try_manifest else [_file]
-    if kinds.is_like_data(location.name):
+    if file_names.is_like_data(location.name):
         meanings.reverse()
     refusal = None
     for meaning in meanings if location.is_web else [*meanings, _folder, _matches]:
@@ -84,7 +84,7 @@ def _find(location: Location, named: Named, try_manifest: bool) -> Found:
     raise FileNotFoundError(f"there is no file or folder at {location}; check the path")
 
 
-def _indexed(folder: Location, named: Named) -> Found | None:
+def _indexed(folder: Location, named: NamedData) -> FoundData | None:
     try:
         index = store.load(folder)
     except FileNotFoundError:
@@ -100,10 +100,10 @@ def _indexed(folder: Location, named: Named) -> Found | None:
             raise ValueError(f"the index {folder} was made {made}; leave out split=, or index {named.split!r} too")
     if named.format not in (None, index.format):
         raise ValueError(f"{folder} is indexed as {index.format!r}, not {named.format!r}; leave out format=")
-    return Found(indexes=[index], roots=[folder])
+    return FoundData(indexes=[index], roots=[folder])
 
 
-def _file(location: Location, named: Named) -> Found | None:
+def _file(location: Location, named: NamedData) -> FoundData | None:
     try:
         stat = location.stat()
     except FileNotFoundError:
@@ -111,24 +111,24 @@ def _file(location: Location, named: Named) -> Found | None:
     if is_own_file(location.name):
         raise own_file_error(location)
     _refuse_split(location, named)
-    if named.format == FILES or (named.format is None and kinds.is_media(location.name)):
+    if named.format == FILES or (named.format is None and file_names.is_media(location.name)):
         listing = Listing(location.parent, [(location.name, stat)], is_folder=False)
-        return Found(listings=[listing], roots=[location.parent])
+        return FoundData(listings=[listing], roots=[location.parent])
     if named.format is None:
         other_tools.refuse_foreign_datasets(location.parent, [location.name])
     if error := completeness.pointer_at(location, stat.size):
         raise error
     format = named.format or recognize.format_of(location, stat.size, named=True)
     assert format is not None
-    return Found(shards=[ShardFile(location, *stat, format)], roots=[location.parent])
+    return FoundData(shards=[ShardFile(location, *stat, format)], roots=[location.parent])
 
 
-def _folder(folder: Location, named: Named) -> Found | None:
+def _folder(folder: Location, named: NamedData) -> FoundData | None:
     files = folder.listing()
     return choose(Listing(folder, files, is_folder=True), named) if files else None
 
 
-def _matches(pattern: Location, named: Named) -> Found | None:
+def _matches(pattern: Location, named: NamedData) -> FoundData | None:
     """What a glob matches: files or, if there are none but READMEs and the like, folders."""
     root, below = pattern, ""
     while WILDCARD.search(path_of(root)) and root.parent != root:
@@ -137,19 +137,20 @@ def _matches(pattern: Location, named: Named) -> Found | None:
         return None
     files = root.listing(below)
     names = [name_of(path) for path, _ in files]
-    if any("." in pattern.name or not (kinds.why_not_data(name) or kinds.is_like_metadata(name)) for name in names):
+    has_data = not all(file_names.why_not_data(name) or file_names.is_like_metadata(name) for name in names)
+    if has_data or (files and "." in pattern.name):
         _refuse_split(pattern, named)
         by_extension = "." in pattern.name and not WILDCARD.search(pattern.name.rpartition(".")[2])
         return choose(Listing(root, files, is_folder=False), named, by_extension=by_extension)
     depth = below.count("/") + 1
     folders = dict.fromkeys("/".join(folder_of(path).split("/")[:depth]) for path, _ in root.listing(f"{below}/**"))
-    visible = [root / folder for folder in folders if folder and not kinds.why_not_data(f"{folder}/file")]
+    visible = [root / folder for folder in folders if folder and not file_names.why_not_data(f"{folder}/file")]
     if not visible:
         raise FileNotFoundError(f"no file matches {pattern}, apart from hidden files and metadata; check the pattern")
     return replace(find(replace(named, locations=visible)), roots=[root])
 
 
-def _refuse_split(location: Location, named: Named) -> None:
+def _refuse_split(location: Location, named: NamedData) -> None:
     if named.split is not None:
         raise ValueError(
             f"split={named.split!r} chooses among the files of a folder, but {location} names files, which are taken "

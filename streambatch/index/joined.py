@@ -16,7 +16,7 @@ from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.ranges import edges_of, run_of
 from streambatch.core.schema import Field
 from streambatch.formats.base import Block, Blocks, Shard
-from streambatch.index.model import Index, Page
+from streambatch.index.base import Index, Page
 from streambatch.index.stored import StoredIndex
 
 T = TypeVar("T")

@@ -66,7 +66,7 @@ class StoredColumn(NamedTuple):
 
 
 class Paging(NamedTuple):
-    """What a large index has so that it can be used without its whole tables: the list of its pages, and its fields."""
+    """What a large index has so that it can be used a page at a time: the list of its pages, and its fields."""
 
     pages: Section
     provisional_fields: Mapping[str, Field]

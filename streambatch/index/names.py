@@ -27,7 +27,7 @@ _PROSE = re.compile(r"(?!pipe:|.*(::|\.\w+$))[^/*{\s]+\s[^/*{]*$")
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedData:
     """Folders, files and globs, with the format and the split that the user asked for."""
 
     locations: list[Location]

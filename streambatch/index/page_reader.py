@@ -17,13 +17,13 @@ from streambatch.core.errors import DataError
 from streambatch.core.paged_lengths import PagedLengths, summary_of
 from streambatch.core.ranges import edges_of
 from streambatch.formats.base import Blocks
+from streambatch.index.base import Page
 from streambatch.index.columns import ColumnName
 from streambatch.index.listing import map_requests
 from streambatch.index.manifest import Manifest, Section, reporting_damage, require
-from streambatch.index.model import Page
 from streambatch.index.pages import COLUMN_PAGE, PAGE, page_of
 from streambatch.index.sections import read_sections
-from streambatch.index.tables import ShardTable, parse_blocks, parse_shards
+from streambatch.index.shard_list import StoredShards, parse_blocks, parse_shards
 from streambatch.storage import Location
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class PageReader:
-    """`entries` is the stored list of pages. `shards` and `blocks` are the whole tables, fetched when asked for."""
+    """`entries` is the stored list of pages. `shards` and `blocks` are those of all pages, fetched when asked for."""
 
     def __init__(self, file: Location, manifest: Manifest, entries: Array) -> None:
         self._file, self._manifest = file, manifest
@@ -47,12 +47,12 @@ class PageReader:
             require(self.edges[-1] == manifest.records, f"its pages do not hold {manifest.records} records")
 
     @cached_property
-    def shards(self) -> ShardTable:
-        def own() -> ShardTable:
+    def shards(self) -> StoredShards:
+        def own() -> StoredShards:
             (data,) = read_sections(self._file, self._manifest.shards)
             return parse_shards(self._file, data, self._manifest.format)
 
-        def of_later(later: "StoredIndex") -> ShardTable | None:
+        def of_later(later: "StoredIndex") -> StoredShards | None:
             return later.shards.between(0, self._first_shards.item(-1)) if self._blocks_of(later) else None
 
         return self._either(own, of_later)
@@ -88,14 +88,14 @@ class PageReader:
             if number >= len(later.pages) - 1:
                 return None
             page = page_of(*later.page(number), 0, records)
-            if not later.manifest.paging:  # Its pages are parts of its whole tables.
+            if not later.manifest.paging:  # Its pages are parts of its whole lists of shards and blocks.
                 shards = later.shards.between(first_shard, first_shard + count)
                 page = Page(shards, replace(page.blocks, shard=page.blocks.shard - first_shard))
             return page if _if_same(page.blocks, blocks_checksum) else None
 
         shards, blocks = self._either(own, of_later)
         if locations is not None:
-            assert isinstance(shards, ShardTable)
+            assert isinstance(shards, StoredShards)
             shards = replace(shards, locations=locations[first_shard : first_shard + count])
         return Page(shards, blocks)
 
@@ -132,7 +132,7 @@ class PageReader:
         def of_later(later: "StoredIndex") -> Array | None:
             if later.records < stop or not later.manifest.columns.get(name):
                 return None
-            paged = later.tables.lengths(name) if isinstance(later.tables, PageReader) else None
+            paged = later.contents.lengths(name) if isinstance(later.contents, PageReader) else None
             column = later.column(name) if paged is None else paged
             lengths = column.take(np.arange(start, stop)).astype(dtype)
             return lengths if summary_of(lengths) == summary else None

@@ -15,10 +15,10 @@ from streambatch.core.columns import Ints
 from streambatch.core.paged_lengths import SUMMARY, summary_of
 from streambatch.core.ranges import changes, edges_of
 from streambatch.formats.base import Blocks, Shard
+from streambatch.index.base import Page, ShardIndex
 from streambatch.index.manifest import Section, StoredColumn
-from streambatch.index.model import Page, ShardIndex
 from streambatch.index.sections import append_section
-from streambatch.index.tables import BLOCK_ROWS, ShardList, block_rows
+from streambatch.index.shard_list import BLOCK_ROWS, ShardList, block_rows
 from streambatch.storage import Location
 
 PAGE_RECORDS = 250_000
@@ -38,7 +38,7 @@ PAGE = np.dtype(
         ("blocks_checksum", "<u8"),
     ]
 )
-"""An entry in the list of pages. The page's table of shards lies at `offset`, and its blocks right after that."""
+"""An entry in the list of pages. The page's list of shards lies at `offset`, and its blocks right after that."""
 
 COLUMN_PAGE = np.dtype([("offset", "<i8"), ("summary", SUMMARY)])
 """Where a page's part of a column lies, and what it holds."""
@@ -55,7 +55,7 @@ def page_edges(blocks: Blocks) -> Ints:
 
 
 def page_of(shards: Sequence[Shard], blocks: Blocks, start: int, stop: int) -> Page:
-    """The page of the records from `start` to `stop`, out of larger tables."""
+    """The page of the records from `start` to `stop`, out of longer lists."""
     return Page(shards, blocks.take(np.arange(*edges_of(blocks.records).searchsorted([start, stop]))))
 
 
@@ -91,7 +91,7 @@ class PageWriter:
         return len(self._finished) >= FEWEST_PAGES
 
     def all_blocks(self) -> Iterator[Ints]:
-        """The whole table of blocks in parts: one row after another, with shards numbered throughout."""
+        """The whole list of blocks in parts: one row after another, with shards numbered throughout."""
         for row, name in enumerate(BLOCK_ROWS):
             shards_before = 0
             for _, shards, _, blocks in self._finished:

@@ -18,13 +18,13 @@ from streambatch.formats.compression import sniff
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.recognize import ShardFile
 from streambatch.index import cache_files, store
+from streambatch.index.base import ShardIndex
+from streambatch.index.indexing import Advance, Indexing
 from streambatch.index.manifest import VERSION
 from streambatch.index.measure import Measurer
-from streambatch.index.model import ShardIndex
 from streambatch.index.sections import read_sections
-from streambatch.index.split import reusable_shards
 from streambatch.index.stored import StoredIndex
-from streambatch.index.work import Advance, Work
+from streambatch.index.unmerge import reusable_shards
 from streambatch.storage import Location, cache_folder, taking_turns
 
 BLOCK_SIZE = 1_000_000
@@ -38,30 +38,30 @@ Scan = Callable[..., ShardIndex]
 """A function like `scan_file`."""
 
 
-def cached_index(files: list[ShardFile], how: Work, scan: Scan | None = None) -> StoredIndex:
+def cached_index(files: list[ShardFile], indexing: Indexing, scan: Scan | None = None) -> StoredIndex:
     """The index of exactly these files as they are now. It is named after them, so it is never changed or stale."""
     scanned_as = [VERSION, files[0].format, formats.class_of(files[0].format).cache_key()]
     path = cache_folder("index", _digest([scanned_as, str(files[0].location.parent)]))
     name = f"{_digest([key_of(file) for file in files])}.json"
-    if not how.force and (index := _open_cached(path, name, files, how)):
+    if not indexing.force and (index := _open_cached(path, name, files, indexing)):
         return index
     with taking_turns(path):
-        if not how.force and (index := _open_cached(path, name, files, how)):
+        if not indexing.force and (index := _open_cached(path, name, files, indexing)):
             return index
-        earlier = [] if how.force else [file.name for file in cache_files.last_used(path, "*.json")]
-        index = update(Location(path), name, files, earlier, how, scan)
+        earlier = [] if indexing.force else [file.name for file in cache_files.last_used(path, "*.json")]
+        index = update(Location(path), name, files, earlier, indexing, scan)
         (path / DRAFT).unlink(missing_ok=True)
         cache_files.remove_unused(path)
         return index
 
 
-def _open_cached(path: Path, name: str, files: list[ShardFile], how: Work) -> StoredIndex | None:
+def _open_cached(path: Path, name: str, files: list[ShardFile], indexing: Indexing) -> StoredIndex | None:
     """None if it is missing or damaged. Only the `index` command takes the time to check all of its columns."""
     try:
         index = store.load(Location(path), name)
         if index.file.stat().size != index.manifest.index.size:
             return None
-        if how.names is None:
+        if indexing.names is None:
             read_sections(index.file, index.manifest.index)
     except (FileNotFoundError, DataError):
         return None
@@ -74,7 +74,7 @@ def update(
     name: str,
     files: list[ShardFile],
     earlier: Iterable[str],
-    how: Work,
+    indexing: Indexing,
     scan: Scan | None = None,
     fields: Mapping[str, Field] | None = None,
 ) -> StoredIndex:
@@ -85,8 +85,8 @@ def update(
     known = {key: one for key, one in known.items() if format.stands_alone(one.shard)}
     missing = [file for file in files if key_of(file) not in known]
     sizes = [format.scanned_size(file.location, file.size) for file in missing]
-    how.check_limit(sum(sizes))
-    scans = how.map(partial(scan_file, fields=fields) if fields else scan or scan_file, missing, sizes, "indexing")
+    indexing.check_limit(sum(sizes))
+    scans = indexing.map(partial(scan_file, fields=fields) if fields else scan or scan_file, missing, sizes, "indexing")
     merged, shards = MergedFields(), []
     with closing(store.IndexBuilder(folder, files[0].format)) as builder, closing(scans):
         for number, file in enumerate(files):
@@ -105,7 +105,7 @@ def update(
         settled = None if fields else format.second_scan(merged.fields())
         if not settled:
             return located(builder.save(notes, name), files)
-    return update(folder, name, files, [], how, fields=settled)
+    return update(folder, name, files, [], indexing, fields=settled)
 
 
 def _reusable(

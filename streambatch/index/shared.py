@@ -14,25 +14,25 @@ from streambatch.formats.reader import BlockReader
 from streambatch.formats.recognize import ShardFile
 from streambatch.index.completeness import successor
 from streambatch.index.discover import discover
+from streambatch.index.indexing import Indexing
 from streambatch.index.manifest import reporting_damage, typed
-from streambatch.index.names import Named, store_of
+from streambatch.index.names import NamedData, store_of
 from streambatch.index.scan import FileKey, cached_index, key_of, keys_in, located
+from streambatch.index.shard_list import is_absolute
 from streambatch.index.stored import StoredIndex
-from streambatch.index.tables import is_absolute
-from streambatch.index.work import Work
 from streambatch.storage import Location
 
 _CHECKED_IN_A_COPY = 16_000_000
 _ONCE_MISMEASURED = ("mp3", "ogg", "oga", "opus")
 
 
-def source_notes(folder: Location, named: Named) -> dict[str, Any]:
+def source_notes(folder: Location, named: NamedData) -> dict[str, Any]:
     """A source as a shared index remembers it: without credentials, and relative where it lies in `folder`."""
     names = ["." if name == folder else str(name).removeprefix(f"{folder}/") for name in named.locations]
     return {"source": names} | {key: value for key in ("format", "split") if (value := getattr(named, key))}
 
 
-def source_of(index: StoredIndex) -> Named:
+def source_of(index: StoredIndex) -> NamedData:
     folder, notes = index.file.parent, index.manifest.notes
     with reporting_damage(index.file):
         names = [typed(name, str) for name in typed(notes["source"], list)]
@@ -44,7 +44,7 @@ def source_of(index: StoredIndex) -> Named:
             else folder / name
             for name in names
         ]
-        return Named(locations, *(typed(notes[key], str) if key in notes else None for key in ("format", "split")))
+        return NamedData(locations, *(typed(notes[key], str) if key in notes else None for key in ("format", "split")))
 
 
 def _options_for(url: str, folder: Location) -> Mapping[str, Any] | None:
@@ -52,7 +52,7 @@ def _options_for(url: str, folder: Location) -> Mapping[str, Any] | None:
     return folder.storage_options if folder.is_local or store_of(str(folder)) == store_of(url) else None
 
 
-def files_of(named: Named, folder: Location) -> list[ShardFile]:
+def files_of(named: NamedData, folder: Location) -> list[ShardFile]:
     """The files of a source whose shared index is in `folder`, which may be the folder of the files too."""
     found = discover(named, unindexed=folder)
     if found.indexes:
@@ -67,13 +67,13 @@ def files_of(named: Named, folder: Location) -> list[ShardFile]:
     return found.shards
 
 
-def checked(index: StoredIndex, how: Work | None = None) -> StoredIndex:
+def checked(index: StoredIndex, indexing: Indexing | None = None) -> StoredIndex:
     """Check a shared index against its source, so that it is never used for other data than it describes."""
     folder = index.file.parent
     remedy = f"run `streambatch index {shlex.quote(str(folder))}`, which reads only what has changed"
     # A web server has a copy of the folder that was indexed, with stamps of its own and no listing.
     served = folder.is_web and not any(map(is_absolute, index.shards.names))
-    named = Named([shard.location for shard in index.shards], index.format) if served else source_of(index)
+    named = NamedData([shard.location for shard in index.shards], index.format) if served else source_of(index)
     try:
         files = files_of(named, folder)
     except FileNotFoundError as error:
@@ -91,7 +91,7 @@ def checked(index: StoredIndex, how: Work | None = None) -> StoredIndex:
             now += _added_after(files)
     if then != now and not _is_copy(index, files, then, now):
         raise DataError(f"the index {folder} is out of date, because {_difference(then, now)}; {remedy}")
-    return cached_index(files, how) if how and may_have_wrong_lengths(index) else located(index, files)
+    return cached_index(files, indexing) if indexing and may_have_wrong_lengths(index) else located(index, files)
 
 
 def _added_after(files: list[ShardFile]) -> list[FileKey]:

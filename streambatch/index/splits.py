@@ -9,7 +9,7 @@ from typing import Any
 
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.errors import DataError
-from streambatch.index import kinds
+from streambatch.index import file_names
 from streambatch.index.listing import Listing, folder_of, name_of
 from streambatch.storage import patterns
 
@@ -84,7 +84,7 @@ def _keep(listing: Listing, splits: Splits, split: str | None) -> None:
         example = next((name for name in names if name_of(name) == "train"), names[0])
         # Where the files differ in their extension, a glob for one of them would leave the others out.
         extensions = {
-            path.rpartition(".")[2] for paths in splits.values() for path in paths if kinds.is_like_data(path)
+            path.rpartition(".")[2] for paths in splits.values() for path in paths if file_names.is_like_data(path)
         }
         glob = listing.glob_like(splits[example][-1] if len(extensions) <= 1 else "")
         raise ValueError(
@@ -160,7 +160,7 @@ def _in_dataset_dicts(listing: Listing) -> Splits:
     for path in listing.kept if saved else ():
         if "/" in path and folder_of(folder_of(path)) in saved:
             splits[folder_of(path) if len(saved) > 1 else name_of(folder_of(path))].append(path)
-        elif kinds.is_like_data(path):
+        elif file_names.is_like_data(path):
             splits[_NO_SPLIT].append(path)
     return dict(splits) if set(splits) - {_NO_SPLIT} else {}
 
@@ -196,7 +196,7 @@ def _in_subset(listing: Listing, config: dict[str, Any]) -> Iterator[tuple[str, 
     prefix = f"{folder}/" if folder not in ("", ".") else ""
     entries = config.get("data_files")
     if not entries:
-        paths = [path for path in listing.kept if path.startswith(prefix) and kinds.is_like_data(path)]
+        paths = [path for path in listing.kept if path.startswith(prefix) and file_names.is_like_data(path)]
         splits = _by_names(listing, paths, files_are_records=False)
         yield from [("train", paths)] if set(splits) <= {_NO_SPLIT} else splits.items()
         return

@@ -19,6 +19,7 @@ import xxhash
 
 from streambatch.core.errors import DataError
 from streambatch.core.schema import settle
+from streambatch.index.base import ShardIndex
 from streambatch.index.columns import ColumnName, filled
 from streambatch.index.manifest import (
     EXTENDED_VERSION,
@@ -33,11 +34,10 @@ from streambatch.index.manifest import (
     sparse_dtype,
 )
 from streambatch.index.merge import MergedColumn, Merger
-from streambatch.index.model import ShardIndex
 from streambatch.index.pages import PageWriter
 from streambatch.index.sections import append_section, checksum_of_rest
+from streambatch.index.shard_list import ShardList
 from streambatch.index.stored import StoredIndex
-from streambatch.index.tables import ShardList
 from streambatch.storage import Location
 
 _FIELD_BYTES = 100

@@ -13,14 +13,14 @@ from streambatch.core.errors import DataError
 from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.schema import Field, MergedFields
 from streambatch.formats.base import Blocks
+from streambatch.index.base import Index, Page
 from streambatch.index.columns import ROWS_AT_ONCE, ColumnName, Entries, as_array, narrowest, without_missing
 from streambatch.index.lookup import ColumnLookup
 from streambatch.index.manifest import Manifest, Section, StoredColumn, reporting_damage, require, sparse_dtype
-from streambatch.index.model import Index, Page
 from streambatch.index.page_reader import PageReader
 from streambatch.index.pages import page_edges, page_of
 from streambatch.index.sections import read_sections, streamed
-from streambatch.index.tables import ShardTable, parse_blocks, parse_shards
+from streambatch.index.shard_list import StoredShards, parse_blocks, parse_shards
 from streambatch.storage import Location
 
 
@@ -28,7 +28,7 @@ from streambatch.storage import Location
 class _AllAtOnce:
     """What stands in for a `PageReader` in a small index."""
 
-    shards: ShardTable
+    shards: StoredShards
     blocks: Blocks
     has_all_blocks = True
 
@@ -42,7 +42,7 @@ class StoredIndex(Index):
 
     file: Location
     manifest: Manifest
-    tables: _AllAtOnce | PageReader
+    contents: _AllAtOnce | PageReader
     locations: Sequence[Location] | None = None
 
     @classmethod
@@ -53,47 +53,47 @@ class StoredIndex(Index):
         def read(*sections: Section) -> Sequence[Array]:
             return [_part_of(content, section) for section in sections] if content else read_sections(file, *sections)
 
-        tables: _AllAtOnce | PageReader
+        contents: _AllAtOnce | PageReader
         if manifest.paging:
-            tables = PageReader(file, manifest, *read(manifest.paging.pages))
+            contents = PageReader(file, manifest, *read(manifest.paging.pages))
         else:
             shard_data, block_data = read(manifest.shards, manifest.blocks)
             shards = parse_shards(file, shard_data, format)
-            tables = _AllAtOnce(shards, parse_blocks(file, block_data, shards, format, manifest.records))
+            contents = _AllAtOnce(shards, parse_blocks(file, block_data, shards, format, manifest.records))
         fields = formats.class_of(format).delivered(manifest.fields)
-        return cls(format, fields, manifest.fingerprint, manifest.records, file, manifest, tables)
+        return cls(format, fields, manifest.fingerprint, manifest.records, file, manifest, contents)
 
     @cached_property
-    def shards(self) -> ShardTable:
-        return replace(self.tables.shards, locations=self.locations)
+    def shards(self) -> StoredShards:
+        return replace(self.contents.shards, locations=self.locations)
 
     @property
     def blocks(self) -> Blocks:
-        return self.tables.blocks
+        return self.contents.blocks
 
     @property
     def has_all_blocks(self) -> bool:
-        return self.tables.has_all_blocks
+        return self.contents.has_all_blocks
 
     @cached_property
     def pages(self) -> Ints:
-        return self.tables.edges if isinstance(self.tables, PageReader) else page_edges(self.blocks)
+        return self.contents.edges if isinstance(self.contents, PageReader) else page_edges(self.blocks)
 
     def page(self, number: int) -> Page:
-        if isinstance(self.tables, _AllAtOnce):
+        if isinstance(self.contents, _AllAtOnce):
             return page_of(self.shards, self.blocks, *self.pages[number : number + 2].tolist())
-        return self.tables.page(number, self.locations)
+        return self.contents.page(number, self.locations)
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         return self.lookup().lengths(name, axis)
 
     def paged_lengths(self, name: str, axis: int = 0) -> PagedLengths | None:
-        if not isinstance(self.tables, PageReader):
+        if not isinstance(self.contents, PageReader):
             return None
         column = self.lookup().plain_lengths(name, axis)
         if isinstance(column, int):
             return PagedLengths.constant(column, narrowest(0, column) or np.dtype("u8"), np.diff(self.pages))
-        return self.tables.lengths(column) if column else None
+        return self.contents.lengths(column) if column else None
 
     def values(self, name: str) -> Array:
         return self.lookup().values(name)

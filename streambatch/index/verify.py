@@ -21,13 +21,13 @@ from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
 from streambatch.formats.recognize import ShardFile
 from streambatch.index import shared
-from streambatch.index.choose import Found
+from streambatch.index.choose import FoundData
 from streambatch.index.discover import check_one_dataset, find
-from streambatch.index.names import FILES, Named, Names
+from streambatch.index.indexing import Indexing
+from streambatch.index.names import FILES, NamedData, Names
 from streambatch.index.scan import cached_index, scan_file
 from streambatch.index.sections import checksum_of_rest
 from streambatch.index.stored import StoredIndex
-from streambatch.index.work import Work
 from streambatch.media.images import WouldLose
 from streambatch.sources.base import Source
 from streambatch.sources.opening import source_of
@@ -62,7 +62,7 @@ def verify(
     source: Names, storage_options: Mapping[str, Any] | None = None, *, format: Any = None, split: str | None = None
 ) -> Report:
     """Check manifests, indexes and shards against their checksums. Files that have no index yet get one."""
-    named, report, plain = Named.of(source, storage_options, format, split), Report(), Found()
+    named, report, plain = NamedData.of(source, storage_options, format, split), Report(), FoundData()
     for location in named.locations:
         try:
             found = find(replace(named, locations=[location]))
@@ -113,7 +113,7 @@ def _current(index: StoredIndex, report: Report) -> StoredIndex:
 def _check_files(files: list[ShardFile], report: Report) -> None:
     """Indexing stops at the first bad file. Each file is then scanned alone, and the sound ones are checked again."""
     try:
-        index = cached_index(files, Work())
+        index = cached_index(files, Indexing())
     except DataError as error:
         bad = {file: damage for file in files if (damage := _scan_damage(file))}
         report.damage += list(bad.values()) or [Damage(str(files[0].location.parent), str(error))]

@@ -28,7 +28,7 @@ def _size_of_copy(parts: list[Subset]) -> int:
     chains: dict[int, list[int]] = {}
     largest_share = 0.0
     for part in parts:
-        if part.pages is not None and is_huge(part.pages):  # It has many shards, and too many blocks to look at.
+        if part.pages is not None and is_huge(part.pages):  # It has too many blocks to look at.
             continue
         blocks = part.blocks()
         selected = part.by_block(blocks)[0]

@@ -16,10 +16,10 @@ from streambatch.core.errors import DataError, is_damage
 from streambatch.core.paths import Paths, flatten, nest, paths_of
 from streambatch.core.ranges import split_by
 from streambatch.core.stats import Meter
+from streambatch.index.columns import narrowed
 from streambatch.index.cores import map_on_cores
 from streambatch.index.digest import function_digest
-from streambatch.index.length_store import narrowed
-from streambatch.index.work import Work
+from streambatch.index.indexing import Indexing
 from streambatch.run.decode import is_several, not_a_record, takes_rng
 from streambatch.run.shaping import shape_of, size_of
 from streambatch.sources.base import Reader, Source
@@ -56,7 +56,7 @@ class MadeLength(LengthFunction):
             f"lengths with Records(lengths={{{self.name!r}: function}})"
         )
 
-    def _measure_all(self, source: Source, ranges: Sequence[range], how: Work) -> list[Array]:
+    def _measure_all(self, source: Source, ranges: Sequence[range], indexing: Indexing) -> list[Array]:
         # Each task reads its blocks whole, so it takes a block at least, unless that would leave cores idle.
         even_share = math.ceil(sum(map(len, ranges)) / (16 * usable_cores()))
         block = 1 if source.random_access else int(source.blocks.counts.max())

@@ -173,7 +173,7 @@ class Shaper:
         if new is not None and new != planned:
             return new
         for name, audio in stored.items():
-            # The length is in seconds of this audio if it matches them, whether a header or a manifest gave it.
+            # The length is in seconds of this audio if it matches them, whether a header or a column gave it.
             rate = getattr(audio, "sample_rate", 0)
             if rate and len(audio) and math.isclose(len(audio) / rate, planned, rel_tol=0.02, abs_tol=0.1):
                 return planned * self._stretch(name, audio, successor(name, stored, made))

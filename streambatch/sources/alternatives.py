@@ -60,8 +60,8 @@ class _Alternatives(View):
     def values(self, name: str) -> Array:
         return self._first_known(name, self.base.values)
 
-    def sections(self) -> list[tuple[str, range]]:
-        return [(f"{name} {self._joined}", ids) for name, ids in self.base.sections()]
+    def named_ranges(self) -> list[tuple[str, range]]:
+        return [(f"{name} {self._joined}", ids) for name, ids in self.base.named_ranges()]
 
     def _first_known(self, name: str, look_up: Callable[[str], Array]) -> Array:
         for field_name, members in self._joined.items():

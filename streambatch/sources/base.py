@@ -161,7 +161,7 @@ class Source(ABC):
         """Those that the source may have had before more was appended, when it had at least so many records."""
         return iter(())
 
-    def sections(self) -> list[tuple[str, range]]:
+    def named_ranges(self) -> list[tuple[str, range]]:
         """The ids in ranges that change separately, such as files, each with a name that changes with its records.
 
         Lengths that have been measured for a range are cached under its name.

@@ -138,10 +138,10 @@ class _Decoded(View):
         field, _, measure = name.rpartition(".")
         return self._measures[field].values(measure) if self._is_measure(name) else self.base.values(name)
 
-    def sections(self) -> list[tuple[str, range]]:
+    def named_ranges(self) -> list[tuple[str, range]]:
         chosen = (field for field, choice in self._choices.items() if choice is not True)
         digest = "".join(f" {field} {function_digest(self._decoders[field])}" for field in chosen)
-        return [(name + digest, ids) for name, ids in self.base.sections()]
+        return [(name + digest, ids) for name, ids in self.base.named_ranges()]
 
     def _is_measure(self, name: str) -> bool:
         field, _, measure = name.rpartition(".")

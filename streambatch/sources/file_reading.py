@@ -1,4 +1,4 @@
-"""Fetching files as the values of a field, for folders of files and for manifests."""
+"""Fetching files as the values of a field, for folders of files and for rows that point to files."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -14,7 +14,7 @@ from streambatch.core.stats import Meter
 from streambatch.formats import codecs
 from streambatch.formats.decoding import Decoding
 from streambatch.index.completeness import pointer_error
-from streambatch.index.file_table import stamp_number
+from streambatch.index.file_records import stamp_number
 from streambatch.index.listing import map_requests
 from streambatch.sources.segments import Segment
 from streambatch.storage import BlockCache, Location

@@ -12,12 +12,12 @@ from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats import codecs
 from streambatch.formats.decoding import Decoding
-from streambatch.index.file_measures import groups_of, measure_files
-from streambatch.index.file_table import FileTable
-from streambatch.index.kinds import is_media
+from streambatch.index.base import Index
+from streambatch.index.file_index import measure_files, runs_of_files
+from streambatch.index.file_names import is_media
+from streambatch.index.file_records import FileRecords
+from streambatch.index.indexing import Indexing
 from streambatch.index.listing import folder_of, name_of
-from streambatch.index.model import Index
-from streambatch.index.work import Work
 from streambatch.sources.base import BlockMap, Reader, Request, Source
 from streambatch.sources.file_reading import FileFetch, Wanted, file_column
 from streambatch.storage import BlockCache
@@ -28,26 +28,26 @@ _LEAST_SIZE = 256
 
 
 class MeasuredFiles:
-    """The fields, lengths and values of the files in a table, from their headers."""
+    """The fields, lengths and values of the files, from their headers."""
 
-    def __init__(self, table: FileTable, how: Work) -> None:
-        self._table, self.runs = table, groups_of(table)
-        self._index: Index = measure_files(table, how, self.runs)
+    def __init__(self, records: FileRecords, indexing: Indexing) -> None:
+        self._records, self.runs = records, runs_of_files(records)
+        self._index: Index = measure_files(records, indexing, self.runs)
 
     def field(self, name: str) -> Field:
-        codec, measured = self._table.codecs[name], self._index.fields[name]
-        kind, optional = codecs.kind(codec), len(self._table.with_field(name)) < len(self._table)
+        codec, measured = self._records.codecs[name], self._index.fields[name]
+        kind, optional = codecs.kind(codec), len(self._records.with_field(name)) < len(self._records)
         if kind == measured.kind != "json":
             return replace(measured, optional=optional, codec=codec)
         return Field(kind if kind in ("text", "bytes", "json") else "other", optional=optional, codec=codec)
 
     def lengths(self, name: str, axis: int) -> Array:
-        codec = self._table.codecs.get(name)
+        codec = self._records.codecs.get(name)
         if codec and codecs.media_kind(codec) == "audio" and axis == 0:
             return self._index.lengths(f"{name}.frames")
         if codec and codecs.kind(codec) == "bytes" and axis == 0:
-            files, sizes = self._table.with_field(name), np.full(len(self._table), np.nan)
-            sizes[self._table.records_of(files)] = self._table.sizes.array[files]
+            files, sizes = self._records.with_field(name), np.full(len(self._records), np.nan)
+            sizes[self._records.records_of(files)] = self._records.sizes.array[files]
             return sizes.astype(np.int64) if len(files) == len(sizes) else sizes
         return self._index.lengths(name, axis)
 
@@ -62,19 +62,19 @@ class FileSource(Source):
     """
 
     def __init__(
-        self, table: FileTable, root_name: str, how: Work, decoding: Decoding, cache: BlockCache | None
+        self, records: FileRecords, root_name: str, indexing: Indexing, decoding: Decoding, cache: BlockCache | None
     ) -> None:
-        self.table, self.decoding, self.cache = table, decoding, cache
+        self.records, self.decoding, self.cache = records, decoding, cache
         self._root_name = root_name
-        self._measured = MeasuredFiles(table, how)
-        known = {name: self._measured.field(name) for name in table.codecs}
+        self._measured = MeasuredFiles(records, indexing)
+        known = {name: self._measured.field(name) for name in records.codecs}
         known |= {name: Field("text") for name in (PATH, FOLDER, KEY) if name not in known}
         self.fields = {name: known[name] for name in decoding.fields or [name for name in known if name != KEY]}
         # Fields that are left out count too, so that the order of the records does not depend on `fields=`.
-        sizes = np.add.reduceat(table.sizes.array, table.first_files.array[:-1])
-        self.blocks = BlockMap.of(np.ones(len(table), np.int64), sizes + _LEAST_SIZE)
-        self.fingerprint = table.digest(with_stamps=False)
-        self.is_remote = not all(folder.location.is_local for folder in table.folders)
+        sizes = np.add.reduceat(records.sizes.array, records.first_files.array[:-1])
+        self.blocks = BlockMap.of(np.ones(len(records), np.int64), sizes + _LEAST_SIZE)
+        self.fingerprint = records.digest(with_stamps=False)
+        self.is_remote = not all(folder.location.is_local for folder in records.folders)
 
     def open(self, meter: Meter) -> Reader:
         return _FileReader(self, meter)
@@ -90,59 +90,59 @@ class FileSource(Source):
         return self._measured.values(name)
 
     def describe(self, record_id: int) -> str:
-        files = (str(self.table.location(file)) for file in self.table.files_of(record_id))
+        files = (str(self.records.location(file)) for file in self.records.files_of(record_id))
         return f"record {record_id} ({', '.join(files)})"
 
-    def sections(self) -> list[tuple[str, range]]:
-        return [(self.table.part(run).digest(with_stamps=True), run) for run in self._measured.runs]
+    def named_ranges(self) -> list[tuple[str, range]]:
+        return [(self.records.part(run).digest(with_stamps=True), run) for run in self._measured.runs]
 
     def about_path(self, name: str, ids: Ints) -> list[str]:
         """The path, the folder or the key of some records."""
         files = self._main_files[ids].tolist()
-        paths = list(map(self.table.path, files))
+        paths = list(map(self.records.path, files))
         if name == FOLDER:
             return [name_of(folder_of(path)) or self._root_name for path in paths]
         if name == KEY:
-            names = list(self.table.codecs)
-            endings = (f".{names[number]}" for number in self.table.fields.array[files])
+            names = list(self.records.codecs)
+            endings = (f".{names[number]}" for number in self.records.fields.array[files])
             pairs = zip(paths, endings, strict=True)
             return [path[: -len(ending)] if path.lower().endswith(ending) else path for path, ending in pairs]
         return paths
 
     def _is_about_path(self, name: str) -> bool:
-        return name in (PATH, FOLDER, KEY) and name not in self.table.codecs
+        return name in (PATH, FOLDER, KEY) and name not in self.records.codecs
 
     @cached_property
     def _main_files(self) -> Ints:
         """Each record's media file with the shortest name, or else its file with the shortest name."""
-        table = self.table
-        is_label = np.array([not is_media(f".{codec}") for codec in table.codecs.values()])[table.fields.array]
-        records = table.records_of(np.arange(len(is_label)))
-        return np.lexsort((np.diff(table.path_starts.array), is_label, records))[table.first_files.array[:-1]]
+        records = self.records
+        is_label = np.array([not is_media(f".{codec}") for codec in records.codecs.values()])[records.fields.array]
+        owners = records.records_of(np.arange(len(is_label)))
+        return np.lexsort((np.diff(records.path_starts.array), is_label, owners))[records.first_files.array[:-1]]
 
 
 class _FileReader(Reader):
     def __init__(self, source: FileSource, meter: Meter) -> None:
         self._source, self._meter = source, meter
-        self._names = list(source.table.codecs)
+        self._names = list(source.records.codecs)
         self._is_wanted = np.array([name in source.fields for name in self._names])
 
     def read(self, ids: Ints) -> Table:
         return self.request(ids).result()
 
     def request(self, ids: Ints) -> Request:
-        table = self._source.table
-        firsts = table.first_files.array
+        records = self._source.records
+        firsts = records.first_files.array
         counts = firsts[ids + 1] - firsts[ids]
         files, rows = expand(firsts[ids], counts), np.repeat(np.arange(len(ids)), counts)
-        wanted = self._is_wanted[table.fields.array[files]]
+        wanted = self._is_wanted[records.fields.array[files]]
         files, rows = files[wanted], rows[wanted]
-        listed = [Wanted(table.location(file), table.stat(file)) for file in files.tolist()]
+        listed = [Wanted(records.location(file), records.stat(file)) for file in files.tolist()]
         fetch = FileFetch(listed, self._source.cache, self._meter)
-        return Request(lambda: self._table(ids, rows, table.fields.array[files], fetch.contents()), fetch.cancel)
+        return Request(lambda: self._table(ids, rows, records.fields.array[files], fetch.contents()), fetch.cancel)
 
     def _table(self, ids: Ints, rows: Ints, fields: Ints, contents: list[bytes]) -> Table:
-        source, codecs = self._source, self._source.table.codecs
+        source, codecs = self._source, self._source.records.codecs
         values: dict[str, list[Any]] = {name: [ABSENT] * len(ids) for name in source.fields if name in codecs}
         for row, field, data in zip(rows.tolist(), fields.tolist(), contents, strict=True):
             values[self._names[field]][row] = data

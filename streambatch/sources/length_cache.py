@@ -16,7 +16,7 @@ import xxhash
 
 from streambatch.core.columns import Array
 from streambatch.index import cache_files
-from streambatch.index.work import Work
+from streambatch.index.indexing import Indexing
 from streambatch.sources.base import Source
 from streambatch.sources.length_function import LengthFunction, NamedRanges, Results, covers, joined
 from streambatch.storage import Location, cache_folder, taking_turns
@@ -25,18 +25,20 @@ _FOLDER = "lengths-1"
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile)
 
 
-def cached_lengths(source: Source, function: LengthFunction, how: Work, file: Path | None = None) -> Array:
+def cached_lengths(source: Source, function: LengthFunction, indexing: Indexing, file: Path | None = None) -> Array:
     """Every record's length. Only the ranges that the cache lacks are measured, and then saved."""
-    ranges = source.sections()
+    ranges = source.named_ranges()
     file = file or _file(function.digest, xxhash.xxh3_128_hexdigest(" ".join(name for name, _ in ranges).encode()))
 
     def kept_in(files: Iterable[Path]) -> Results:
-        return {} if how.force else function.reusable(source, ranges, (dict(load(one)) for one in files))
+        return {} if indexing.force else function.reusable(source, ranges, (dict(load(one)) for one in files))
 
     if not covers(results := kept_in([file]), ranges):
         with taking_turns(file.parent):
             if not covers(results := kept_in([file]), ranges):  # Another rank may have done the work meanwhile.
-                results = function.measure(source, ranges, kept_in(cache_files.last_used(file.parent, "*.npz")), how)
+                results = function.measure(
+                    source, ranges, kept_in(cache_files.last_used(file.parent, "*.npz")), indexing
+                )
                 _save(file, results, ranges)
     return joined(results, ranges)
 
@@ -58,12 +60,12 @@ def _save(file: Path, results: Results, ranges: NamedRanges) -> None:
     cache_files.remove_unused(file.parent)
 
 
-def publish(source: Source, functions: list[LengthFunction], how: Work) -> None:
+def publish(source: Source, functions: list[LengthFunction], indexing: Indexing) -> None:
     """Measure lengths and note them under the source's fingerprint, where `Records` finds them by itself."""
     if not functions:
         return
     for function in functions:
-        cached_lengths(source, function, how, _file(function.digest, source.fingerprint))
+        cached_lengths(source, function, indexing, _file(function.digest, source.fingerprint))
     digests = {name: file.parent.name for name, file in published(source.fingerprint).items()}
     digests |= {function.name: function.digest for function in functions}
     Location(_published_names(source.fingerprint)).write(json.dumps(digests).encode())

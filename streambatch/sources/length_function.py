@@ -20,7 +20,7 @@ from streambatch.core.stats import Meter
 from streambatch.core.values import is_array
 from streambatch.index.columns import narrowed
 from streambatch.index.digest import function_digest
-from streambatch.index.work import Advance, Work
+from streambatch.index.indexing import Advance, Indexing
 from streambatch.sources.base import Reader, Source
 from streambatch.sources.single_records import only_fields
 
@@ -59,10 +59,10 @@ class LengthFunction:
                 break
         return known
 
-    def measure(self, source: Source, ranges: NamedRanges, known: Results, how: Work) -> Results:
+    def measure(self, source: Source, ranges: NamedRanges, known: Results, indexing: Indexing) -> Results:
         """The results for all ranges. Only those that are not `known` are read."""
         missing = {name: ids for name, ids in ranges if name not in known}
-        fresh = dict(zip(missing, self._measure_all(source, list(missing.values()), how), strict=True))
+        fresh = dict(zip(missing, self._measure_all(source, list(missing.values()), indexing), strict=True))
         if not self._still_gives(source, ranges, fresh):
             raise self._not_repeatable()
         return {**known, **fresh}
@@ -73,20 +73,20 @@ class LengthFunction:
             "and leave random changes of the records to the stream's transform"
         )
 
-    def _measure_all(self, source: Source, ranges: Sequence[range], how: Work) -> list[Array]:
+    def _measure_all(self, source: Source, ranges: Sequence[range], indexing: Indexing) -> list[Array]:
         step = max(1, math.ceil(len(ranges) / _MOST_CALLS))
         calls = [ranges[first : first + step] for first in range(0, len(ranges), step)]
         size = stored_bytes(source)
         sizes = [sum(size(ids.start, ids.stop) for ids in call) for call in calls]
-        self._check_limit(source, sum(sizes), how)
-        parts = how.map(partial(self._measure_ranges, source), calls, sizes, f"measuring {self.name!r}")
+        self._check_limit(source, sum(sizes), indexing)
+        parts = indexing.map(partial(self._measure_ranges, source), calls, sizes, f"measuring {self.name!r}")
         return list(chain.from_iterable(parts))
 
-    def _check_limit(self, source: Source, size: int, how: Work) -> None:
+    def _check_limit(self, source: Source, size: int, indexing: Indexing) -> None:
         module, name = getattr(self._function, "__module__", None), getattr(self._function, "__qualname__", "<")
         importable = "MODULE:FUNCTION" if module in (None, "__main__") or "<" in name else f"{module}:{name}"
         try:
-            how.check_limit(size, f" --length {shlex.quote(f'{self.name}={importable}')}")
+            indexing.check_limit(size, f" --length {shlex.quote(f'{self.name}={importable}')}")
         except ValueError as error:
             self.try_first(source)
             raise ValueError(f"{error}; then leave {self.name!r} out of lengths=") from None

@@ -13,7 +13,7 @@ from streambatch.core.errors import DataError
 from streambatch.core.shared_array import SharedArray
 from streambatch.core.values import is_tensor
 from streambatch.index.columns import narrowed
-from streambatch.index.work import Work
+from streambatch.index.indexing import Indexing
 from streambatch.sources import length_cache
 from streambatch.sources.base import Source
 from streambatch.sources.length_function import LengthFunction, covers, joined
@@ -79,12 +79,12 @@ def with_lengths(
         names: The files' names, if the `index` command could do the measuring. Large data is then refused here.
     """
     shards = shards_behind(source)
-    if names and (shards is None or source.sections() != shards.sections()):
+    if names and (shards is None or source.named_ranges() != shards.named_ranges()):
         names = None  # The command reads bare shards, so it would not see these records.
     found: dict[str, list[SharedArray] | Path] = {**length_cache.published(shards.fingerprint)} if shards else {}
     for name, given in _checked(lengths).items():
         if callable(given):
-            axes = [_function_lengths(source, LengthFunction(name, given), Work(names), all_fields)]
+            axes = [_function_lengths(source, LengthFunction(name, given), Indexing(names), all_fields)]
         else:
             axes = _array_lengths(source, name, given)
         for array in axes:
@@ -136,22 +136,22 @@ def _array_lengths(source: Source, name: str, given: Any) -> list[Array]:
 
 
 def _function_lengths(
-    source: Source, function: LengthFunction, how: Work, all_fields: Callable[[], Source] | None
+    source: Source, function: LengthFunction, indexing: Indexing, all_fields: Callable[[], Source] | None
 ) -> Array:
     try:
-        return _kept_or_measured(source, function, how)
+        return _kept_or_measured(source, function, indexing)
     except ValueError as error:
         if all_fields is None or not isinstance(error.__cause__, KeyError):
             raise
-    return _kept_or_measured(all_fields(), function, how)
+    return _kept_or_measured(all_fields(), function, indexing)
 
 
-def _kept_or_measured(source: Source, function: LengthFunction, how: Work) -> Array:
-    ranges = source.sections()
+def _kept_or_measured(source: Source, function: LengthFunction, indexing: Indexing) -> Array:
+    ranges = source.named_ranges()
     if source.random_access:  # Its fingerprint need not change with its records, so nothing kept can be trusted.
-        return joined(function.measure(source, ranges, {}, how), ranges)
+        return joined(function.measure(source, ranges, {}, indexing), ranges)
     shards = shards_behind(source)
     known = function.reusable(
         source, ranges, [results_in(shards.index, function.name, function.digest)] if shards else []
     )
-    return joined(known, ranges) if covers(known, ranges) else length_cache.cached_lengths(source, function, how)
+    return joined(known, ranges) if covers(known, ranges) else length_cache.cached_lengths(source, function, indexing)

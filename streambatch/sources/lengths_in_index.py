@@ -9,12 +9,12 @@ import numpy as np
 
 from streambatch.formats.decoding import Decoding
 from streambatch.index import store
+from streambatch.index.base import Index
 from streambatch.index.columns import ColumnName
+from streambatch.index.indexing import Indexing
 from streambatch.index.manifest import MANIFEST
-from streambatch.index.model import Index
-from streambatch.index.split import shard_indexes
 from streambatch.index.stored import StoredIndex
-from streambatch.index.work import Work
+from streambatch.index.unmerge import shard_indexes
 from streambatch.sources.base import Source
 from streambatch.sources.decoded import decoded
 from streambatch.sources.decoders import Decoders
@@ -36,7 +36,7 @@ def results_in(index: Index | None, name: str, digest: str) -> Results:
     ):
         return {}
     lengths = index.column(column)
-    parts = {key: lengths[ids.start : ids.stop] for key, ids in default_source(index).sections()}
+    parts = {key: lengths[ids.start : ids.stop] for key, ids in default_source(index).named_ranges()}
     return {key: part for key, part in parts.items() if np.isfinite(part).all()}
 
 
@@ -45,7 +45,7 @@ def save_with_lengths(
     index: StoredIndex,
     old: StoredIndex | None,
     functions: list[LengthFunction],
-    how: Work,
+    indexing: Indexing,
     notes: Mapping[str, Any],
 ) -> StoredIndex:
     """Commit a shared index in the place of `old`, with the lengths that `old` has and those of `functions`."""
@@ -54,7 +54,7 @@ def save_with_lengths(
         (folder / MANIFEST).write(replace(index.manifest, notes=notes).to_bytes())
         return index
     source, new_digests = default_source(index), {function.name: function.digest for function in functions}
-    ranges = source.sections()  # one for each shard
+    ranges = source.named_ranges()  # one for each shard
     lengths = {name: results_in(old, name, digest) for name, digest in digests.items() if name not in new_digests}
     for name, results in lengths.items():
         if not covers(results, ranges):
@@ -62,8 +62,8 @@ def save_with_lengths(
                 f"the index in {folder} has the length {name!r}, which new or changed shards lack; {index_again(name)}"
             )
     for function in functions:
-        earlier = [] if how.force else [results_in(old, function.name, function.digest)]
-        lengths[function.name] = function.measure(source, ranges, function.reusable(source, ranges, earlier), how)
+        earlier = [] if indexing.force else [results_in(old, function.name, function.digest)]
+        lengths[function.name] = function.measure(source, ranges, function.reusable(source, ranges, earlier), indexing)
     shards = (
         replace(shard, given={**shard.given, **{name: results[key] for name, results in lengths.items()}})
         for shard, (key, _) in zip(shard_indexes(index), ranges, strict=True)

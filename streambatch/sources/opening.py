@@ -13,13 +13,13 @@ from streambatch.core.errors import unknown_field
 from streambatch.core.schema import Field
 from streambatch.formats.decoding import Decoding
 from streambatch.index import shared
+from streambatch.index.base import Index
 from streambatch.index.build import index_of
-from streambatch.index.choose import Found
-from streambatch.index.file_table import FileTable
+from streambatch.index.choose import FoundData
+from streambatch.index.file_records import FileRecords
+from streambatch.index.indexing import Indexing
 from streambatch.index.listing import folder_of, name_of
-from streambatch.index.model import Index
-from streambatch.index.names import WILDCARD, Named, common_folder, path_of
-from streambatch.index.work import Work
+from streambatch.index.names import WILDCARD, NamedData, common_folder, path_of
 from streambatch.sources.base import Source
 from streambatch.sources.files import FOLDER, PATH, FileSource
 from streambatch.sources.partitions import Partitioned, partition_columns
@@ -31,23 +31,23 @@ _Runs = list[tuple[str, int]]
 """For each run of records, the folders between the dataset's root and its file, and how many records it has."""
 
 
-def source_of(found: Found, named: Named, decoding: Decoding, cache: BlockCache | None = None) -> Source:
-    how = Work(named.locations, flags=named.flags)
+def source_of(found: FoundData, named: NamedData, decoding: Decoding, cache: BlockCache | None = None) -> Source:
+    indexing = Indexing(named.locations, flags=named.flags)
     if found.listings:
-        table = FileTable.of_listings(found.listings, found.root)
-        if len(table) == 1 and named.format is None and not found.passed_over:
+        records = FileRecords.of_listings(found.listings, found.root)
+        if len(records) == 1 and named.format is None and not found.passed_over:
             raise ValueError(
                 f"{named.locations[0]} would be a single record. Name the folder of such files, or pass "
                 'format="files". For the rows of an array use sb.Records(numpy.load(path, mmap_mode="r")), and for '
                 "tokens format=sb.TokenFile(...)"
             )
         return _with_partitions(
-            lambda chosen: FileSource(table, name_of(found.root), how, chosen, cache),
-            [*table.codecs, PATH, FOLDER],
-            _runs_of_files(table),
+            lambda chosen: FileSource(records, name_of(found.root), indexing, chosen, cache),
+            [*records.codecs, PATH, FOLDER],
+            _runs_by_folder(records),
             decoding,
         )
-    index = index_of(found, named, how)
+    index = index_of(found, named, indexing)
     decoding = _with_nested(decoding, index.fields)
     return _with_partitions(
         lambda chosen: ShardSource(index, chosen, cache), index.fields, _runs(index, found), decoding
@@ -96,7 +96,7 @@ def _with_partitions(
     return Partitioned(make(replace(decoding, fields=own)), counts, columns, decoding.fields)
 
 
-def _runs(index: Index, found: Found) -> _Runs:
+def _runs(index: Index, found: FoundData) -> _Runs:
     if formats.is_own(index.format):
         return []
     paths = [path_of(shard.location) for shard in index.shards]
@@ -111,8 +111,8 @@ def _runs(index: Index, found: Found) -> _Runs:
     return [(folder_of(path)[len(root) :], count) for path, count in zip(paths, counts, strict=True) if count]
 
 
-def _runs_of_files(table: FileTable) -> _Runs:
-    if not (table.text.array == ord("=")).any():
+def _runs_by_folder(records: FileRecords) -> _Runs:
+    if not (records.text.array == ord("=")).any():
         return []
-    folders = (folder_of(table.path(file)) for file in table.first_files.array[:-1].tolist())
+    folders = (folder_of(records.path(file)) for file in records.first_files.array[:-1].tolist())
     return [(folder, sum(1 for _ in run)) for folder, run in groupby(folders)]

@@ -74,7 +74,7 @@ class Partitioned(View):
             column = column.astype(float if field.kind == "number" else str)
         return column.repeat(self._counts)
 
-    def sections(self) -> list[tuple[str, range]]:
+    def named_ranges(self) -> list[tuple[str, range]]:
         """A file that moves to another partition has other records."""
 
         def renamed(name: str, ids: range) -> str:
@@ -82,7 +82,7 @@ class Partitioned(View):
             values = {key: column[first : last + 1].tolist() for key, column in self._columns.items()}
             return xxhash.xxh3_128_hexdigest(json.dumps([name, values]).encode())
 
-        return [(renamed(name, ids), ids) for name, ids in self.base.sections()]
+        return [(renamed(name, ids), ids) for name, ids in self.base.named_ranges()]
 
 
 def _field(column: Array) -> Field:

@@ -59,8 +59,8 @@ class Renamed(View):
                 raise ValueError(f"there is no field {old!r}, because it has been renamed to {new!r}")
         return name
 
-    def sections(self) -> list[tuple[str, range]]:
-        return [(f"{key}{self._new_names}", ids) for key, ids in self.base.sections()]
+    def named_ranges(self) -> list[tuple[str, range]]:
+        return [(f"{key}{self._new_names}", ids) for key, ids in self.base.named_ranges()]
 
 
 @dataclass(frozen=True)

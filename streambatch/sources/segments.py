@@ -1,4 +1,4 @@
-"""Rows of a manifest that stand for a segment of a longer recording: which columns say so, and reading the segment."""
+"""Rows that stand for a segment of a longer recording: which columns say so, and reading the segment."""
 
 import io
 import math
@@ -19,7 +19,7 @@ from streambatch.storage import Location
 from streambatch.storage.reader import RangeReader
 
 AUDIO_CODECS = ("audio/*", codecs.ANY_MEDIA)
-"""The codecs of a manifest's files that segments can be cut from."""
+"""The codecs of the files that segments can be cut from."""
 
 _OVERHANG = 0.5
 """By how many seconds a segment may pass the end of its file. Durations are rounded, or measured by other decoders."""

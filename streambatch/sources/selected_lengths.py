@@ -12,7 +12,7 @@ from streambatch.core.shared_array import SharedArray
 from streambatch.index.columns import narrowed
 from streambatch.index.cores import map_on_cores
 from streambatch.index.digest import function_digest
-from streambatch.index.work import Work
+from streambatch.index.indexing import Indexing
 from streambatch.sources.derived import Derived
 from streambatch.sources.length_cache import cached_lengths
 from streambatch.sources.length_function import LengthFunction
@@ -34,7 +34,7 @@ def with_measured(parts: Sequence[Subset], function: LengthFunction) -> list[Sub
         selection = _Selection(Subset(source, SharedArray(selected)))
         _ = function.digest  # It is taken before the first call, which may change the function's attributes.
         function.try_first(selection)
-        found = cached_lengths(selection, function, Work())
+        found = cached_lengths(selection, function, Indexing())
         kept[selected], found = ~np.isnan(found), narrowed(np.nan_to_num(found))
         lengths = lengths.astype(found.dtype)
         lengths[selected] = found
@@ -64,11 +64,11 @@ class _Selection(Derived):
     def describe(self, record_id: int) -> str:
         return self.rows.describe(self.rows.ids(np.array([record_id])).item())
 
-    def sections(self) -> list[tuple[str, range]]:
+    def named_ranges(self) -> list[tuple[str, range]]:
         if self.random_access:
             return self._ranges_by_content()
         ids, ranges = self.rows.ids(np.arange(len(self))), []
-        for name, whole in self.rows.source.sections():
+        for name, whole in self.rows.source.named_ranges():
             first, end = ids.searchsorted([whole.start, whole.stop]).tolist()
             if first < end:
                 which = "" if end - first == len(whole) else f"/{checksum((ids[first:end] - whole.start).data):x}"

@@ -10,8 +10,8 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import runs_of
 from streambatch.formats.base import SEEKABLE, Blocks, Shard
+from streambatch.index.base import Index
 from streambatch.index.listing import map_requests
-from streambatch.index.model import Index
 from streambatch.sources.base import BlockMap
 
 PAGES_KEPT = 68
@@ -20,7 +20,7 @@ PAGES_KEPT = 68
 
 @dataclass(frozen=True, eq=False)
 class LoadedPage:
-    """The tables of one page, or of a whole index. `map` numbers its records from 0."""
+    """The shards and blocks of one page, or of a whole index. `map` numbers its records from 0."""
 
     shards: Sequence[Shard]
     blocks: Blocks
@@ -58,7 +58,7 @@ class LoadedPages:
     def blocks_near(self, ids: Ints) -> BlockMap | None:
         """The blocks of the pages that hold these records, and a block of no bytes for each gap between those.
 
-        None if they lie in so many pages that it is better to fetch the whole table.
+        None if they lie in so many pages that it is better to fetch all blocks.
         """
         edges, ids = self.index.pages, np.sort(ids)
         numbers = np.unique(runs_of(edges, ids)).tolist()
@@ -72,8 +72,8 @@ class LoadedPages:
             chains = np.where(blocks.chains == SEEKABLE, SEEKABLE, blocks.chains + first_id)
             columns += [_gap(first_id - reached), np.array([blocks.counts, blocks.sizes, chains, blocks.fetched_sizes])]
             reached = edges.item(number + 1)
-        table = np.concatenate([*columns, _gap(self.index.records - reached)], axis=1)
-        return BlockMap(*table[:, table[0] > 0])
+        rows = np.concatenate([*columns, _gap(self.index.records - reached)], axis=1)
+        return BlockMap(*rows[:, rows[0] > 0])
 
 
 def _gap(records: int) -> Ints:

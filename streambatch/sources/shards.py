@@ -16,8 +16,8 @@ from streambatch.core.stats import Meter
 from streambatch.formats.decoding import Decoding
 from streambatch.formats.reader import BlockReader
 from streambatch.index import appended
+from streambatch.index.base import Index
 from streambatch.index.manifest import records_identity
-from streambatch.index.model import Index
 from streambatch.index.stored import StoredIndex
 from streambatch.sources.base import BlockMap, Reader, Source
 from streambatch.sources.shard_pages import LoadedPage, LoadedPages
@@ -84,7 +84,7 @@ class ShardSource(Source):
         return str(page.shards[shard].location), record_id - first_id
 
     def _page_of(self, record_id: int) -> tuple[LoadedPage, int]:
-        """Tables that hold a record, and the id of their first one."""
+        """The page that holds a record, and the id of its first one."""
         if self.index.has_all_blocks:
             return self._whole, 0
         number = run_of(self.index.pages, record_id)
@@ -95,13 +95,13 @@ class ShardSource(Source):
             yield from appended.earlier_versions(self.index)
             yield from appended.fingerprints_of_first_files(self.index, records)
 
-    def sections(self) -> list[tuple[str, range]]:
-        """A section for each shard, named after its fields and the checksums of its blocks."""
+    def named_ranges(self) -> list[tuple[str, range]]:
+        """A range for each shard, named after its fields and the checksums of its blocks."""
         index = self.index
         schema = records_identity(index.format, index.fields)
         if self.decoding != Decoding():
             schema += repr(self.decoding).encode()
-        first_blocks = index.blocks.shard.searchsorted(np.arange(len(index.shards) + 1)).tolist()
+        first_blocks = index.first_blocks().tolist()
         return [
             (
                 xxhash.xxh3_128_hexdigest(schema + index.blocks.checksum[first:end].tobytes()),

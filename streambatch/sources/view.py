@@ -64,8 +64,8 @@ class View(Source):
     def earlier_fingerprints(self, records: int) -> Iterator[str]:
         return self.base.earlier_fingerprints(records) if self.fingerprint == self.base.fingerprint else iter(())
 
-    def sections(self) -> list[tuple[str, range]]:
-        return self.base.sections()
+    def named_ranges(self) -> list[tuple[str, range]]:
+        return self.base.named_ranges()
 
 
 class ConvertingReader(Reader):

@@ -15,9 +15,9 @@ from streambatch.core.main_script import before_writing
 from streambatch.core.schema import Field
 from streambatch.index import appended, store
 from streambatch.index.manifest import MANIFEST, is_own_file
-from streambatch.index.split import shard_indexes
 from streambatch.index.store import IndexBuilder
 from streambatch.index.stored import StoredIndex
+from streambatch.index.unmerge import shard_indexes
 from streambatch.storage import Location, Stat
 
 Append: TypeAlias = bool | Literal["again"]

@@ -14,9 +14,9 @@ from streambatch.core.arguments import listed, whole_number
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.index import store
-from streambatch.index.model import ShardIndex
-from streambatch.index.split import shard_indexes
+from streambatch.index.base import ShardIndex
 from streambatch.index.stored import StoredIndex
+from streambatch.index.unmerge import shard_indexes
 from streambatch.storage import Location
 from streambatch.writer.output import Append, Output
 from streambatch.writer.repeats import sum_as_text

@@ -19,9 +19,9 @@ from streambatch.core.paths import nest, paths_of
 from streambatch.core.ranges import edges_of
 from streambatch.core.stats import Meter
 from streambatch.index import build_index
-from streambatch.index.model import Index
+from streambatch.index.base import Index
+from streambatch.index.indexing import processes
 from streambatch.index.names import names_in
-from streambatch.index.work import processes
 from streambatch.records import Records
 from streambatch.sources.base import BlockMap, Source
 from streambatch.sources.length_function import reads
@@ -72,7 +72,7 @@ def repack(
         ):
             job.copy(writer, range(len(source)), bar.update)
     else:
-        recipe = source.sections(), source.fields, job.only_tokenised, tokens, job.first_key
+        recipe = source.named_ranges(), source.fields, job.only_tokenised, tokens, job.first_key
         with processes(jobs, partial(_take_job, job)) as pool:
             write_parts(folder, _copy, _runs(source.blocks, jobs, shard_size), recipe, pool, overwrite, append, layout)
     return len(source)

@@ -13,8 +13,8 @@ import zstandard
 from streambatch.core.checksum import checksum
 from streambatch.formats import raw_frames
 from streambatch.formats.base import LARGE_RECORD, Block, Shard
+from streambatch.index.base import ShardIndex
 from streambatch.index.measure import Measurer
-from streambatch.index.model import ShardIndex
 from streambatch.storage import Location
 from streambatch.writer.members import Classified
 

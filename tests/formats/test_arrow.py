@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from PIL import Image
+from support.indexes import open_index
 from support.servers import FileServer
 from support.sources import COMPRESSORS, arrow, parquet, plain, put, read, records_of, tables
 from support.tars import shard_at
@@ -16,7 +17,7 @@ from streambatch import formats
 from streambatch.core.columns import Arrays, Encoded, Scalars, to_records
 from streambatch.formats.base import SEEKABLE
 from streambatch.formats.decoding import Decoding
-from streambatch.index import open_index, scan
+from streambatch.index import scan
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support.indexes import open_index
 from support.servers import FileServer
 from support.sources import (
     COMPRESSORS,
@@ -33,7 +34,6 @@ from streambatch import formats
 from streambatch.core.columns import to_records
 from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
-from streambatch.index import open_index
 
 COUNT, SHARDS, BLOCK, TAR_BLOCK = 320, 4, 2000, 50_000
 RECORDS = [{"id": i, "tokens": [i] * (i * 7 % 23), "text": f"{i} " + "é" * (i * 5 % 90)} for i in range(COUNT)]

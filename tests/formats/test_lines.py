@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tars
+from support.indexes import open_index
 from support.sources import COMPRESSORS, jsonl, plain, put, read, records_of, tables
 from support.tars import fetched_block, shard_at
 
@@ -18,7 +19,6 @@ from streambatch.core.columns import WHOLE, Encoded, to_records
 from streambatch.formats import lines
 from streambatch.formats.base import LARGE_RECORD, FetchedBlocks
 from streambatch.formats.decoding import Decoding
-from streambatch.index import open_index
 
 RECORDS = [{"id": 1, "text": "é\u2028\x85 one"}, {"id": 2, "text": "two\r\n"}, {"id": 3, "text": ""}]
 CLEAN = jsonl(RECORDS)

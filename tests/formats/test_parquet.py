@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.indexes import open_index
 from support.servers import FileServer
 from support.sources import parquet, plain, put, read, records_of, tables
 from support.tars import fetched_block, shard_at
@@ -20,7 +21,7 @@ from streambatch.formats import parquet_file
 from streambatch.formats.arrow_columns import to_column
 from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
-from streambatch.index import open_index, scan
+from streambatch.index import scan
 
 I32 = pa.int32()
 COLUMNS = {

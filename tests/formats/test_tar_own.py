@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from support import tars
+from support.indexes import open_index
 
 from streambatch import DataError, ShardWriter, formats
 from streambatch.core.columns import KEY, Arrays, Encoded, Scalars, to_records
@@ -14,7 +15,6 @@ from streambatch.core.schema import Field
 from streambatch.formats import tar_headers
 from streambatch.formats.base import FetchedBlocks
 from streambatch.formats.decoding import Decoding
-from streambatch.index import open_index
 
 
 @pytest.fixture(scope="module")

@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from support.indexes import open_index
 from support.servers import FileServer, moto_s3
 from support.sources import jsonl, own, parquet, put, read
 from support.tars import npy, tar
 
 from streambatch import DataError, Records, StorageError, build_index
 from streambatch.cli import main
-from streambatch.index import open_index, work
+from streambatch.index import indexing
 from streambatch.storage import Location
 
 
@@ -154,7 +155,7 @@ def test_the_fingerprint_follows_content_and_order_but_not_place(tmp_path, monke
 
 
 def test_above_the_limit_the_error_gives_a_command_that_works(data, monkeypatch, scanned):
-    monkeypatch.setattr(work, "FIRST_USE_LIMIT", 30)
+    monkeypatch.setattr(indexing, "FIRST_USE_LIMIT", 30)
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
     with pytest.raises(ValueError, match="indexed on first use") as error:
         open_index(data)

@@ -6,12 +6,12 @@ import fsspec
 import numpy as np
 import pytest
 import zstandard
+from support.indexes import open_index
 from support.servers import FileServer
 from support.sources import jsonl, own, parquet, put, read
 from support.tars import tar
 
 from streambatch import DataError
-from streambatch.index import open_index
 
 
 def ids(source, **options):

@@ -12,7 +12,7 @@ from support.sources import own, parquet, put
 
 import streambatch as sb
 from streambatch import ShardWriter, build_index
-from streambatch.index import work
+from streambatch.index import indexing
 from streambatch.sources.length_function import LengthFunction
 
 RECORDS = [{"text": "a " * (n % 5), "ids": [n] * 2} for n in range(30)]
@@ -182,7 +182,7 @@ def test_bad_functions(data, function, error, message):
 
 
 def test_the_limit_also_holds_for_functions(tmp_path, monkeypatch):
-    monkeypatch.setattr(work, "FIRST_USE_LIMIT", 1)
+    monkeypatch.setattr(indexing, "FIRST_USE_LIMIT", 1)
     own(tmp_path / "own", RECORDS)
     with pytest.raises(ValueError, match=r"--length n=[\w.]*test_lengths:words"):
         opened(tmp_path / "own", lengths={"n": words})

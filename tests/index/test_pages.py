@@ -18,7 +18,7 @@ from streambatch.core.paged_lengths import PagedLengths
 from streambatch.core.ranges import edges_of
 from streambatch.index import pages, store
 from streambatch.index.build import build_index
-from streambatch.index.split import shard_indexes
+from streambatch.index.unmerge import shard_indexes
 from streambatch.index.verify import verify
 from streambatch.storage import Location
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
+from support.indexes import open_index
 
 import streambatch as sb
 from streambatch.cli import main
-from streambatch.index import open_index
 from streambatch.index.verify import verify
 
 

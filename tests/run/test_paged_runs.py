@@ -10,7 +10,7 @@ from support.paged import ids_of, length_of, use_tiny_pages, write
 
 import streambatch as sb
 from streambatch.index import pages, store
-from streambatch.index.split import shard_indexes
+from streambatch.index.unmerge import shard_indexes
 from streambatch.plan import known_steps, paged, rounds
 from streambatch.sources import shard_pages
 from streambatch.storage import Location

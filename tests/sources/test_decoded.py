@@ -161,7 +161,7 @@ def test_a_length_function_is_run_again_for_another_decoder(tmp_path):
     sources = [
         sb.Records(path, decode=decode).subset.source for decode in (True, {"flac": sb.Audio(8000)}, sb.Audio(9000))
     ]
-    assert len({source.sections()[0][0] for source in sources}) == 3
+    assert len({source.named_ranges()[0][0] for source in sources}) == 3
 
 
 def test_a_file_that_fails_names_its_record_and_can_be_skipped(tmp_path):

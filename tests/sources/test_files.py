@@ -19,7 +19,7 @@ from support.tars import npy
 
 import streambatch as sb
 from streambatch.cli import main
-from streambatch.index import file_measures
+from streambatch.index import file_index
 
 COUNT = 40
 
@@ -155,9 +155,9 @@ def test_public_arrays_read_as_numpy_reads_them(public_data):
 
 
 def test_only_files_near_a_change_are_measured_again(clips, monkeypatch):
-    measured, measures = [], file_measures._measures
-    monkeypatch.setattr(file_measures, "_GROUP", 4)
-    monkeypatch.setattr(file_measures, "_measures", lambda at, *rest: measured.append(at) or measures(at, *rest))
+    measured, measures = [], file_index._measures
+    monkeypatch.setattr(file_index, "_GROUP", 4)
+    monkeypatch.setattr(file_index, "_measures", lambda at, *rest: measured.append(at) or measures(at, *rest))
     for _ in range(2):
         sb.Records(clips)
     assert len(measured) == COUNT

@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.indexes import open_index
 from support.servers import BUCKET, FaultyProxy, FileServer
 
 import streambatch as sb
-from streambatch.index import open_index, store
-from streambatch.index.split import shard_indexes
+from streambatch.index import store
+from streambatch.index.unmerge import shard_indexes
 from streambatch.storage import Location
 
 COUNT = 1500

@@ -17,7 +17,7 @@ from streambatch import ShardWriter, formats
 from streambatch.core.columns import to_records
 from streambatch.formats.base import SEEKABLE, FetchedBlocks
 from streambatch.formats.decoding import Decoding
-from streambatch.index import open_index
+from support.indexes import open_index
 from support.tars import fetched_block, npy, tar
 
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".zst": zstandard.compress}

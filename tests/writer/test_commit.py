@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 from support import servers
+from support.indexes import open_index
 from support.written import ids_in, index_of, read_back, stray_files
 
 import streambatch as sb
-from streambatch.index import open_index
 from streambatch.storage import Location
 
 

@@ -16,11 +16,11 @@ from streambatch.core.columns import ABSENT, Arrays, Objects, Scalars
 from streambatch.core.schema import Field
 from streambatch.formats.base import Block, Shard
 from streambatch.index import manifest, store
+from streambatch.index.base import ShardIndex
 from streambatch.index.columns import ColumnName, Entries, as_array
 from streambatch.index.lookup import ColumnLookup
 from streambatch.index.measure import Measurer
-from streambatch.index.model import ShardIndex
-from streambatch.index.split import shard_indexes
+from streambatch.index.unmerge import shard_indexes
 from streambatch.storage import Location
 
 

@@ -1,4 +1,4 @@
-"""Where the files are that the rows of a manifest point to, and which of them get the user's credentials."""
+"""Where the files are that rows point to, and which of them get the user's credentials."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import xxhash
 from streambatch.core.arguments import listed
 from streambatch.core.columns import Ints
 from streambatch.core.errors import DataError
-from streambatch.core.ranges import edges_of, run_of
+from streambatch.core.ranges import run_of
 from streambatch.index.names import store_of
 from streambatch.sources.base import Source
 from streambatch.sources.opening import shards_behind
@@ -53,7 +53,7 @@ class PathRule:
 
 
 class Homes:
-    """The folder of each row's manifest, where its relative paths start; for rows in memory, the working folder."""
+    """The folder of each row's own file, where its relative paths start; for rows in memory, the working folder."""
 
     def __init__(self, rows: Source, storage_options: Mapping[str, Any] | None) -> None:
         self._options = storage_options
@@ -63,11 +63,11 @@ class Homes:
         if (shards := shards_behind(rows)) is not None:
             index = shards.index
             self._folders = [shard.location.parent for shard in index.shards]
-            self._edges = edges_of(np.bincount(index.blocks.shard, index.blocks.records).astype(np.int64))
+            self._edges = index.first_records()
             self._trusted = {store_of(str(folder)) for folder in self._folders if not folder.is_local}
 
     def trust_only_store(self, paths: Collection[str]) -> None:
-        """A local manifest needs no options, so they are meant for the store of its files, if it has just one."""
+        """Local rows need no options, so they are meant for the store of their files, if that is just one."""
         if self._trusted or not self._options:
             return
         self._trusted = {store_of(path) for path in paths if _URL.match(path)} - {""}

@@ -25,7 +25,7 @@ Advance = Callable[[int], object]
 
 
 @dataclass(frozen=True)
-class Work:
+class Indexing:
     """How to read through a dataset in order to index it.
 
     Attributes:

@@ -30,7 +30,7 @@ class Folder(NamedTuple):
 
 
 class FileEntry(NamedTuple):
-    """One file, as given to `FileTable.of`. `folder` is a position in the list of folders."""
+    """One file, as given to `FileRecords.of`. `folder` is a position in the list of folders."""
 
     field: str
     folder: int
@@ -39,7 +39,7 @@ class FileEntry(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class FileTable:
+class FileRecords:
     """Files in the order of their records.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""The tables of shards and of blocks, for a whole index or one page of it, and their stored form."""
+"""The lists of shards and of blocks, for a whole index or one page of it, and their stored form."""
 
 import base64
 import json
@@ -13,8 +13,8 @@ from streambatch import formats
 from streambatch.core.columns import Array, Ints
 from streambatch.core.schema import Field
 from streambatch.formats.base import MAX_BLOCK, SEEKABLE, Block, Blocks, Shard
+from streambatch.index.base import ShardIndex
 from streambatch.index.manifest import fields_from_json, fields_to_json, reporting_damage, require, typed
-from streambatch.index.model import ShardIndex
 from streambatch.storage import Location
 
 BLOCK_ROWS = ("shard", *Block._fields)
@@ -23,7 +23,7 @@ _RELATIVE = re.compile(r"[^./\\%:?#\0][^/\\%:?#\0]*(/[^./\\%:?#\0][^/\\%:?#\0]*)
 
 
 @dataclass(frozen=True)
-class ShardTable(Sequence[Shard]):
+class StoredShards(Sequence[Shard]):
     """The shards, made when asked for. A name is relative to `folder` unless it is an absolute path or a URL."""
 
     folder: Location
@@ -50,10 +50,10 @@ class ShardTable(Sequence[Shard]):
         notes = bytearray(self.notes[number])
         return Shard(self._location(number), self.sizes[number], self.compressions[number], notes)
 
-    def between(self, first: int, end: int) -> "ShardTable":
+    def between(self, first: int, end: int) -> "StoredShards":
         lists = self.names, self.sizes, self.compressions, self.stamps, self.notes, self.fields
         columns: list[Any] = [column[first:end] for column in lists]
-        return ShardTable(self.folder, *columns)
+        return StoredShards(self.folder, *columns)
 
     def _location(self, number: int) -> Location:
         if self.locations is not None:
@@ -67,24 +67,24 @@ def is_absolute(name: str) -> bool:
 
 
 class ShardList:
-    """A table of shards in the making."""
+    """A list of shards in the making."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
-        self._table: dict[str, list[Any]] = {key: [] for key in _SHARD_COLUMNS}
+        self._columns: dict[str, list[Any]] = {key: [] for key in _SHARD_COLUMNS}
         # Each distinct field has a number, and so has each distinct list of such numbers.
         self.fields: dict[tuple[str, Field], int] = {}
         self.schemas: dict[tuple[int, ...], int] = {}
 
     def __len__(self) -> int:
-        return len(self._table["name"])
+        return len(self._columns["name"])
 
     def add(self, one: ShardIndex) -> None:
         fields = tuple(self.fields.setdefault(pair, len(self.fields)) for pair in one.fields.items())
         schema = self.schemas.setdefault(fields, len(self.schemas))
         notes = base64.b64encode(one.shard.notes).decode()
         row = self._name(one.shard.location), one.shard.size, one.shard.compression, one.stamp, notes, schema
-        for column, value in zip(self._table.values(), row, strict=True):
+        for column, value in zip(self._columns.values(), row, strict=True):
             column.append(value)
 
     def _name(self, location: Location) -> str:
@@ -96,9 +96,9 @@ class ShardList:
     def to_bytes(self, extended: bool) -> bytes:
         fields = [fields_to_json({name: field})[0] for name, field in self.fields]
         if extended:
-            return json.dumps({**self._table, "fields": fields, "schemas": list(self.schemas)}).encode()
+            return json.dumps({**self._columns, "fields": fields, "schemas": list(self.schemas)}).encode()
         spelled_out = [[fields[number] for number in schema] for schema in self.schemas]
-        return json.dumps({**self._table, "schemas": spelled_out}).encode()
+        return json.dumps({**self._columns, "schemas": spelled_out}).encode()
 
 
 def block_rows(shard: int, blocks: Sequence[Block]) -> Ints:
@@ -107,12 +107,12 @@ def block_rows(shard: int, blocks: Sequence[Block]) -> Ints:
     return np.array(rows, "<i8").reshape(-1, len(BLOCK_ROWS)).T
 
 
-def parse_shards(file: Location, data: Array, format: str) -> ShardTable:
+def parse_shards(file: Location, data: Array, format: str) -> StoredShards:
     with reporting_damage(file):
-        return _shard_table(file.parent, json.loads(data.tobytes()), format)
+        return _stored_shards(file.parent, json.loads(data.tobytes()), format)
 
 
-def parse_blocks(file: Location, data: Array, shards: ShardTable, format: str, records: int) -> Blocks:
+def parse_blocks(file: Location, data: Array, shards: StoredShards, format: str, records: int) -> Blocks:
     with reporting_damage(file):
         rows = np.require(data.view("<i8"), requirements="A").reshape(len(BLOCK_ROWS), -1)
         arrays = dict(zip(BLOCK_ROWS, rows, strict=True))
@@ -121,21 +121,22 @@ def parse_blocks(file: Location, data: Array, shards: ShardTable, format: str, r
     return blocks
 
 
-def _shard_table(folder: Location, table: dict[str, Any], format: str) -> ShardTable:
-    names, sizes, compressions, stamps, encoded, numbers = columns = [typed(table[key], list) for key in _SHARD_COLUMNS]
+def _stored_shards(folder: Location, stored: dict[str, Any], format: str) -> StoredShards:
+    columns = [typed(stored[key], list) for key in _SHARD_COLUMNS]
+    names, sizes, compressions, stamps, encoded, numbers = columns
     require(len(set(map(len, columns))) == 1, "its lists of shards differ in length")
     require(set(map(type, sizes)) <= {int} and min(sizes, default=0) >= 0, "a shard's size is not a size")
     require(set(compressions) <= {None, "gzip", "zstd"}, "a shard has an unknown compression")
     for name in names:
         if not _RELATIVE.fullmatch(name):
             require(is_absolute(name) and not formats.is_own(format), f"the shard {name!r} lies outside the dataset")
-    if "fields" in table:
-        distinct = [pair for entry in table["fields"] for pair in fields_from_json([entry]).items()]
-        schemas = [dict(map(distinct.__getitem__, schema)) for schema in table["schemas"]]
+    if "fields" in stored:
+        distinct = [pair for entry in stored["fields"] for pair in fields_from_json([entry]).items()]
+        schemas = [dict(map(distinct.__getitem__, schema)) for schema in stored["schemas"]]
     else:
-        schemas = [fields_from_json(entries) for entries in table["schemas"]]
+        schemas = [fields_from_json(entries) for entries in stored["schemas"]]
     notes = [base64.b64decode(text) if text else b"" for text in encoded]
-    return ShardTable(folder, names, sizes, compressions, stamps, notes, [schemas[number] for number in numbers])
+    return StoredShards(folder, names, sizes, compressions, stamps, notes, [schemas[number] for number in numbers])
 
 
 def _check_blocks(blocks: Blocks, shard_sizes: Ints, format: str, records: int) -> None:

@@ -1,4 +1,4 @@
-"""Manifests: rows that point to files, which are fetched ahead and become fields of the rows."""
+"""Rows that point to files, which are fetched ahead and become fields of the rows."""
 
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -19,19 +19,19 @@ from streambatch.core.stats import Meter
 from streambatch.formats import codecs
 from streambatch.formats.decoding import Decoding
 from streambatch.index.completeness import pointer_at
-from streambatch.index.file_table import FileEntry, FileTable, Folder
+from streambatch.index.file_records import FileEntry, FileRecords, Folder
+from streambatch.index.indexing import Indexing
 from streambatch.index.listing import map_requests
-from streambatch.index.work import Work
 from streambatch.sources.base import BlockMap, Reader, Request, Source
 from streambatch.sources.file_reading import FileFetch, Wanted, file_column
 from streambatch.sources.files import MeasuredFiles
-from streambatch.sources.manifest_paths import Homes, PathRule
+from streambatch.sources.linked_paths import Homes, PathRule
 from streambatch.sources.opening import checked
 from streambatch.sources.segments import advice, segment_rules, without_segment
 from streambatch.sources.view import View
 from streambatch.storage import BlockCache, Location, Stat
 
-MAX_MANIFEST = 4 << 30
+MAX_ROW_BYTES = 4 << 30
 """The most bytes of rows, which are held in memory."""
 
 _SAMPLE = 128
@@ -55,10 +55,10 @@ def with_files(
         raise TypeError(
             f'files must map new fields to the columns that hold their paths, as in {{"audio": "path"}}, not {files!r}'
         )
-    return _Manifest(rows, files, decoding, cache, Homes(rows, storage_options))
+    return _LinkedFiles(rows, files, decoding, cache, Homes(rows, storage_options))
 
 
-class _Manifest(View):
+class _LinkedFiles(View):
     """Each row is a block, since its files are fetched alone. The rows are kept in memory so that they can be too."""
 
     def __init__(
@@ -100,7 +100,7 @@ class _Manifest(View):
         self.fingerprint = f"{base.fingerprint}+{self._digest}+{size}"
 
     def open(self, meter: Meter) -> Reader:
-        return _ManifestReader(self, meter)
+        return _LinkedFilesReader(self, meter)
 
     def locations(self, name: str, ids: Ints, rows: list[dict[str, Any]]) -> list[Location | None]:
         paths = zip(ids.tolist(), map(self.rules[name].path, rows), strict=True)
@@ -136,10 +136,10 @@ class _Manifest(View):
         files = [str(at) for name in self.rules for at in self.locations(name, ids, rows) if at]
         return self.base.describe(record_id) + (f" with {listed(files)}" if files else "")
 
-    def sections(self) -> list[tuple[str, range]]:
+    def named_ranges(self) -> list[tuple[str, range]]:
         # The same rows may point to other files: in another folder, or ones that were written again.
         files = self.homes.digest() if self.is_remote else self._files[0].digest(with_stamps=True)
-        return [(name + self._digest + files, ids) for name, ids in self.base.sections()]
+        return [(name + self._digest + files, ids) for name, ids in self.base.named_ranges()]
 
     def _is_in_files(self, name: str) -> bool:
         return name in self.rules or (name not in self.base.fields and name.rpartition(".")[0] in self.rules)
@@ -165,14 +165,14 @@ class _Manifest(View):
 
     @cached_property
     def _measured(self) -> MeasuredFiles:
-        """The files' headers. Most manifests have a column of lengths, so they are read only when asked for."""
+        """The files' headers. Most rows have a column of lengths, so they are read only when asked for."""
         if not self._files[0].folders:
             raise ValueError(f"no row points to a file that exists, so {listed(self.rules)} has no lengths")
-        return MeasuredFiles(self._files[0], Work())
+        return MeasuredFiles(self._files[0], Indexing())
 
     @cached_property
-    def _files(self) -> tuple[FileTable, Ints]:
-        """The files as they are now, and each row's place in that table, since many rows may share a recording."""
+    def _files(self) -> tuple[FileRecords, Ints]:
+        """The files as they are now, and each row's number among them, since many rows may share a recording."""
         numbers: dict[tuple[Location | None, ...], int] = {}
         of_row = np.empty(len(self), np.int64)
         for ids, rows in self._runs([column for rule in self.rules.values() for column in rule.columns]):
@@ -189,15 +189,15 @@ class _Manifest(View):
                     if (stat := next(stats)) and at:
                         folder = folders.setdefault(at.parent, len(folders))
                         records[-1].append(FileEntry(name, folder, f"{at.parent}/{at.name}", stat))
-        return FileTable.of([Folder(at, f"{at}/") for at in folders], self.codecs, records), of_row
+        return FileRecords.of([Folder(at, f"{at}/") for at in folders], self.codecs, records), of_row
 
 
 class _Rows(Reader):
     """The rows alone, with a column for each of their fields."""
 
-    def __init__(self, manifest: _Manifest) -> None:
-        self.held, self._names = manifest.held, list(manifest.base.fields)
-        self._base = manifest.base.open(Meter()) if self.held is None else None
+    def __init__(self, view: _LinkedFiles) -> None:
+        self.held, self._names = view.held, list(view.base.fields)
+        self._base = view.base.open(Meter()) if self.held is None else None
         self._lock = threading.Lock()  # A user's dataset need not be safe for threads.
 
     def read(self, ids: Ints) -> Table:
@@ -213,28 +213,28 @@ class _Rows(Reader):
             self._base.close()
 
 
-class _ManifestReader(_Rows):
-    def __init__(self, manifest: _Manifest, meter: Meter) -> None:
-        super().__init__(manifest)
-        self._manifest, self._meter = manifest, meter
-        self._columns = {name: rule.columns for name, rule in manifest.rules.items() if name in manifest.fields}
-        for name in self._columns.keys() & manifest.segments:
-            self._columns[name] += manifest.segments[name].columns
+class _LinkedFilesReader(_Rows):
+    def __init__(self, view: _LinkedFiles, meter: Meter) -> None:
+        super().__init__(view)
+        self._view, self._meter = view, meter
+        self._columns = {name: rule.columns for name, rule in view.rules.items() if name in view.fields}
+        for name in self._columns.keys() & view.segments:
+            self._columns[name] += view.segments[name].columns
 
     def read(self, ids: Ints) -> Table:
         return self.request(ids).result()
 
     def request(self, ids: Ints) -> Request:
-        manifest, table = self._manifest, super().read(ids)
-        places = {name: manifest.wanted(name, ids, _only(table, columns)) for name, columns in self._columns.items()}
-        fetch = FileFetch([file for some in places.values() for file in some if file], manifest.cache, self._meter)
+        view, table = self._view, super().read(ids)
+        places = {name: view.wanted(name, ids, _only(table, columns)) for name, columns in self._columns.items()}
+        fetch = FileFetch([file for some in places.values() for file in some if file], view.cache, self._meter)
 
         def result() -> Table:
             contents = iter(fetch.contents())
             for name, some in places.items():
                 files = [next(contents) if at else None for at in some]
-                table[name] = file_column(name, manifest.codecs[name], manifest.decoding, files)
-            return {name: table[name] for name in manifest.fields if name in table}
+                table[name] = file_column(name, view.codecs[name], view.decoding, files)
+            return {name: table[name] for name in view.fields if name in table}
 
         return Request(result, fetch.cancel)
 
@@ -248,9 +248,9 @@ def _check_columns(names: list[str], fields: Collection[str]) -> None:
 
 
 def _all_rows(rows: Source) -> Table:
-    if (size := int(rows.blocks.sizes.sum())) > MAX_MANIFEST:
+    if (size := int(rows.blocks.sizes.sum())) > MAX_ROW_BYTES:
         raise ValueError(
-            f"the rows of the manifest take {size / 1e9:,.1f} GB, above the {MAX_MANIFEST / 1e9:.1f} GB that files= "
+            f"the rows of the manifest take {size / 1e9:,.1f} GB, above the {MAX_ROW_BYTES / 1e9:.1f} GB that files= "
             "holds in memory; open some of its files at a time, or leave out files= and read them in a transform"
         )
     with closing(rows.open(Meter())) as reader:

@@ -12,14 +12,14 @@ from streambatch.core.errors import DataError
 from streambatch.formats import codecs
 from streambatch.formats.base import Block, Shard
 from streambatch.formats.recognize import ShardFile
+from streambatch.index.base import Index, ShardIndex
 from streambatch.index.completeness import pointer_at
-from streambatch.index.file_table import FileTable
+from streambatch.index.file_records import FileRecords
+from streambatch.index.indexing import Advance, Indexing
 from streambatch.index.listing import map_requests
 from streambatch.index.measure import Measurer
-from streambatch.index.model import Index, ShardIndex
 from streambatch.index.scan import cached_index
 from streambatch.index.stored import StoredIndex
-from streambatch.index.work import Advance, Work
 from streambatch.storage import Location
 
 _GROUP = 1024
@@ -31,28 +31,28 @@ _HEADER = 2048
 class _FilesAsShard(ShardFile):
     """Neighbouring records, which the index treats as one shard. They are measured again if any of them changes."""
 
-    table: FileTable
+    records: FileRecords
 
 
-def groups_of(table: FileTable) -> list[range]:
+def runs_of_files(records: FileRecords) -> list[range]:
     """The records in runs. A hash of the paths decides where runs end, so a new or removed file changes only one."""
-    firsts, starts, text = table.first_files.array, table.path_starts.array, table.text.array.data
+    firsts, starts, text = records.first_files.array, records.path_starts.array, records.text.array.data
     paths = zip(starts[firsts[:-1]].tolist(), starts[firsts[1:]].tolist(), strict=True)
     hashes = np.fromiter((xxhash.xxh32_intdigest(text[start:stop]) for start, stop in paths), np.int64)
-    edges = np.unique([0, *np.flatnonzero(hashes % _GROUP == 0), len(table)]).tolist()
+    edges = np.unique([0, *np.flatnonzero(hashes % _GROUP == 0), len(records)]).tolist()
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 
-def measure_files(table: FileTable, how: Work, runs: list[range] | None = None) -> StoredIndex:
+def measure_files(records: FileRecords, indexing: Indexing, runs: list[range] | None = None) -> StoredIndex:
     """The index is kept in the cache, so no file is read that has been measured as it is now."""
     shards: list[ShardFile] = []
-    for run in runs or groups_of(table):
-        part = table.part(run)
+    for run in runs or runs_of_files(records):
+        part = records.part(run)
         stamp = part.digest(with_stamps=True)
         shards.append(
-            _FilesAsShard(table.folders[0].location / stamp, _HEADER * len(run), stamp, formats.LIKE_FILES, part)
+            _FilesAsShard(records.folders[0].location / stamp, _HEADER * len(run), stamp, formats.LIKE_FILES, part)
         )
-    return cached_index(shards, how, _scan)
+    return cached_index(shards, indexing, _scan)
 
 
 def is_of_files(index: Index) -> bool:
@@ -61,17 +61,20 @@ def is_of_files(index: Index) -> bool:
 
 
 def _scan(files: _FilesAsShard, advance: Advance) -> ShardIndex:
-    table, names = files.table, list(files.table.codecs)
+    records, names = files.records, list(files.records.codecs)
 
     def record(number: int) -> dict[str, Any]:
-        fields = ((names[table.fields.array[file]], file) for file in table.files_of(number))
-        return {name: _measures(table.location(file), table.stat(file)[0], table.codecs[name]) for name, file in fields}
+        fields = ((names[records.fields.array[file]], file) for file in records.files_of(number))
+        return {
+            name: _measures(records.location(file), records.stat(file)[0], records.codecs[name])
+            for name, file in fields
+        }
 
     measurer = Measurer()
-    remote = not all(folder.location.is_local for folder in table.folders)
-    for one in map_requests(record, range(len(table)), remote=remote):
+    remote = not all(folder.location.is_local for folder in records.folders)
+    for one in map_requests(record, range(len(records)), remote=remote):
         measurer.add(one)
-    block = Block(offset=0, size=0, raw_size=len(table), records=len(table), checksum=0)
+    block = Block(offset=0, size=0, raw_size=len(records), records=len(records), checksum=0)
     return ShardIndex(Shard(files.location, files.size, None), files.stamp, [block], *measurer.finish())
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from streambatch.core.columns import Array
 from streambatch.core.ranges import changes
 from streambatch.core.schema import Field
+from streambatch.index.base import ShardIndex
 from streambatch.index.columns import SHORT_TEXT, ColumnName, Entries, KeyPath, Spill, SpilledColumn, entries_of
-from streambatch.index.model import ShardIndex
 from streambatch.index.stored import StoredIndex
 
 
