@@ -81,7 +81,7 @@ class ReadingThreads:
         no more than the bytes that are `kept` of the whole load, which are few when many consumers share a buffer.
         """
         if copies:
-            return min(max(self._buffer_size // (8 * (self._count + 1)), 250_000), max(kept, 2_000_000), 16_000_000)
+            return min(max(self._buffer_size // (5 * (self._count + 1)), 250_000), max(kept, 2_000_000), 26_000_000)
         return min(max(self._buffer_size // (5 * self._count), 250_000), 50_000_000)
 
     def submit(self, jobs: list[Job]) -> None:
