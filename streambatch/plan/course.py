@@ -20,7 +20,9 @@ from streambatch.plan.position import Legs, Mark, Phase, taken
 from streambatch.plan.queues import Backlog, Joined, Queue, QueuePart
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rest import Delivered, LeftPieces, carried_over
-from streambatch.plan.selected import SelectedRecords, Spans
+from streambatch.plan.selected import Batches, SelectedRecords, Spans
+
+_ITEMS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,17 @@ class Round:
         return {member: delivered.rest(queue.head(counts[member])) for member, queue in queues.items()}
 
     def _items(self, legs: Legs) -> Iterator[Ints]:
+        """The items of the steps taken. Those of many consumers come together, as each may have only a few."""
+        waiting: Batches = []
+        count = 0
         for leg, deal in zip(legs, self._deals(legs) if legs else [], strict=True):
-            yield from map(np.concatenate, deal.delivered(leg.workers, leg.steps))
+            for batches in deal.delivered(leg.workers, leg.steps):
+                waiting += batches
+                if (count := count + sum(map(len, batches))) >= _ITEMS_AT_ONCE:
+                    yield np.concatenate(waiting)
+                    waiting, count = [], 0
+        if waiting:
+            yield np.concatenate(waiting)
 
 
 class Course(ABC):

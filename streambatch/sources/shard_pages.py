@@ -14,8 +14,10 @@ from streambatch.index.base import Index
 from streambatch.index.listing import map_requests
 from streambatch.sources.base import BlockMap
 
-PAGES_KEPT = 68
+PAGES_KEPT = 36
 """Room for two sets of the pages that are shuffled together."""
+
+_MOST_PAGES_NEAR = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ class LoadedPages:
         """
         edges, ids = self.index.pages, np.sort(ids)
         numbers = np.unique(runs_of(edges, ids)).tolist()
-        if len(numbers) > 2 * PAGES_KEPT:
+        if len(numbers) > _MOST_PAGES_NEAR:
             return None
         columns: list[Ints] = []
         reached = 0
