@@ -120,7 +120,7 @@ def _parts(value: Any) -> Iterable[tuple[str | int, Any]]:
 def _holds_arrays(value: Any, field: str | int, depth: int) -> bool:
     if depth > MAX_NESTING:
         raise ValueError(f"field {field!r} is nested more than {MAX_NESTING} deep, or contains itself; flatten it")
-    if type(value) is dict and _PLAIN.issuperset(map(type, value.values())):
+    if type(value) is dict and _PLAIN.issuperset(map(type, value.values())):  # a quick answer for most JSON
         return False
     for _, part in _parts(value):
         if type(part) not in _PLAIN and (is_array(part) or _holds_arrays(part, field, depth + 1)):

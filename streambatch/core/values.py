@@ -116,7 +116,7 @@ def _list_as_array(value: list[Any] | tuple[Any, ...]) -> tuple[Field, Array] | 
         types = set(map(type, items))
     if types <= {int}:
         try:
-            array = np.array(items, np.int64).reshape(shape)
+            array = np.fromiter(items, np.int64, len(items)).reshape(shape)
         except OverflowError:
             return None
         return array_field(int_dtype(array), array.ndim) if value else schema.EMPTY, array

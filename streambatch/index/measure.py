@@ -40,7 +40,9 @@ class Measurer:
         measurers, row = self._fields, self._rows
         for name, value in record.items():
             (measurers.get(name) or self._new_field(name)).add(row, value)
-        self._next_row()
+        self._rows = row + 1
+        if self._rows == _ROWS_HELD:
+            self._flush()
 
     def add_classified(self, values: Iterable[tuple[str, Any, Field]]) -> None:
         """Add a record whose kinds the caller has decided, as `(name, value, field)` for each field.
@@ -50,10 +52,7 @@ class Measurer:
         measurers, row = self._fields, self._rows
         for name, value, field in values:
             (measurers.get(name) or self._new_field(name)).add_classified(row, value, field)
-        self._next_row()
-
-    def _next_row(self) -> None:
-        self._rows += 1
+        self._rows = row + 1
         if self._rows == _ROWS_HELD:
             self._flush()
 
@@ -142,7 +141,7 @@ class _FieldMeasurer:
         self._column, self._seen = column, len(column)
 
     def _measure(self, row: int, value: Any) -> Field:
-        if len(self._path) > 1 and isinstance(value, list | tuple):
+        if len(self._path) > 1 and isinstance(value, (list, tuple)):
             self._shapes[row] = (len(value),)
             return schema.JSON
         field, value = classify(value)

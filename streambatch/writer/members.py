@@ -1,7 +1,7 @@
 """Turning a record into tar members, after checking it against the records before it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -23,6 +23,10 @@ MAX_NAME = 1024
 Classified = list[tuple[str, Any, Field]]
 """A record as the name, value and provisional field of each member."""
 
+_Written = tuple[bytes, Field, Field | None]
+"""What goes between a key and a field's extension, the field of all its values so far, and that of the last one."""
+
+_FILE, _PAX, _PAX_NAME = b"0", b"x", b"PaxHeader".ljust(100, b"\0")
 _PADDING = [bytes(-size % 512) for size in range(512)]
 _OWNER, _TIME, _USTAR = b"0000444\0" + b"0000000\0" * 2, b"00000000000\0", bytes(100) + b"ustar\x0000"
 _FIXED_SUM = sum(_USTAR + b" " * 8)
@@ -33,19 +37,19 @@ class RecordEncoder:
     """Holds what the records so far have in common. A record that is refused changes nothing."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
-        self._fields = {name: _unshaped(field) for name, field in fields.items()}
         self._paths = paths_of(fields)
-        self._last: dict[str, Field] = {}
-        self._suffixes = {name: f".{name}.".encode() for name in fields}
+        self._fields: dict[str, _Written] = {
+            name: (f".{name}.".encode(), _unshaped(field), None) for name, field in fields.items()
+        }
 
     def encode(self, key: bytes, record: Mapping[str, Any]) -> tuple[bytes, Classified, int]:
         """The record's bytes in a tar, its values for the `Measurer`, and its checksum for `repeats`."""
-        fields, suffixes = self._fields, self._suffixes
+        fields = self._fields
         record, paths = flatten(record, self._paths)
+        has_key = KEY in record
         if not fields:
-            suffixes = _suffixes(record)
-            fields = dict.fromkeys(suffixes, schema.NULL)
-        elif len(record) - (KEY in record) != len(fields):
+            fields = {name: (f".{name}.".encode(), schema.NULL, None) for name in _checked_names(record)}
+        elif len(record) - has_key != len(fields):
             raise _other_fields(record, fields)
         elif paths != self._paths and record.keys() >= fields.keys():
             moved = [name for name in fields if paths.get(name) != self._paths.get(name)]
@@ -53,29 +57,27 @@ class RecordEncoder:
         parts: list[bytes] = []
         classified: Classified = []
         changes = {}
-        checksum = key_checksum(key) if KEY in record else NUMBERED
-        for name, earlier in fields.items():
+        checksum = key_checksum(key) if has_key else NUMBERED
+        for name, (suffix, earlier, last) in fields.items():
             if name not in record:
                 raise _other_fields(record, fields)
             try:
                 extension, payload, value, field = encode(record[name], earlier)
-                if name in paths:
+                if paths and name in paths:
                     field = _with_path(field, paths[name])
-                if field is not self._last.get(name):
-                    changes[name] = field, _agreed(earlier, field)
+                if field is not last:
+                    changes[name] = suffix, _agreed(earlier, field), field
             except (TypeError, ValueError) as error:
                 raise type(error)(f"field {name!r} {error}") from None
-            size = len(payload)
-            parts += _header(key + suffixes[name] + extension, size), payload, _PADDING[size & 511]
+            parts += _member(key + suffix + extension, payload)
             classified.append((name, value, field))
             checksum = with_value(payload, checksum)
         data = b"".join(parts)
         if len(data) > MAX_BLOCK:
             raise ValueError(f"it has {len(data):,} bytes, above the limit of {MAX_BLOCK:,}; split it into several")
         if changes:
-            self._suffixes, self._paths = suffixes, paths
-            for name, change in changes.items():
-                self._last[name], self._fields[name] = change
+            self._fields.update(changes)
+            self._paths = paths
         return data, classified, checksum
 
 
@@ -101,7 +103,7 @@ def _agreed(earlier: Field, field: Field) -> Field:
     raise ValueError(f"is {found}, but earlier records have {expected}; {remedy}")
 
 
-def _other_fields(record: Mapping[str, Any], fields: Mapping[str, Field]) -> ValueError:
+def _other_fields(record: Mapping[str, Any], fields: Collection[str]) -> ValueError:
     extra = [name for name in record if name not in fields and name != KEY]
     missing = [name for name in fields if name not in record]
     problems = [f"{words} {listed(names)}" for words, names in (("has", extra), ("lacks", missing)) if names]
@@ -111,8 +113,7 @@ def _other_fields(record: Mapping[str, Any], fields: Mapping[str, Field]) -> Val
     )
 
 
-def _suffixes(record: Mapping[str, Any]) -> dict[str, bytes]:
-    """Check the first record's field names, and return what goes between the key and the extension."""
+def _checked_names(record: Mapping[str, Any]) -> list[str]:
     names = [name for name in record if name != KEY]
     if not names:
         raise ValueError("it has no fields; give it at least one")
@@ -127,7 +128,7 @@ def _suffixes(record: Mapping[str, Any]) -> dict[str, bytes]:
                 f"the fields {folded[name.lower()]!r} and {name!r} differ only in case, which webdataset ignores; "
                 "rename one"
             )
-    return {name: f".{name}.".encode() for name in names}
+    return names
 
 
 def checked_key(key: Any) -> bytes:
@@ -152,27 +153,30 @@ def _name_bytes(what: str, name: Any) -> bytes:
     return data
 
 
-def _header(name: bytes, size: int, kind: bytes = b"0") -> bytes:
+def _member(name: bytes, payload: bytes) -> tuple[bytes, ...]:
+    """The pieces of a tar member: its header, payload and padding. Most of a header is like earlier ones."""
     if len(name) > 100:
-        return _pax_header(name) + _header(name.decode().encode("ascii", "replace")[-100:].replace(b"/", b"_"), size)
-    middle, others = _header_middle(size, kind)
+        short = name.decode().encode("ascii", "replace")[-100:].replace(b"/", b"_")
+        return *_pax_member(name), *_member(short, payload)
+    middle, others, padding = _for_size(len(payload))
     # The low half of an Adler-32 is the sum of the bytes, which tar wants, and it is much quicker than `sum`.
-    return name.ljust(100, b"\0") + middle + _header_end(adler32(name, others) & 0xFFFF, kind)
+    return name.ljust(100, b"\0"), middle, _header_end(adler32(name, others) & 0xFFFF), payload, padding
 
 
 @lru_cache(8192)
-def _header_middle(size: int, kind: bytes) -> tuple[bytes, int]:
-    """What lies between a header's name and its checksum, and the checksum of all but the name."""
+def _for_size(size: int) -> tuple[bytes, int, bytes]:
+    """What lies between a header's name and its checksum, the sum of all but its name and kind, and the padding."""
     middle = _OWNER + b"%011o\0" % size + _TIME
-    return middle, adler32(middle + kind, _FIXED_SUM) & 0xFFFF
+    return middle, adler32(middle, _FIXED_SUM) & 0xFFFF, _PADDING[size % 512]
 
 
 @lru_cache(2048)
-def _header_end(checksum: int, kind: bytes) -> bytes:
-    return (b"%06o\0 " % checksum + kind + _USTAR).ljust(364, b"\0")
+def _header_end(checksum: int, kind: bytes = _FILE) -> bytes:
+    return (b"%06o\0 " % (checksum + kind[0]) + kind + _USTAR).ljust(364, b"\0")
 
 
-def _pax_header(name: bytes) -> bytes:
+def _pax_member(name: bytes) -> tuple[bytes, ...]:
     line = b" path=" + name + b"\n"
     size = len(line) + len(str(len(line) + len(str(len(line)))))  # the line starts with its own length
-    return _header(b"PaxHeader", size, b"x") + b"%d" % size + line + _PADDING[size & 511]
+    middle, others, padding = _for_size(size)
+    return _PAX_NAME, middle, _header_end(sum(_PAX_NAME) + others, _PAX), b"%d" % size + line, padding

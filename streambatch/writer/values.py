@@ -45,6 +45,9 @@ def encode(value: Any, earlier: Field) -> Member:
         return _array(value)
     if type(value) is int and earlier.kind == "number" and -EXACT <= value <= EXACT:
         return b"json", b"%d" % value, value, schema.INT
+    if type(value) is str and earlier.kind == "text":
+        data = utf8(value)
+        return b"txt", data, data, schema.TEXT
     if earlier.kind == "json" and earlier.dtype is None and isinstance(value, (str, int, float, list, tuple)):
         return _json(value)
     if type(value) is int or type(value) is float:
@@ -117,8 +120,8 @@ def _exactly(array: Array, earlier: Field) -> Array | None:
 
 def _array(array: Array) -> Member:
     header, stored_dtype, field = _npy_form(array.dtype, array.shape)
-    # `join` reads the array's own memory, so the values are copied once.
-    return b"npy", b"".join((header, np.ascontiguousarray(array, stored_dtype))), array, field
+    values: Any = np.ascontiguousarray(array, stored_dtype)  # `join` reads its memory, so that is the only copy.
+    return b"npy", b"".join((header, values)), array, field
 
 
 @lru_cache(8192)
@@ -155,7 +158,7 @@ def _check_json(value: Any, depth: int) -> None:
             if not isinstance(key, str):
                 raise TypeError(f"has the key {key!r}, but JSON's keys are text; convert it with str()")
         value = value.values()
-    elif not isinstance(value, list | tuple):
+    elif not isinstance(value, (list, tuple)):
         if value is not None and not isinstance(value, str | int | float):
             raise TypeError(
                 f"holds a {type(value).__name__} inside a list or dict, where only JSON values can go; "
