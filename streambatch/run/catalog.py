@@ -31,16 +31,20 @@ class StoredSource(NamedTuple):
     """What a state holds of a source.
 
     Attributes:
-        first, step: If the records are a slice of their dataset, where it starts and its step.
         sample: For a dataset in memory, a digest of a few records, by which it is known after it has grown.
+        first, step: If the records are a slice of their dataset, where it starts and its step.
     """
 
     name: str | None
     digest: str
     records: int
-    first: int | None
-    step: int | None
-    sample: str | None
+    sample: str | None = None
+    first: int = 0
+    step: int = 1
+
+    def to_json(self) -> list[object]:
+        """Defaults at the end are left out, since a state may have very many sources."""
+        return list(self if (self.first, self.step) != (0, 1) else self[:4] if self.sample else self[:3])
 
 
 class SourceCatalog:
@@ -119,8 +123,8 @@ class SourceCatalog:
         stored = []
         for name, part, sample in zip(names, self.subsets.parts, self._samples, strict=True):
             ids = part.selection
-            first, step = (ids.start, ids.step) if isinstance(ids, range) else (None, None)
-            stored.append(StoredSource(name, _short(part.digest()), len(part), first, step, sample))
+            first, step = (ids.start, ids.step) if isinstance(ids, range) else (0, 1)
+            stored.append(StoredSource(name, _short(part.digest()), len(part), sample, first, step))
         return stored
 
     def recognise(self, stored: Sequence[StoredSource]) -> list[int]:
@@ -169,7 +173,7 @@ def _sample(subset: Subset) -> str | None:
         with generators_set_aside(), suppress(DataError):
             table = subset.source.read_once(subset.ids(positions))
             selection = subset.digest().removeprefix(subset.source.fingerprint)
-            return _short(function_digest({name: column.values() for name, column in table.items()}) + selection)
+            return _short(function_digest({name: column.values() for name, column in table.items()}) + selection)[:8]
     return None
 
 

@@ -48,7 +48,7 @@ def to_json(state: State, pipeline: Pipeline) -> dict[str, Any]:
         # Between epochs, no record depends on the plan staying the same.
         "plan": planner.fingerprint(position) if state.is_within_epoch else None,
         "rank": state.rank,
-        "sources": [list(source) for source in sources],
+        "sources": [source.to_json() for source in sources],
         **history.phases_to_json([*position.phases, present], [source.records for source in sources]),
     }
 

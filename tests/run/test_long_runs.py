@@ -212,12 +212,15 @@ class LongRun(RuleBasedStateMachine):
             if self.mode == "plain":
                 counts = self.counts(self.epoch_start)
                 assert all((counts[self.tokens(name, 0)] == 1).all() for name in self.sizes)
-            steps, was_whole, self.epoch_start = self.step, not self.unchanged_since, len(self.history)
-            for loader in self.loaders:
-                loader.set_epoch(loader.epoch)
-            options = dict(self.options)
-            self.restart(self.state())
+            steps, was_whole, options = self.step, not self.unchanged_since, dict(self.options)
+            self.next_epoch()
             assert len(self.loaders[0]) == steps or not was_whole or options != self.options
+
+    def next_epoch(self):
+        self.epoch_start = len(self.history)
+        for loader in self.loaders:
+            loader.set_epoch(loader.epoch)
+        self.restart(self.state())
 
     # The rules
 
@@ -252,9 +255,10 @@ class LongRun(RuleBasedStateMachine):
         changes += [self.more_steps, self.add_source, self.new_mode]
         for _ in range(self.pick(1, 1, 2, 4)):
             self.pick(*changes)()
-        if state["finished"] and self.mode != "run":  # after a finished run comes a whole epoch
-            self.epoch_start = len(self.history)
         self.restart(state)
+        if state["finished"] and self.mode != "run":  # after a finished run comes a whole epoch
+            self.next_epoch()
+            state = self.state()
         if self.mode != "run" and len(self.loaders[0]) == self.step:
             self.mode = "run"
             self.restart(state)
@@ -319,4 +323,4 @@ class LongRun(RuleBasedStateMachine):
 
 
 TestLongRun = LongRun.TestCase
-TestLongRun.settings = settings(max_examples=settings().max_examples, stateful_step_count=8, phases=[Phase.generate])
+TestLongRun.settings = settings(stateful_step_count=8, phases=[Phase.generate])

@@ -62,7 +62,7 @@ def test_schedules_hold_from_their_steps_and_names_reach_batches_and_stats():
     assert [len(batch.source_names) for batch in batches] == [8] * 15 + [2] * 5
     assert Counter(name for batch in batches[:10] for name in batch.source_names) == {"web": 60, "code": 20}
     assert one.stats().sources == {"web": 60, "code": 70} and "'web' 46.2%" in str(one.stats())
-    assert [name for name, *_ in one.state_dict()["sources"]] == ["web", "code"]
+    assert [name for name, _, _ in one.state_dict()["sources"]] == ["web", "code"]
     with pytest.raises(ValueError, match=r"record \d+ of source 'web' has a 'a' length"):
         loader(source, sb.TokenBudget(10), steps=20)
 
