@@ -48,8 +48,8 @@ class MixedEpochs:
             assert isinstance(lengths, SharedArray)
             self._divide = ByLength(records.mixture, [queue.order for queue in queues.values()], lengths).offsets
         else:
-            self._shares = list(quotas_of(self._shares, self._epoch_size))
-            self._divide = partial(divide, weights=self._shares)
+            quotas = quotas_of(self._shares, self._epoch_size)
+            self._divide, self._shares = partial(divide, weights=quotas), list(quotas)
         self._drawn = Drawn(records, queues, self._divide)
         self.records = records.with_epochs(self._usual_spans)
         self._is_counted = self._settings.version > 1 and self._settings.size.step_sizes(self._settings) is None

@@ -80,7 +80,9 @@ class SourceCatalog:
 
     def pages(self, source: int, start: int, stop: int) -> Ints:
         pages = self.subsets.parts[source].pages
-        return np.array([start, stop]) if pages is None else np.unique(pages.clip(start, stop))
+        if pages is None:
+            return np.array([start, stop])
+        return np.concatenate([[start], pages[(pages > start) & (pages < stop)], [stop]])
 
     def blocks_of_pages(self, source: int, starts: Ints, stops: Ints) -> list[SourceBlocks]:
         part = self.subsets.parts[source]
@@ -168,12 +170,13 @@ def starts_with(subset: Subset, stored: StoredSource) -> bool:
 def _sample(subset: Subset) -> str | None:
     """Names a selection from a dataset in memory by a few of its records. None if those cannot be read."""
     if subset.source.random_access and len(subset):
-        count = 4 if subset.source.runs_user_code else 16  # a user's code may be slow
+        count = 4 if subset.source.runs_user_code else 8  # a user's code may be slow
         positions = np.unique(np.arange(count) * (len(subset) - 1) // (count - 1))
         with generators_set_aside(), suppress(DataError):
-            table = subset.source.read_once(subset.ids(positions))
-            selection = subset.digest().removeprefix(subset.source.fingerprint)
-            return _short(function_digest({name: column.values() for name, column in table.items()}) + selection)[:8]
+            # One at a time, so that a dataset's `__getitems__` is asked only for real batches.
+            tables = map(subset.source.read_once, subset.ids(positions)[:, None])
+            records = [{name: column.values() for name, column in table.items()} for table in tables]
+            return _short(function_digest(records) + subset.digest().removeprefix(subset.source.fingerprint))[:8]
     return None
 
 
