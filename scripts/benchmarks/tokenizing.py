@@ -15,7 +15,7 @@ from benchmarks.speed import Rates, interleaved
 from benchmarks.workloads import made
 from streambatch.cli.write import write
 
-RECORDS, WORDS, VOCABULARY, TEXTS_AT_ONCE = 50_000, 100_000, 32_000, 2000
+RECORDS, WORDS, VOCABULARY, TEXTS_AT_ONCE = 20_000, 100_000, 32_000, 2000
 
 
 def _write_input(folder: Path) -> None:
