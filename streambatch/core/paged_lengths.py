@@ -40,8 +40,13 @@ class PagedLengths:
 
     def __init__(self, counts: Ints, summaries: Array, dtype: np.dtype[Any], origins: list[tuple[Fetch, range]]):
         self.edges, self.summaries, self.dtype, self._origins = edges_of(counts), summaries, dtype, origins
-        self._room = sum(len(pages) if len(pages) <= 4 * _PAGES_KEPT else _PAGES_KEPT for _, pages in origins)
+        self.make_room(0)
         self._kept: dict[int, Array] = {}  # The latest come last. Threads may share it, so it is only ever replaced.
+
+    def make_room(self, records: int) -> None:
+        """Keep the pages of so many neighbouring records in memory, besides the usual ones."""
+        usual = sum(len(pages) if len(pages) <= 4 * _PAGES_KEPT else _PAGES_KEPT for _, pages in self._origins)
+        self._room = usual + (records and records * len(self.summaries) // len(self) + 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PagedLengths, (np.diff(self.edges), self.summaries, self.dtype, self._origins)

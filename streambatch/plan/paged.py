@@ -4,17 +4,19 @@ A cycle shuffles the source's pages and takes them in sets. Within a set, blocks
 are. Where a set starts follows from the sizes of the pages alone, so a round needs only the pages that it draws on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from streambatch.core.columns import Ints
+from streambatch.core.paged_lengths import LengthColumn, PagedLengths
 from streambatch.core.ranges import edges_of, run_of
 from streambatch.plan import draw
 from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
 from streambatch.plan.buffers import EndlessOrder
 from streambatch.plan.draw import Seed
+from streambatch.plan.queues import Queue
 from streambatch.plan.settings import Settings
 
 PAGES_PER_SET = 16
@@ -128,3 +130,11 @@ class PagedOrder(EndlessOrder):
                 order = self.order_of(number)
                 room += order.room_before((offsets - start).clip(0, order.records))
         return room
+
+
+def make_room_for_appends(queues: Iterable[Queue], columns: Iterable[LengthColumn]) -> None:
+    """After an append, a huge source's old or new records may be too few for sets. Then all their pages are in use."""
+    orders = {part.order for queue in queues if isinstance(queue.order, PagedOrder) for part in queue.parts}
+    for column in columns:
+        if isinstance(column, PagedLengths):
+            column.make_room(sum(order.records for order in orders if type(order) is EndlessOrder))

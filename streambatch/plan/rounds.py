@@ -21,7 +21,7 @@ from streambatch.plan.known_steps import KnownSteps, StepsOfRecords, StepsOfToke
 from streambatch.plan.length_sums import DrawnSums
 from streambatch.plan.mixing import divide, shares_of_records
 from streambatch.plan.orders import Orders
-from streambatch.plan.paged import PagedOrder
+from streambatch.plan.paged import PagedOrder, make_room_for_appends
 from streambatch.plan.pieces import Pieces
 from streambatch.plan.position import Leg, Legs, Mark, Phase, divided, steps_of
 from streambatch.plan.queues import Queue
@@ -129,9 +129,9 @@ class Rounds(Course):
 
     def _round_of(self, start: Mark, records: int, batches: int | None = None) -> Round:
         number = draw.derive((self.cursor.epoch, self.cursor.step, start.turn))
-        counts = self._counts(start.drawn, start.drawn + records)
-        step = self.cursor.step + start.turn
-        return self._single_round(self._queues_at(start.drawn), counts, number, step, batches=batches)
+        queues, counts = self._queues_at(start.drawn), self._counts(start.drawn, start.drawn + records)
+        make_room_for_appends(queues.values(), self.records.length_columns)
+        return self._single_round(queues, counts, number, self.cursor.step + start.turn, batches=batches)
 
     @cached_property
     def _periods(self) -> list[int]:

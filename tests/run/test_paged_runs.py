@@ -6,9 +6,11 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support.paged import ids_of, length_of, use_tiny_pages, write
+from support.paged import PAGE_RECORDS, ids_of, length_of, use_tiny_pages, write
 
 import streambatch as sb
+from streambatch.core import paged_lengths
+from streambatch.core.paged_lengths import PagedLengths
 from streambatch.index import pages, store
 from streambatch.index.unmerge import shard_indexes
 from streambatch.plan import known_steps, paged, rounds
@@ -107,6 +109,7 @@ def test_a_run_that_cuts_ends_at_any_step_and_seeks_it_through_few_pages(folder,
         fetched.clear()
         loader.seek(steps - 4)
         assert len(list(loader)) == 4 and len(fetched) < 40
+        assert loader.state_dict()["finished"]
 
 
 def test_sets_draw_on_all_the_storage_and_differ_between_cycles(folder):
@@ -132,6 +135,17 @@ def test_appended_records_join_the_cycle_under_way(folder, tmp_path):
     write(copy, range(COUNT, COUNT + 400), longer=300, append=True)
     late, _ = run(copy, 20, 67, state=state)
     assert sorted(ids_of(early + late)) == list(range(COUNT + 400))
+
+
+def test_the_lengths_of_appended_records_are_not_fetched_again_for_every_buffer(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(paged_lengths, "_PAGES_KEPT", 5)
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    _, state = run(copy, 20, 1, step=58)
+    write(copy, range(COUNT, COUNT + 380), append=True)
+    fetched, fetch = [], PagedLengths._fetched
+    monkeypatch.setattr(PagedLengths, "_fetched", lambda self, pages: fetched.extend(pages) or fetch(self, pages))
+    run(copy, sb.TokenBudget(100), 40, state=state, buffer_size="20KB")
+    assert 0 < max(Counter(page for page in fetched if page > COUNT // PAGE_RECORDS).values()) <= 2
 
 
 def test_a_slice_mixes_by_length_with_a_small_source_in_workers(folder, tmp_path):

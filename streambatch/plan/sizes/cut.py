@@ -35,7 +35,8 @@ class CutLayout(Layout):
     @property
     def fewest_items(self) -> Ints:
         """Every row has one, except in the very last batch."""
-        return np.append(self.counts[:-1], max(self.counts[-1] - 1, 0)) * self.pack.rows
+        full: Ints = np.append(self.counts[:-1], max(self.counts[-1] - 1, 0))
+        return full * self.pack.rows
 
     def _start_of(self, buffer: int) -> int:
         """The position of a buffer's first token."""
