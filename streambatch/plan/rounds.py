@@ -201,14 +201,14 @@ class Rounds(Course):
 
     def _known_end(self, start: Mark) -> Mark | None:
         """Whole steps. If a cycle ends within a step, that step is a round by itself, with those that go with it."""
-        known = self._known
-        if known is None or start.turn + known.together > self._turns:
+        known, turns = self._known, max(self._turns, start.turn + 1)  # a state at the very end names one more step
+        if known is None or start.turn + known.together > turns:
             return None
         most, turn = start.drawn + self._until_a_cycle_ends(start.drawn), (start.turn // known.most + 1) * known.most
         if known.records_in(turn) > most:
             turn = max(known.steps_within(most), start.turn + known.together)
-        if shortened := turn > self._turns:
-            turn = int(self._turns) // known.together * known.together
+        if shortened := turn > turns:
+            turn = int(turns) // known.together * known.together
         return Mark(turn, known.records_in(turn), start.shortened or shortened)
 
     # A lone small source goes round in plain epochs. All have as many steps, so thousands can be passed over at once.

@@ -150,7 +150,7 @@ def test_paged_lengths_act_as_an_array(parts, data):
     stop = data.draw(st.integers(start + 1, len(array)))
     whole = PagedLengths.of(array, edges)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(paged_lengths, "PAGES_KEPT", 1)
+        monkeypatch.setattr(paged_lengths, "_PAGES_KEPT", 1)
         paged = pickle.loads(pickle.dumps(PagedLengths.joined([whole.between(start, stop), whole])))
     array = np.concatenate([array[start:stop], array])
     assert (paged.max(), paged.argmax(), paged.argmin()) == (array.max(), array.argmax(), array.argmin())

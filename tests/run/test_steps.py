@@ -106,6 +106,15 @@ def test_seeking_far_passes_over_what_lies_between(data, size):
         one.seek(10**9 + 1)
 
 
+@pytest.mark.parametrize("size", [8, [3, 4, 5], sb.TokenBudget(100)], ids=str)
+def test_a_state_that_was_sought_to_the_very_end_can_be_saved_and_extended(size):
+    one = loader(made_up(500), size, steps=7, length="a")
+    passed = ids(loader(made_up(500), size, steps=7, length="a"))
+    one.seek(7)
+    later = list(loader(made_up(500), size, one.state_dict(), steps=9, length="a"))
+    assert len(later) == 2 and not set(passed) & set(ids(later))
+
+
 def test_half_the_ranks_with_twice_the_batch_finish_the_epoch_and_log_it_once(data, caplog):
     before = [loader(data, 4, rank=rank, world_size=4) for rank in range(4)]
     seen = [number for one in before for number in checked_ids(islice(one, 9))]
