@@ -189,7 +189,23 @@ def placements_of(batch: BatchBase) -> Mapping[str, Placement]:
 
 
 def with_placements(fields: Any, placements: Mapping[str, Placement], kind: Callable[[Any], B]) -> B:
-    return assembled(fields, {"_placements": placements}, kind)
+    batch = kind(fields)
+    vars(batch)["_placements"] = placements
+    return batch
+
+
+def set_origin(batch: BatchBase, ids: Numbers, skipped: int, sources: Numbers | None, names: tuple[str, ...]) -> None:
+    """Tell a batch which records it has. Only a mixture's batches have `sources`, which `names` may name."""
+    attributes = vars(batch)
+    attributes["_record_ids"], attributes["skipped"] = ids, skipped
+    if sources is not None:
+        attributes["_sources"], attributes["_source_names"] = sources, names
+
+
+def set_lengths(batch: BatchBase, name: str, lengths: list[float]) -> None:
+    """Give a batch the lengths of a field that is not an array."""
+    vars(batch)["_other_lengths"] = {**batch._other_lengths, name: lengths}
+    vars(batch).pop("lengths", None)
 
 
 def nested(batch: Batch, paths: Paths) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from streambatch.collate.arrange import Arranger, Endings, Made, checked_axis, unpadded
-from streambatch.collate.batch import Batch, nested
+from streambatch.collate.batch import Batch, Placement, nested, with_placements
 from streambatch.collate.options import Options, bare_name, for_arrays
 from streambatch.collate.values import Describe, Prepared, Stacked, by_field, flattened, prepare
 from streambatch.core.arguments import listed, suggestion
@@ -138,8 +138,8 @@ class Collate:
         """A flat batch for each span of the columns' rows."""
         makers = [(name, self._made(name, column, spans, guide)) for name, column in columns.items()]
         for _ in spans:
-            batch = Batch()
-            placements = batch.__dict__["_placements"] = {}
+            placements: dict[str, Placement] = {}
+            batch = with_placements((), placements, Batch)
             for name, maker in makers:
                 batch[name], placement = next(maker)
                 if placement:

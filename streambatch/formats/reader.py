@@ -36,15 +36,16 @@ class Fetch:
         self._openers: list[Callable[[], LocalFile]] = []
         parts = [vars(self._renumbered(one, one.blocks.take(numbers))) for one, numbers in wanted]
         self._blocks = Blocks(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
-        self._sources: dict[int, bytes | Future[bytes]] = {}
+        # By a span's first block, the bytes that do not come from a local file: those in the cache, or a request.
+        self._elsewhere: dict[int, bytes | Future[bytes]] = {}
         if reader.cache:
-            found = (reader.cache.get(block.checksum, block.size) for block in self._blocks)
-            self._sources = {first: data for first, data in enumerate(found) if data is not None}
-        self._cached = list(self._sources)
+            cached = (reader.cache.get(block.checksum, block.size) for block in self._blocks)
+            self._elsewhere = {first: data for first, data in enumerate(cached) if data is not None}
+        self._cached = list(self._elsewhere)
         if not all(shard.location.is_local for shard in self._shards.values()):
             for first, _, shard, start, stop in self._spans():
-                if first not in self._sources and not (location := self._shards[shard].location).is_local:
-                    self._sources[first] = location.fetch(start, stop)
+                if first not in self._elsewhere and not (location := self._shards[shard].location).is_local:
+                    self._elsewhere[first] = location.fetch(start, stop)
         elif len(self._blocks) > 1:
             with suppress(OSError, DataError):  # `table` reports a file that cannot be read
                 self._wake_disk()
@@ -66,7 +67,7 @@ class Fetch:
         middles = blocks.offset + blocks.size // 2
         if not all(file(blocks.shard.item(n)).is_in_memory(middles.item(n)) for n in (0, -1)):
             for first, _, shard, start, stop in self._spans():
-                if first not in self._sources:
+                if first not in self._elsewhere:
                     file(shard).read_soon(start, stop)
 
     def _spans(self) -> Iterator[tuple[int, ...]]:
@@ -85,21 +86,21 @@ class Fetch:
                 fetched = self._unframed() or self._stored()
         finally:
             self.cancel()
-            self._sources = {}
+            self._elsewhere = {}
         with self._reader.meter.timing("decode"):
             return self._reader.format.decode(fetched)
 
     def cancel(self) -> None:
         """Drop the requests. Another thread may be inside `table`, which then raises."""
-        for source in self._sources.values():
-            if isinstance(source, Future):
-                source.cancel()
+        for found in self._elsewhere.values():
+            if isinstance(found, Future):
+                found.cancel()
 
     def _unframed(self) -> FetchedBlocks | None:
         """The raw bytes, if all blocks are local frames of raw content. `_stored` reports any damage."""
         reader, blocks = self._reader, self._blocks
         framed = all(shard.compression == "zstd" for shard in self._shards.values())
-        if self._sources or reader.cache or not framed or not raw_frames.are_all(blocks):
+        if self._elsewhere or reader.cache or not framed or not raw_frames.are_all(blocks):
             return None
         fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
         try:
@@ -115,9 +116,9 @@ class Fetch:
         fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.size.sum())))
         data, edges, checksums = fetched.data.data, fetched.edges.tolist(), blocks.checksum.tolist()
         for first, end, shard, start, _ in self._spans():
-            source = self._sources.get(first)
-            self._receive(data[edges[first] : edges[end]], source, shard, start)
-            if isinstance(source, bytes):  # the cache has checked it
+            found = self._elsewhere.get(first)
+            self._receive(data[edges[first] : edges[end]], found, shard, start)
+            if isinstance(found, bytes):  # the cache has checked it
                 continue
             reader.meter.add("bytes_read", edges[end] - edges[first])
             for block in range(first, end):
@@ -128,12 +129,12 @@ class Fetch:
                     reader.cache.put(checksums[block], part)
         return fetched
 
-    def _receive(self, out: memoryview, source: bytes | Future[bytes] | None, shard: int, start: int) -> None:
+    def _receive(self, out: memoryview, found: bytes | Future[bytes] | None, shard: int, start: int) -> None:
         try:
-            if source is None:
+            if found is None:
                 self._file(shard).read_into(out, start)
             else:
-                out[:] = source if isinstance(source, bytes) else source.result()
+                out[:] = found if isinstance(found, bytes) else found.result()
         except FileNotFoundError as error:
             from streambatch.index.appended import missing_shard  # Here, because the index imports the formats.
 

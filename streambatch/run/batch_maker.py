@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.collate.batch import BatchBase, each_span, nested
+from streambatch.collate.batch import BatchBase, each_span, nested, placements_of, set_lengths, set_origin
 from streambatch.collate.collate import Collate, stream_axis
 from streambatch.collate.media import check_audio
 from streambatch.collate.values import Describe, Prepared, Record, by_field, flattened, prepare
@@ -216,12 +216,7 @@ class BatchMaker:
         for span, batch, record_ids in zip(load.spans, batches, each_span(load.ids, load.spans), strict=True):
             stats = meter.own
             if isinstance(batch, BatchBase):
-                beside = batch.__dict__
-                beside["_record_ids"], beside["skipped"] = record_ids, skipped
-                if self.mixed:
-                    beside["_sources"] = load.sources[span].tobytes()
-                    if names:
-                        beside["_source_names"] = names
+                set_origin(batch, record_ids, skipped, load.sources[span].tobytes() if self.mixed else None, names)
                 self._measure(batch, task.load.lengths, span, stats)
             if paths:
                 batch = nested(batch, paths)
@@ -234,16 +229,14 @@ class BatchMaker:
 
     def _measure(self, batch: Any, planned: list[Array], span: slice, stats: Stats) -> None:
         """Count the padding, and give the batch the lengths of a `length` field that is not an array."""
-        placements, measured = batch._placements, self._measured
+        placements, measured = placements_of(batch), self._measured
         for name in measured[:1] if measured and measured[0] in placements else placements:
             mode, rows, width, total, _, _ = placements[name]
             stats.real += total
             stats.padded += total if mode == "concat" else rows * width
         for name in measured:
             if name not in placements and self.decoder.transform is None and isinstance(batch, dict) and name in batch:
-                lengths = planned[measured.index(name)][span].tolist()
-                vars(batch)["_other_lengths"] = {**vars(batch).get("_other_lengths", {}), name: lengths}
-                vars(batch).pop("lengths", None)
+                set_lengths(batch, name, planned[measured.index(name)][span].tolist())
 
 
 def _lists_to_arrays(stored: Record, made: Any, fields: Mapping[str, Field]) -> None:
