@@ -156,6 +156,15 @@ def test_a_phrase_above_a_column_of_labels_is_a_name(tmp_path):
     assert list(sb.Records(put(tmp_path / "a.csv", csv_file(rows)))) == rows
 
 
+def test_a_part_without_the_header_is_refused(tmp_path):
+    put(tmp_path / "part-0.csv", b"en,de\ncat,Katze\n")
+    put(tmp_path / "part-1.csv", b"dog,Hund\ncow,Kuh\n")
+    with pytest.raises(sb.DataError, match=r"part-1\.csv starts with 'dog', 'Hund'.* give every part a header"):
+        sb.Records(tmp_path)
+    put(tmp_path / "part-1.csv", b"en,de\ndog,Hund\ncow,Kuh\n")
+    assert [record["en"] for record in sb.Records(tmp_path)] == ["cat", "dog", "cow"]
+
+
 def test_a_large_row_is_a_block_of_its_own(tmp_path):
     rows = [{"text": text} for text in ("a", "b", "c\n" * LARGE_RECORD, "d" * 1_500_000, "e")]
     records = sb.Records(put(tmp_path / "a.csv", csv_file(rows)))
