@@ -6,6 +6,7 @@ import math
 from itertools import cycle, islice
 
 import numpy as np
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -13,6 +14,7 @@ from support.plans import RECORD_BYTES, MadeUp
 
 import streambatch as sb
 from streambatch.core.ranges import expand, split_by
+from streambatch.plan.dealer import Dealer
 from streambatch.run.delivery import Delivery
 from streambatch.run.other_loaders import OtherLoaders
 from streambatch.run.progress import Progress
@@ -21,6 +23,12 @@ from streambatch.run.topology import Ranks
 
 EOS, LONGEST, MOST_RECORDS, MOST_SOURCES = 4000, 24, 100, 6
 SEEDS = st.integers(0, 2**32)
+
+
+@pytest.fixture(autouse=True)
+def few_epochs_are_counted(monkeypatch):
+    """As with large data. That is quicker, and more of the later epochs then do not fit."""
+    monkeypatch.setattr(Dealer, "_epochs_to_count", lambda _: 2)
 
 
 def numbered(names, ids, starts, sizes):
