@@ -8,7 +8,7 @@ import benchmarks  # noqa: F401  (switches off telemetry before anything else is
 import click
 
 FOLDER = click.Path(file_okay=False, path_type=Path, resolve_path=True)
-REFERENCES = ("mmap", "bare reads", "direct reads", "token budget", "no delay", "obstore")
+REFERENCES = ("mmap", "bare reads", "direct reads", "token budget", "no delay", "obstore", "the tokenizer alone")
 
 
 @click.group(help=__doc__)

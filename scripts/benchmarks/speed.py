@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 import time
@@ -20,11 +19,11 @@ import streambatch as sb
 from benchmarks import peers
 from benchmarks.disk import bare_reads
 from benchmarks.peers import Epoch
+from benchmarks.tokenizing import tokenizing
+from benchmarks.turns import Rates, interleaved
 from benchmarks.workloads import IMAGES, Workload, decode_jpeg, made, write_jpegs
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))  # for the loopback servers
-
-Rates = dict[str, float]
 
 assert sb.BatchStream and sb.DataLoader  # imported on first use, which must not be timed: the peers' imports are not
 
@@ -36,11 +35,6 @@ def ours(workload: Workload, workers: int, source: Any = None, **options: Any) -
 
 def _stream(workload: Workload, source: Any, length: str = "x", **options: Any) -> sb.BatchStream:
     return sb.BatchStream(source, sb.TokenBudget(workload.budget), length=length, **options)
-
-
-def interleaved(runs: int, jobs: dict[str, Callable[[], float]]) -> Rates:
-    results = [{name: job() for name, job in jobs.items()} for _ in range(runs)]
-    return {name: statistics.median(result[name] for result in results) for name in jobs}
 
 
 def rate(epoch: Epoch, records: int, workload: Workload | None = None) -> float:
@@ -353,6 +347,7 @@ ROWS: dict[str, tuple[str, Callable[[Path, int], Rates]]] = {
     "tensors": ("a TensorDataset, batches of 256", partial(in_memory, torch.utils.data.TensorDataset)),
     "dataset": ("a Dataset written in Python, batches of 256", partial(in_memory, _Rows)),
     "writing": ("writing tokens, one process", writing),
+    "tokenizing": ("`streambatch write --tokenizer`", tokenizing),
     "packing": ("tokens packed into 8 x 2048", packing),
     "latency": ("tokens over HTTP, 50 ms added per request", partial(latency, "tokens")),
     "features-latency": ("features over HTTP, 50 ms added per request", partial(latency, "features")),

@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import streambatch as sb
-from benchmarks.speed import Rates, interleaved
+from benchmarks.turns import Rates, interleaved
 from benchmarks.workloads import made
 from streambatch.cli.write import write
 
