@@ -126,13 +126,13 @@ class Evaluation:
     def _step(self, model: Any, batch: Batch, is_real: bool, ignore_keys: list[str] | None) -> list[Predictions]:
         """Note a batch's loss, and return its predictions if this process is to report any."""
         trainer = self._trainer
-        inputs = trainer._model_inputs(batch, self._stream, model)
+        inputs = trainer.model_inputs(batch, self._stream, model)
         if not is_real:
-            trainer.prediction_step(model, trainer._stand_in(inputs), self._loss_only, ignore_keys=ignore_keys)
+            trainer.prediction_step(model, trainer.stand_in(inputs), self._loss_only, ignore_keys=ignore_keys)
             return []
         assert batch.record_ids is not None
-        field, records = trainer._packed_rows.field, len(batch.record_ids)
-        items, main_input = trainer._items_in(inputs), inputs.get(field)
+        field, records = trainer.packed_rows.field, len(batch.record_ids)
+        items, main_input = trainer.items_in(inputs), inputs.get(field)
         loss, logits, labels = trainer.prediction_step(model, inputs, self._loss_only, ignore_keys=ignore_keys)
         if loss is not None:
             self._losses.append((loss.item(), records if items is None else int(items)))

@@ -66,7 +66,7 @@ class Trainer(transformers.Trainer):
         if folder is True:
             folder = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
         self._checkpoint = Path(str(folder)) if folder and not self.args.ignore_data_skip else None
-        vars(self).pop("_packed_rows", None)  # model_init may make another model
+        vars(self).pop("packed_rows", None)  # model_init may make another model
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     # Loaders, and what is checked before the first step
@@ -135,7 +135,7 @@ class Trainer(transformers.Trainer):
             if self.compute_metrics is not None:
                 self._check_predictions_can_be_gathered()
             if self._needs_checked_batches(stream) and (batch := first_batch(stream)) is not None:
-                self._model_inputs(batch, stream, model)
+                self.model_inputs(batch, stream, model)
         return model, loader
 
     def _needs_checked_batches(self, stream: BatchStream) -> bool:
@@ -220,18 +220,18 @@ class Trainer(transformers.Trainer):
     # From a batch to its loss
 
     @cached_property
-    def _packed_rows(self) -> PackedRows:
+    def packed_rows(self) -> PackedRows:
         return PackedRows(self)
 
-    def _model_inputs(self, batch: Any, stream: BatchStream, model: Any) -> Any:
-        return self._packed_rows.kept_apart(batch, stream, model)
+    def model_inputs(self, batch: Any, stream: BatchStream, model: Any) -> Any:
+        return self.packed_rows.kept_apart(batch, stream, model)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if (loader := self._loader) is not None:
-            epoch_iterator = (self._model_inputs(batch, loader.dataset, self.model_wrapped) for batch in epoch_iterator)
+            epoch_iterator = (self.model_inputs(batch, loader.dataset, self.model_wrapped) for batch in epoch_iterator)
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
-    def _items_in(self, inputs: Any) -> torch.Tensor | int | None:
+    def items_in(self, inputs: Any) -> torch.Tensor | int | None:
         """How many items the loss on these inputs is a mean over, if they show it."""
         labels = inputs.get("shift_labels", inputs.get("labels"))
         if not torch.is_tensor(labels):
@@ -243,10 +243,10 @@ class Trainer(transformers.Trainer):
         """In evaluation a batch's loss is its own mean. Each rank of a context-parallel replica sums only a part."""
         if not self._evaluates_stream:
             return super()._get_num_items_in_batch(batch_samples, device)
-        items = self._items_in(batch_samples[0]) if self.args.n_gpu <= 1 else None
+        items = self.items_in(batch_samples[0]) if self.args.n_gpu <= 1 else None
         return None if items is None else items / self.get_cp_size()
 
-    def _stand_in(self, inputs: Any) -> StandIn:
+    def stand_in(self, inputs: Any) -> StandIn:
         return StandIn(
             (name, value.new_ones([1, *(size or 2 for size in value.shape[1:])]) if torch.is_tensor(value) else value)
             for name, value in inputs.items()
@@ -260,7 +260,7 @@ class Trainer(transformers.Trainer):
             num_items_in_batch = num_items_in_batch + (num_items_in_batch == 0)
         if not has_no_records(inputs):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch, **kwargs)
-        result = super().compute_loss(model, self._stand_in(inputs), return_outputs, num_items_in_batch, **kwargs)
+        result = super().compute_loss(model, self.stand_in(inputs), return_outputs, num_items_in_batch, **kwargs)
         return (result[0] * 0, result[1]) if return_outputs else result * 0
 
     # Evaluation

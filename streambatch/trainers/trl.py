@@ -80,8 +80,8 @@ class SFTTrainer(_TakesStreams, trl.SFTTrainer):  # type: ignore[misc]
         others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, BatchStream)}
         super()._reject_skip_prepare_without_labels(others, *args)
 
-    def _model_inputs(self, batch: Any, stream: BatchStream, model: Any) -> Any:
-        inputs = super()._model_inputs(batch, stream, model)
+    def model_inputs(self, batch: Any, stream: BatchStream, model: Any) -> Any:
+        inputs = super().model_inputs(batch, stream, model)
         if not ({"input_ids", "labels"} <= inputs.keys() and inputs.keys() & {"attention_mask", "position_ids"}):
             raise ValueError(
                 "SFTTrainer needs input_ids, labels, and an attention_mask or position_ids, but the stream's batches "
@@ -89,9 +89,9 @@ class SFTTrainer(_TakesStreams, trl.SFTTrainer):  # type: ignore[misc]
             )
         return inputs
 
-    def _stand_in(self, inputs: Any) -> StandIn:
+    def stand_in(self, inputs: Any) -> StandIn:
         """Without labels, it leaves TRL's accuracy and entropy alone."""
-        stand_in = super()._stand_in(inputs)
+        stand_in = super().stand_in(inputs)
         stand_in["labels"].fill_(IGNORED_LABEL)
         return stand_in
 
@@ -110,7 +110,7 @@ class DPOTrainer(_TakesStreams, trl.DPOTrainer):  # type: ignore[misc]
             )
         return super()._precompute_ref_logps(dataset, *args, **kwargs)
 
-    def _model_inputs(self, batch: Any, stream: BatchStream, model: Any) -> Any:
+    def model_inputs(self, batch: Any, stream: BatchStream, model: Any) -> Any:
         """TRL's collator joins each prompt to its two answers, so its options hold."""
         if "completion_mask" in batch:  # that collator was the stream's own
             return batch
@@ -126,23 +126,23 @@ class DPOTrainer(_TakesStreams, trl.DPOTrainer):  # type: ignore[misc]
         columns = [map(torch.Tensor.tolist, _each_record(batch, name)) for name in _PAIR]
         return self.data_collator([dict(zip(_PAIR, pair, strict=True)) for pair in zip(*columns, strict=True)])
 
-    def _stand_in(self, inputs: Any) -> StandIn:
-        return StandIn((name, torch.cat([row, row])) for name, row in super()._stand_in(inputs).items())
+    def stand_in(self, inputs: Any) -> StandIn:
+        return StandIn((name, torch.cat([row, row])) for name, row in super().stand_in(inputs).items())
 
-    def _items_in(self, inputs: Any) -> int:
+    def items_in(self, inputs: Any) -> int:
         return 0 if has_no_records(inputs) else len(inputs["input_ids"]) // 2
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The pairs of an average batch of this update."""
         if self._loader is None or self._evaluates_stream or not batch_samples:
             return None
-        pairs = torch.tensor(sum(map(self._items_in, batch_samples)), device=device)
+        pairs = torch.tensor(sum(map(self.items_in, batch_samples)), device=device)
         return self.accelerator.gather(pairs).sum().clamp(min=1) / (self.args.world_size * len(batch_samples))
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None, **kwargs: Any
     ) -> Any:
-        accelerator, pairs = self.accelerator, self._items_in(inputs)
+        accelerator, pairs = self.accelerator, self.items_in(inputs)
         gather = accelerator.gather
         counts = gather(torch.tensor(pairs, device=accelerator.device)).reshape(-1).tolist()
         accelerator.gather = partial(_gather_unequal, gather, counts)
