@@ -89,7 +89,7 @@ def _cache_name(file: Wanted) -> str:
     if version is None and file.location.is_local:
         with suppress(FileNotFoundError):
             version = file.location.stat()
-    return f"{file.location.url} {version} {file.segment}"
+    return f"{file.location.url} {version} {file.segment!r}"
 
 
 def file_column(name: str, codec: str, decoding: Decoding, contents: Sequence[Any]) -> Column:

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import Any
 
@@ -13,12 +13,9 @@ import xxhash
 
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import ABSENT, WHOLE, Array, Ints, Objects, Table, join_tables, take, to_records
-from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
-from streambatch.formats import codecs
 from streambatch.formats.decoding import Decoding
-from streambatch.index.completeness import pointer_at
 from streambatch.index.file_records import FileEntry, FileRecords, Folder
 from streambatch.index.indexing import Indexing
 from streambatch.index.listing import map_requests
@@ -26,16 +23,16 @@ from streambatch.sources.base import BlockMap, Reader, Request, Source
 from streambatch.sources.file_reading import FileFetch, Wanted, file_column
 from streambatch.sources.files import MeasuredFiles
 from streambatch.sources.linked_paths import Homes, PathRule
+from streambatch.sources.linked_sample import field_of, file_sizes, segment_sizes, stat_if_there, usual_size
 from streambatch.sources.opening import checked
 from streambatch.sources.segments import advice, segment_rules, without_segment
 from streambatch.sources.view import View
-from streambatch.storage import BlockCache, Location, Stat
+from streambatch.storage import BlockCache, Location
 
 MAX_ROW_BYTES = 4 << 30
 """The most bytes of rows, which are held in memory."""
 
 _SAMPLE = 128
-_SEGMENTS_TRIED = 16
 _ROWS_AT_ONCE = 10_000
 _LOOKED_AT_BY_STREAMS = ("sample_rate", "channels", "bits", "transparent")
 
@@ -81,16 +78,16 @@ class _LinkedFiles(View):
         for name, rule in self.rules.items():
             found = [at for at in self.locations(name, ids, sample) if at]
             optional = any(base.fields[column].optional for column in rule.columns)
-            sizes[name] = _file_sizes(name, rule, found)
-            known[name] = replace(_field(found), optional=optional)
+            sizes[name] = file_sizes(name, rule, found)
+            known[name] = replace(field_of(found), optional=optional)
             self.is_remote |= not all(at.is_local for at in found)
         self.segments = segment_rules(files, {name: known[name].codec or "" for name in files}, base.fields)
         for name, segment_rule in self.segments.items():
             _check_columns(segment_rule.columns, base.fields)
             known[name] = replace(known[name], codec="audio/*")
             wanted = [file for file in self.wanted(name, ids, sample) if file]
-            sizes[name] = _segment_sizes(wanted, advice(name, files[name], segment_rule), self.is_remote)
-        size = sum(map(_usual_size, sizes.values()))
+            sizes[name] = segment_sizes(wanted, advice(name, files[name], segment_rule), self.is_remote)
+        size = sum(map(usual_size, sizes.values()))
         self.codecs = {name: known[name].codec or "" for name in files}
         self.fields = {name: known[name] for name in self.decoding.fields or known}
         row_sizes = np.repeat(base.blocks.sizes // base.blocks.counts, base.blocks.counts)
@@ -108,7 +105,7 @@ class _LinkedFiles(View):
 
     def wanted(self, name: str, ids: Ints, rows: list[dict[str, Any]]) -> list[Wanted | None]:
         rule, places = self.segments.get(name), zip(self.locations(name, ids, rows), rows, strict=True)
-        return [at and Wanted(at, segment=rule and rule.segment(row)) for at, row in places]
+        return [Wanted(at, segment=rule.segment(row) if rule else None) if at else None for at, row in places]
 
     def lengths(self, name: str, axis: int = 0) -> Array:
         if not self._is_in_files(name):
@@ -134,7 +131,8 @@ class _LinkedFiles(View):
         with closing(_Rows(self)) as reader:
             rows = to_records(reader.read(ids))
         files = [str(at) for name in self.rules for at in self.locations(name, ids, rows) if at]
-        return self.base.describe(record_id) + (f" with {listed(files)}" if files else "")
+        segments = "".join(f" at {rule.segment(rows[0])}" for rule in self.segments.values())
+        return self.base.describe(record_id) + (f" with {listed(files)}{segments}" if files else "")
 
     def named_ranges(self) -> list[tuple[str, range]]:
         # The same rows may point to other files: in another folder, or ones that were written again.
@@ -182,7 +180,7 @@ class _LinkedFiles(View):
         records: list[list[FileEntry]] = []
         waiting = iter(numbers)
         while some := list(islice(waiting, _ROWS_AT_ONCE)):
-            stats = iter(map_requests(_stat, [at for files in some for at in files], remote=self.is_remote))
+            stats = iter(map_requests(stat_if_there, [at for files in some for at in files], remote=self.is_remote))
             for files in some:
                 records.append([])
                 for name, at in zip(self.rules, files, strict=True):
@@ -259,80 +257,3 @@ def _all_rows(rows: Source) -> Table:
 
 def _only(table: Table, columns: list[str]) -> list[dict[str, Any]]:
     return to_records({column: table[column] for column in columns})
-
-
-def _stat(location: Location | None) -> Stat | None:
-    with suppress(FileNotFoundError):
-        return location.stat() if location else None
-    return None
-
-
-def _file_sizes(name: str, rule: PathRule, sample: list[Location]) -> list[int]:
-    stats = map_requests(_stat, sample, remote=not all(at.is_local for at in sample))
-    sizes = [stat.size for stat in stats if stat]
-    if sample and not sizes:
-        column = rule.columns[0]
-        raise FileNotFoundError(
-            f"the files of {name!r} are not there, such as {sample[0]}. A relative path starts at the manifest's "
-            "folder; to add a folder or an extension, write it around the column, as in "
-            f"files={{{name!r}: 'clips/{{{column}}}'}}"
-        )
-    if sample and stats[0] and (error := pointer_at(sample[0], stats[0].size)):
-        raise error
-    return sizes
-
-
-def _segment_sizes(sample: list[Wanted], remedy: str, remote: bool) -> list[int]:
-    """Of a few segments. If most cannot be cut, the fault is not damage, but what the columns were taken to mean."""
-    errors: list[DataError] = []
-
-    def size(file: Wanted) -> int:
-        try:
-            return len(FileFetch([file], None, Meter()).contents()[0])
-        except DataError as error:
-            errors.append(error)
-            return 0
-
-    sizes = map_requests(size, sample[:: len(sample) // _SEGMENTS_TRIED or 1], remote=remote)
-    if 2 * len(errors) > len(sizes):
-        raise ValueError(f"the rows do not fit their files: {errors[0]}; {remedy}")
-    return sizes
-
-
-def _usual_size(sizes: list[int]) -> int:
-    """What a file counts for in a buffer, since asking for the size of each would take a request.
-
-    It errs on the large side, because buckets put large files together, and it is rounded so that it seldom changes.
-    """
-    largest = sorted(sizes)[len(sizes) * 3 // 4 :] or [0]
-    return 1 << (sum(largest) // len(largest)).bit_length()
-
-
-def _field(sample: list[Location]) -> Field:
-    """Arrays get their dtype and axes from some files. The first axis that varies there is taken for their length."""
-    codec = _codec(sample)
-    arrays = sample if codecs.kind(codec) == "array" else []
-    headers = map_requests(partial(_header, codec), arrays, remote=not all(at.is_local for at in arrays))
-    layouts = {(header["dtype"], len(header["shape"])) for header in headers if header}
-    if len(layouts) == 1:
-        dtype, axes = layouts.pop()
-        if axes and dtype.startswith(("bool", "int", "uint", "float", "complex")):
-            shapes = np.array([header["shape"] for header in headers if header])
-            varying = int((shapes != shapes[0]).any(axis=0).argmax())
-            return Field("array", dtype, (*shapes[0, :varying].tolist(), *[None] * (axes - varying)), codec=codec)
-    return Field("bytes", codec=codec)
-
-
-def _header(codec: str, location: Location) -> dict[str, Any] | None:
-    with suppress(FileNotFoundError, DataError), location.open() as file:
-        return codecs.measure(codec, file)
-    return None
-
-
-def _codec(sample: list[Location]) -> str:
-    """Files of one kind of media may have several extensions, and a URL may have none."""
-    found = {codecs.codec_of(at.name) for at in sample}
-    kinds = {codecs.media_kind(codec) for codec in found}
-    if len(kinds) == 1 and None not in kinds and not any(map(codecs.is_gzipped, found)):
-        return f"{kinds.pop()}/*"
-    return found.pop() if len(found) == 1 and all("." in at.name for at in sample) else codecs.ANY_MEDIA

@@ -16,7 +16,7 @@ from streambatch.core.ranges import run_of
 from streambatch.index.names import store_of
 from streambatch.sources.base import Source
 from streambatch.sources.opening import shards_behind
-from streambatch.storage import Location
+from streambatch.storage import Location, pinned
 
 _COLUMN = re.compile(r"\{([^{}]+)\}")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
@@ -60,6 +60,7 @@ class Homes:
         self._edges: Ints = np.array([0, len(rows)])
         self._folders = [Location(".")]
         self._trusted: set[str] = set()
+        self._commits: dict[str, str] = {}
         if (shards := shards_behind(rows)) is not None:
             index = shards.index
             self._folders = [shard.location.parent for shard in index.shards]
@@ -89,7 +90,7 @@ class Homes:
                     f"a manifest in {home} points to {found} on this machine, which a remote manifest may not do; "
                     "copy the manifest here, or give its paths relative to it"
                 )
-            return found
+            return pinned([found], self._commits)[0]
         if home.is_local:
             return Location(os.path.join(home.url, path))
         for name in path.split("/"):

@@ -74,6 +74,10 @@ class Segment(NamedTuple):
     start: Any
     extent: Any
 
+    def __str__(self) -> str:
+        pairs = zip(self.rule.columns, (self.start, self.extent), strict=False)
+        return " and ".join(f"{name}={value!r:.40}" for name, value in pairs) + f" in {self.rule.unit}"
+
     def numbers(self) -> tuple[float, float]:
         """NaN for a value that is missing. What is not a number gives a start that lies in no file."""
         try:
@@ -100,9 +104,7 @@ class Segment(NamedTuple):
         try:
             return audio.cut(file, self._frames)
         except (ValueError, RuntimeError) as error:  # The errors of soundfile are RuntimeErrors.
-            pairs = zip(self.rule.columns, (self.start, self.extent), strict=False)
-            values = " and ".join(f"{name}={value!r:.40}" for name, value in pairs)
-            raise DataError(f"{location} has no segment with {values} in {self.rule.unit}: {error}") from None
+            raise DataError(f"{location} has no segment with {self}: {error}") from None
         finally:
             if failures:
                 raise failures[0]

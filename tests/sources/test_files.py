@@ -13,6 +13,7 @@ import pytest
 import soundfile
 from click.testing import CliRunner
 from PIL import Image
+from support.cloud_mocks import REPOSITORY, HubServer
 from support.servers import FileServer
 from support.sources import parquet, put
 from support.tars import npy
@@ -271,6 +272,16 @@ def test_kept_lengths_are_not_used_for_other_files_of_the_same_rows(tmp_path, we
     assert [middle_length(f"{root}/{folder}") for root in (tmp_path, web.url) for folder in "ab"] == [2, 3, 2, 3]
     put(tmp_path / "a" / "10.npy", npy(np.zeros(4)))
     assert middle_length(tmp_path / "a") == 4
+
+
+def test_files_on_the_hub_stay_at_the_commit_at_which_their_rows_were_opened(tmp_path):
+    put(tmp_path / "data" / "a.npy", npy(array(1)))
+    with HubServer(tmp_path) as hub:
+        rows = {"url": [f"hf://{REPOSITORY}/data/a.npy"]}
+        records = sb.Records(rows, files={"npy": "url"}, storage_options=hub.options)
+        hub.push()
+        put(tmp_path / "data" / "a.npy", npy(array(8)))
+        assert pickle.loads(pickle.dumps(records))[0]["npy"][0, 0] == 1 and not hub.count("/resolve/main")
 
 
 def fill(folder, names):
