@@ -1,6 +1,6 @@
 """`Batch` and `TupleBatch`: the fields of some records, which also know where each record's data lies."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from copy import copy
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
@@ -63,7 +63,7 @@ class BatchBase:
     _other_lengths: Mapping[str, list[float]] = MappingProxyType({})
     _record_ids: Numbers | None = None
     _sources: Numbers | None = None
-    _source_names: tuple[str, ...] = ()
+    _source_names: Sequence[str] = ()
 
     @cached_property
     def lengths(self) -> dict[str, torch.Tensor]:
@@ -194,7 +194,7 @@ def with_placements(fields: Any, placements: Mapping[str, Placement], kind: Call
     return batch
 
 
-def set_origin(batch: BatchBase, ids: Numbers, skipped: int, sources: Numbers | None, names: tuple[str, ...]) -> None:
+def set_origin(batch: BatchBase, ids: Numbers, skipped: int, sources: Numbers | None, names: Sequence[str]) -> None:
     """Tell a batch which records it has. Only a mixture's batches have `sources`, which `names` may name."""
     attributes = vars(batch)
     attributes["_record_ids"], attributes["skipped"] = ids, skipped

@@ -227,7 +227,7 @@ class BatchMaker:
             yield batch
             start = time.perf_counter()
 
-    def _measure(self, batch: Any, planned: list[Array], span: slice, stats: Stats) -> None:
+    def _measure(self, batch: BatchBase, planned: list[Array], span: slice, stats: Stats) -> None:
         """Count the padding, and give the batch the lengths of a `length` field that is not an array."""
         placements, measured = placements_of(batch), self._measured
         for name in measured[:1] if measured and measured[0] in placements else placements:
