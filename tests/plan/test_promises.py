@@ -24,6 +24,16 @@ class Refused(Exception):
     """A case was refused, and rightly so."""
 
 
+@pytest.fixture(autouse=True)
+def no_piece_is_halved(monkeypatch):
+    """These tests know a piece by its number. test_long_runs.py follows every token, and so covers the other cases."""
+
+    def refuse(*_):
+        raise Refused
+
+    monkeypatch.setattr("streambatch.plan.groups.halved", refuse)
+
+
 def for_all(*strategies, examples=few):
     """Like `given`. The test may raise `Refused`, but at least three cases in four must be accepted."""
 
