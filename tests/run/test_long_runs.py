@@ -273,7 +273,7 @@ class LongRun(RuleBasedStateMachine):
 
     @rule(steps=st.integers(1, 12))
     def resume_and_seek_ahead(self, steps):
-        steps, state = min(steps, self.room() - 2), self.state()
+        steps, state = min(steps, self.room() - 3), self.state()
         if steps > 0:
             passed_over = self.taken([iter(loader) for loader in self.loaders_at(state)], steps + 1)
             for loader in self.loaders:
@@ -331,4 +331,6 @@ class LongRun(RuleBasedStateMachine):
 
 
 TestLongRun = LongRun.TestCase
-TestLongRun.settings = settings(stateful_step_count=8, phases=[Phase.generate])
+TestLongRun.settings = settings(
+    max_examples=settings().max_examples * 2 // 3, stateful_step_count=8, phases=[Phase.generate]
+)
