@@ -148,6 +148,9 @@ def _as_wav(streams: list[tuple[Any, int]], frames: range) -> bytes:
     subtype = "DOUBLE" if first.subtype in _BEYOND_FLOAT32 else "PCM_16" if first.subtype == "PCM_16" else "FLOAT"
     samples = _read(streams, frames, {"DOUBLE": "float64", "PCM_16": "int16", "FLOAT": "float32"}[subtype])
     _soundfile().write(wav := io.BytesIO(), samples, first.samplerate, subtype, format="WAV")
+    if subtype != "PCM_16":  # libsndfile notes the time beside the peak of floats, but a record must never change.
+        wav.seek(wav.getvalue().index(b"PEAK") + 12)
+        wav.write(bytes(4))
     return wav.getvalue()
 
 

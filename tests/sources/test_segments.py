@@ -2,17 +2,20 @@
 
 import io
 import re
+import time
 
 import numpy as np
 import pandas as pd
 import pytest
 import soundfile
+from click.testing import CliRunner
 from support.media import clip, picture, sound
 from support.servers import FileServer
 from support.sources import put
 from support.tars import npy
 
 import streambatch as sb
+from streambatch.cli import main
 from streambatch.storage import Location
 
 RATE = 8000
@@ -79,6 +82,16 @@ def test_budgets_count_the_segments(tmp_path, length, budget):
     batches = list(sb.DataLoader(sb.BatchStream(records, sb.TokenBudget(budget), length=length), num_workers=1))
     assert all(batch.audio.numel() <= 32_000 for batch in batches) and len(batches) < len(SPANS)
     assert sorted(n for batch in batches for n in batch.lengths["audio"]) == [4000, 8000, 8000, 16_000, 18_080]
+
+
+def test_segments_that_are_appended_again_later_are_not_added_twice(tmp_path):
+    put(tmp_path / "a.ogg", RECORDINGS["a.ogg"])
+    nemo(tmp_path, SPANS, "a.ogg")
+    command = ["write", "manifest.jsonl", "out", "--files", "audio=audio_filepath", "--append"]
+    assert CliRunner().invoke(main, command).exit_code == 0
+    time.sleep(1.05 - time.time() % 1)  # The clock that libsndfile can put into a header counts whole seconds.
+    assert "nothing was added" in CliRunner().invoke(main, command).output
+    assert len(sb.Records("out")) == len(SPANS)
 
 
 def test_open_and_rounded_ends(tmp_path):
