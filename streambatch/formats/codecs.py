@@ -145,13 +145,15 @@ def measure(codec: str, file: IO[bytes]) -> dict[str, Any]:
 def headers(codec: str, data: bytes) -> dict[str, Any]:
     """The measures of media, for an index. A damaged file has none, and fails when read, where it can be skipped."""
     try:
-        return measure(codec, io.BytesIO(data)) if codec == ANY_MEDIA or media_kind(codec) else {}
+        found = measure(codec, io.BytesIO(data)) if codec == ANY_MEDIA or media_kind(codec) else {}
     except DataError:
         return {}
     except ImportError as error:
         if media_kind(codec) == "audio":  # Audio is nearly always batched by its lengths.
             warnings.warn(f"the index gets no lengths, because {error}", stacklevel=1)
         return {}
+    # Only a file of its own can be read in segments, so here audio that is too long to decode counts as damaged.
+    return {} if "sample_rate" in found and found["frames"] * found["channels"] > audio.MAX_SAMPLES else found
 
 
 def measurable(codec: str, column: Column) -> Column:

@@ -18,8 +18,10 @@ EXTENSIONS = ("wav", "flac", "mp3", "ogg", "oga", "opus", "aif", "aiff", "au", "
 MAGIC = rb"(RIFF|RF64)....WAVE|fLaC|OggS|ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]|FORM....AIF|\.snd|NIST_1A"
 
 MAX_SAMPLES = 1 << 30
-"""The most samples in an audio file, over all channels: three hours of stereo at 48 kHz."""
+"""The most samples that are decoded at once, over all channels: three hours of stereo at 48 kHz."""
 
+_MOST_FRAMES = 1 << 36
+"""No FLAC file can state more. libsndfile gives a larger number for a length that it does not know."""
 _BEYOND_FLOAT32 = ("PCM_32", "DOUBLE", "ALAC_32")
 _SIZE_IN_LOG = re.compile(r"^ *(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _UNKNOWN_SIZE = 0x7F000000
@@ -99,7 +101,7 @@ def cut(file: IO[bytes], wanted: Callable[[int, int], range]) -> bytes:
     if file.read(4) == b"OggS":  # Finding joined recordings takes all of an Ogg file, so the first is tried alone.
         with suppress(ValueError), _open(file) as first:
             frames = wanted(first.samplerate, first.frames)
-            if frames.stop < first.frames <= MAX_SAMPLES:
+            if frames.stop < first.frames <= _MOST_FRAMES:
                 return _as_wav([(first, first.frames)], frames)
     with _streams(file) as streams:
         return _as_wav(streams, wanted(streams[0][0].samplerate, sum(count for _, count in streams)))
@@ -120,7 +122,8 @@ def check_is_audio(data: bytes) -> None:
 
 def _read(streams: list[tuple[Any, int]], frames: range, dtype: str) -> Array:
     """Some frames, counted through recordings that follow one another."""
-    parts, passed = [], 0
+    first, parts, passed = streams[0][0], [], 0
+    _check_size((len(frames) if first.seekable() else frames.stop) * first.channels)
     for sound, count in streams:
         start, stop = max(frames.start - passed, 0), min(frames.stop - passed, count)
         passed += count
@@ -164,7 +167,8 @@ def _streams(file: IO[bytes]) -> Iterator[list[tuple[Any, int]]]:
             streams.append((sound, sound.frames if stream.frames is None else stream.frames))
         if len({(sound.samplerate, sound.channels) for sound, _ in streams}) > 1:
             raise ValueError("it joins recordings with different rates or channels; split or convert it")
-        _check_size(sum(frames * sound.channels for sound, frames in streams))
+        if any(frames > _MOST_FRAMES for _, frames in streams):
+            raise ValueError("it does not state its length; convert it")
         yield streams
 
 
@@ -189,7 +193,7 @@ def _open(file: IO[bytes]) -> Any:
 
 def _check_size(samples: int) -> None:
     if samples > MAX_SAMPLES:
-        raise ValueError(f"it does not state its length, or has more than the limit of {MAX_SAMPLES:,} samples")
+        raise ValueError(f"it has more than the limit of {MAX_SAMPLES:,} samples; split it into shorter parts")
 
 
 def _samples(array: Array, sample_rate: int) -> Samples:

@@ -106,6 +106,7 @@ def test_overlong_audio_is_refused(monkeypatch):
     monkeypatch.setattr(audio, "MAX_SAMPLES", 9)
     with pytest.raises(DataError, match="limit of 9 samples"):
         decode(sound(np.zeros(10)))
+    assert codecs.headers("wav", sound(np.zeros(9))) and not codecs.headers("wav", sound(np.zeros(10)))
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska", "avi"])

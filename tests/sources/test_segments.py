@@ -16,6 +16,7 @@ from support.tars import npy
 
 import streambatch as sb
 from streambatch.cli import main
+from streambatch.media import audio
 from streambatch.storage import Location
 
 RATE = 8000
@@ -92,6 +93,16 @@ def test_segments_that_are_appended_again_later_are_not_added_twice(tmp_path):
     time.sleep(1.05 - time.time() % 1)  # The clock that libsndfile can put into a header counts whole seconds.
     assert "nothing was added" in CliRunner().invoke(main, command).output
     assert len(sb.Records("out")) == len(SPANS)
+
+
+@pytest.mark.parametrize("name", ["16.wav", "stereo.flac", "a.ogg"])
+def test_the_limit_on_samples_is_for_a_segment_and_not_for_its_recording(tmp_path, monkeypatch, name):
+    put(tmp_path / name, RECORDINGS[name])
+    monkeypatch.setattr(audio, "MAX_SAMPLES", 3 * RATE)
+    records = nemo(tmp_path, [*SPANS, (1, 4)], name)
+    assert len(records[4]["audio"]) == records.column("audio.frames")[4] == RATE / 2
+    with pytest.raises(sb.DataError, match="limit of 24,000 samples"):
+        records[5]
 
 
 def test_open_and_rounded_ends(tmp_path):
