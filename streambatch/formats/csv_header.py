@@ -143,14 +143,29 @@ def _looks_like_data(names: list[str], rows: list[list[str]]) -> bool:
     # A word above nothing but numbers or dates is a name, whatever the other columns look like.
     if any(not re.search(r"\d", name) and all(map(_NUMBER.match, cells)) for name, cells in columns):
         return False
-    if any(name in cells for name, cells in columns if name not in numbers):  # as a label comes again
-        return True
+    is_set_apart = any(_is_unlike_its_cells(name, cells) for name, cells in columns)
+    for name, cells in columns:
+        # A label comes again. So may a name, once and by chance, as "word" does in a list of words.
+        by_chance = 1 if is_set_apart and not _are_labels(cells) else 0
+        if name not in numbers and cells.count(name) > by_chance:
+            return True
     alike = [_form(name) for name, cells in columns if 2 * [*map(_form, cells)].count(_form(name)) > len(cells)]
     if set(alike) - {"word", "phrase", "0"}:
         return True
     # Names can be phrases too, so a phrase leaves a doubt only if no column sets the first row apart from the others.
-    is_above_labels = any(10 * len(set(cells)) <= len(cells) for _, cells in columns)
-    return "phrase" in alike and len(alike) == len(columns) and not is_above_labels
+    return "phrase" in alike and len(alike) == len(columns) and not is_set_apart
+
+
+def _are_labels(cells: list[str]) -> bool:
+    return 10 * len(set(cells)) <= len(cells)
+
+
+def _is_unlike_its_cells(name: str, cells: list[str]) -> bool:
+    """Whether it stands above labels without being one, or is one word or in Title Case while hardly any cell is."""
+    if _are_labels(cells):
+        return name not in cells
+    traits = (lambda text: _form(text) == "word", str.istitle)
+    return any(has(name) and 50 * (1 + sum(map(has, cells))) <= len(cells) for has in traits)
 
 
 def _form(text: str) -> str:

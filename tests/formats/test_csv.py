@@ -156,6 +156,22 @@ def test_a_phrase_above_a_column_of_labels_is_a_name(tmp_path):
     assert list(sb.Records(put(tmp_path / "a.csv", csv_file(rows)))) == rows
 
 
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("Search Query", [f"buy item {n}" for n in range(60)]),
+        ("Source Text,Target Text", [f"Open door {n},Ouvre la porte {n}" for n in range(60)]),
+        ("word,meaning", [f"{'word' if n == 40 else 'o' * n},what entry {n} stands for" for n in range(1, 61)]),
+        ("word,tag", [f"{'word' if n == 40 else 'o' * n},{'NV'[n % 2]}" for n in range(1, 61)]),
+    ],
+)
+def test_a_column_that_sets_the_first_row_apart_settles_the_doubt(tmp_path, header, rows):
+    records = sb.Records(put(tmp_path / "a.csv", "\n".join([header, *rows]).encode()))
+    assert [",".join(record.values()) for record in records] == rows
+    with pytest.raises(sb.DataError, match="could be data"):
+        sb.Records(put(tmp_path / "b.csv", "\n".join(rows).encode()))
+
+
 def test_a_part_without_the_header_is_refused(tmp_path):
     put(tmp_path / "part-0.csv", b"en,de\ncat,Katze\n")
     put(tmp_path / "part-1.csv", b"dog,Hund\ncow,Kuh\n")
