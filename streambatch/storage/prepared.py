@@ -49,5 +49,7 @@ class PreparedGet:
             )
             return await (await request.send(connection)).start(connection)
         except BaseException:
+            if request.response:
+                request.response.close()
             connection.close()
             raise

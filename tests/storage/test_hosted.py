@@ -6,6 +6,7 @@ import pickle
 import random
 import time
 
+import aiohttp
 import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
@@ -143,6 +144,19 @@ def test_later_reads_from_s3_pass_botocore_by_and_are_signed_as_it_signs(amazon,
     signer = S3SigV4Auth(Credentials("ann", "hunter2"), "s3", "us-east-1")
     expected = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
     assert headers["Authorization"].endswith(f"Signature={expected}")
+
+
+def test_a_cancelled_read_from_s3_closes_its_reply(amazon, monkeypatch):
+    file, replies, start = Location(f"s3://{BUCKET}/file", amazon.options), [], aiohttp.ClientResponse.start
+    read_in_ranges(file, 1)
+    monkeypatch.setattr(aiohttp.ClientResponse, "start", lambda reply, on: replies.append(reply) or start(reply, on))
+    amazon.script.append("stall")
+    coming = file.fetch(0, 10)
+    eventually(lambda: replies and amazon.in_flight)
+    coming.cancel()
+    amazon.wait_until_idle()
+    read_in_ranges(file, 1)
+    assert replies[0].closed
 
 
 def test_all_reads_from_s3_go_through_the_proxy_with_its_login(amazon, web):
