@@ -149,7 +149,8 @@ def _looks_like_data(names: list[str], rows: list[list[str]]) -> bool:
         by_chance = 1 if is_set_apart and not _are_labels(cells) else 0
         if name not in numbers and cells.count(name) > by_chance:
             return True
-    alike = [_form(name) for name, cells in columns if 2 * [*map(_form, cells)].count(_form(name)) > len(cells)]
+    # Free text mixes words, phrases and sentences, so a tenth of the cells is enough to be like them.
+    alike = [_form(name) for name, cells in columns if 10 * [*map(_form, cells)].count(_form(name)) > len(cells)]
     if set(alike) - {"word", "phrase", "0"}:
         return True
     # Names can be phrases too, so a phrase leaves a doubt only if no column sets the first row apart from the others.
@@ -161,10 +162,10 @@ def _are_labels(cells: list[str]) -> bool:
 
 
 def _is_unlike_its_cells(name: str, cells: list[str]) -> bool:
-    """Whether it stands above labels without being one, or is one word or in Title Case while hardly any cell is."""
+    """Whether it stands above labels without being one, or unlike nearly all cells is one word or in its own case."""
     if _are_labels(cells):
         return name not in cells
-    traits = (lambda text: _form(text) == "word", str.istitle)
+    traits = (lambda text: _form(text) == "word", str.istitle, str.islower)
     return any(has(name) and 50 * (1 + sum(map(has, cells))) <= len(cells) for has in traits)
 
 

@@ -199,3 +199,13 @@ def test_cells_are_those_that_python_reads(tmp_path_factory, rows, block_size):
     blocks = [block for block, _ in reader.scan(shard, block_size)]
     found = [record for table in tables(reader, shard, blocks) for record in to_records(table)]
     assert found == [row for row in expected if (row["x"] + row["y"]).strip(" ")]
+
+
+@pytest.mark.parametrize("first", ["I THINK SO", "WE COULD MAKE IT OUT OF RUBBER"])
+def test_a_first_row_like_some_of_the_text_below_is_not_taken_as_a_header(tmp_path, first):
+    rows = [" ".join([chr(65 + n % 26) + chr(65 + n // 26)] * (1, 3, 9)[n % 3]) for n in range(120)]
+    (tmp_path / "bare.csv").write_text("\n".join([first, *rows]))
+    with pytest.raises(sb.DataError, match="could be data"):
+        sb.Records(tmp_path / "bare.csv")
+    (tmp_path / "named.csv").write_text("\n".join(["spoken text", *rows]))
+    assert [record["spoken text"] for record in sb.Records(tmp_path / "named.csv")] == rows
