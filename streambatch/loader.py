@@ -13,7 +13,7 @@ from streambatch.run.device import OnDevice
 from streambatch.run.lightning_hooks import AcceptedByFabric, LightningSampler
 from streambatch.run.pools import on_threads
 from streambatch.run.remote import on_executor
-from streambatch.run.runners import Inline, Runner
+from streambatch.run.runners import Inline, PassRunner
 from streambatch.run.workers import Workers
 from streambatch.stream import BatchStream
 
@@ -67,7 +67,7 @@ class DataLoader(AcceptedByFabric):
             parallel = on_executor(executor, threads)
         workers = Workers(stream.pipeline, torch_options, parallel)  # it checks the options, even without workers
         self.num_workers = workers.workers
-        runner: Runner = workers if self.num_workers else Inline(stream.pipeline, parallel)
+        runner: PassRunner = workers if self.num_workers else Inline(stream.pipeline, parallel)
         if self.device is not None or (self.pin_memory and torch.cuda.is_available()):
             runner = OnDevice(runner, self.device)
         self._delivery = Delivery(stream.progress, runner)

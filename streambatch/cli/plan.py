@@ -122,7 +122,7 @@ def _one_step(data: tuple[str, ...], ranks: int, workers: int, options: dict[str
     if not options["state"]:
         pipeline = _stream(data, options).pipeline
         start = pipeline.planner.timeline.at_epoch(Position(), options["epoch"], lambda: ranks)
-        return records_at(pipeline.catalog, pipeline.planner, start.on(ranks, workers), options["step"])
+        return records_at(pipeline.source_info, pipeline.planner, start.on(ranks, workers), options["step"])
     try:
         saved = json.load(options["state"])
     except ValueError:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from streambatch.collate import gather
-from streambatch.collate.batch import Placement, each_span
+from streambatch.collate.batch import Placement, each_slice
 from streambatch.collate.gather import Extents
 from streambatch.collate.options import Options, can_pad, holds, misfit, torch_dtype
 from streambatch.core.columns import Array, Arrays, Ints, Loose, Ragged, as_tensor
@@ -53,7 +53,7 @@ def checked_axis(name: str, option: str, axis: int, dimensions: int) -> int:
     return axis % dimensions
 
 
-Made = Iterator[tuple[Any, Placement | None]]
+ValuesAndPlacements = Iterator[tuple[Any, Placement | None]]
 
 
 class Endings(NamedTuple):
@@ -69,14 +69,14 @@ def unpadded(rows: int, width: int) -> Placement:
 
 
 class Arranger:
-    """One array field of consecutive batches, whose records are the `spans` of a column.
+    """One array field of consecutive batches, whose records are the `batch_slices` of a column.
 
     What the batches have in common is worked out once, since for small ones that takes longer than the copying.
     Dtypes that numpy lacks, such as bfloat16, are called exotic here, and are copied as unsigned integers.
     """
 
     def __init__(
-        self, name: str, column: Ragged, spans: list[slice], options: Options, describe: Callable[[int], str]
+        self, name: str, column: Ragged, batch_slices: list[slice], options: Options, describe: Callable[[int], str]
     ) -> None:
         held = column.tensor and _working_dtype(column.tensor, None)[1]
         self._cast_from = held if held and options.dtype not in (None, getattr(torch, held)) else None
@@ -84,17 +84,19 @@ class Arranger:
         self.dtype, self.exotic = column.dtype, None
         if column.tensor or options.dtype:
             self.dtype, self.exotic = _working_dtype(None if self._cast_from else column.tensor, options.dtype)
-        self.spans, self.dimensions = spans, column.shapes.shape[1]
-        self._firsts = np.array([span.start for span in spans])
+        self.batch_slices, self.dimensions = batch_slices, column.shapes.shape[1]
+        self._firsts = np.array([batch_slice.start for batch_slice in batch_slices])
         if column.dtype.kind == "c" and options.dtype and not options.dtype.is_complex:
             raise ValueError(f"{name!r} is complex, and cannot be cast to {options.dtype}; convert it in a transform")
 
-    def scalars(self) -> Made:
+    def scalars(self) -> ValuesAndPlacements:
         column = self._part(slice(None))
         values = np.array(column.arrays, column.dtype) if isinstance(column, Loose) else column.data[column.starts]
-        return zip(self._tensors(values[span].astype(self.dtype) for span in self.spans), repeat(None))
+        return zip(
+            self._tensors(values[batch_slice].astype(self.dtype) for batch_slice in self.batch_slices), repeat(None)
+        )
 
-    def stacked(self, axis: int, at_least: int) -> Made:
+    def stacked(self, axis: int, at_least: int) -> ValuesAndPlacements:
         shapes, side, multiple = self.column.shapes, self.options.pad_side, self.options.pad_to_multiple
         low, high = np.minimum.reduceat(shapes, self._firsts), np.maximum.reduceat(shapes, self._firsts)
         padded = high.copy()
@@ -103,22 +105,25 @@ class Arranger:
         extents, left = Extents(low, high, padded), side == "left"
         arrays: Iterator[Array]
         if self._cast_from:
-            parts = ((self._part(span), Extents(*(e[n : n + 1] for e in extents))) for n, span in enumerate(self.spans))
+            parts = (
+                (self._part(batch_slice), Extents(*(e[n : n + 1] for e in extents)))
+                for n, batch_slice in enumerate(self.batch_slices)
+            )
             arrays = (next(gather.stacks(part, [slice(None)], mine, fill, left)) for part, mine in parts)
         else:
-            arrays = gather.stacks(self.column, self.spans, extents, fill, left)
+            arrays = gather.stacks(self.column, self.batch_slices, extents, fill, left)
         placements = self._placements(side, shapes[:, axis], self._counts(), padded[:, axis].tolist())
         placed = map(self._batch_axis_placed, arrays) if self.options.axis else arrays
         return zip(self._tensors(placed), placements, strict=True)
 
-    def concatenated(self, axis: int) -> Made:
+    def concatenated(self, axis: int) -> ValuesAndPlacements:
         self._check_joinable(axis)
-        arrays = (gather.concat(self._part(span), axis, self.dtype) for span in self.spans)
+        arrays = (gather.concat(self._part(batch_slice), axis, self.dtype) for batch_slice in self.batch_slices)
         widths = np.maximum.reduceat(self.column.shapes[:, axis], self._firsts).tolist()
         placements = self._placements("concat", self.column.shapes[:, axis], self._counts(), widths)
         return zip(self._tensors(arrays), placements, strict=True)
 
-    def packed(self, axis: int, rows: int, width: int, endings: Endings | None = None) -> Made:
+    def packed(self, axis: int, rows: int, width: int, endings: Endings | None = None) -> ValuesAndPlacements:
         self._check_joinable(axis)
         lengths = self.column.shapes[:, axis] + (endings.where if endings else 0)
         fill, starts = self._padding(), self._starts_in_rows(lengths, rows, width)
@@ -127,20 +132,22 @@ class Arranger:
             raise ValueError(f"eos does not fit {self.name!r} as {self.options.dtype}; give it a wider dtype")
         last_positions, last_values = (starts + lengths - 1)[ended], endings.values[ended] if endings else NOTHING
 
-        def pack(span: slice) -> Array:
-            out = gather.scatter(self._part(span), axis, starts[span], rows * width, fill)
+        def pack(batch_slice: slice) -> Array:
+            out = gather.scatter(self._part(batch_slice), axis, starts[batch_slice], rows * width, fill)
             if endings:
-                mine = slice(*ended.searchsorted((span.start, span.stop)).tolist())
+                mine = slice(*ended.searchsorted((batch_slice.start, batch_slice.stop)).tolist())
                 out[last_positions[mine]] = last_values[mine]
             out = out.reshape(rows, width, *out.shape[1:]).swapaxes(1, axis + 1)
             return np.ascontiguousarray(self._batch_axis_placed(out))
 
-        placements = self._placements("pack", lengths, repeat(rows), repeat(width), each_span(starts, self.spans))
-        return zip(self._tensors(map(pack, self.spans)), placements, strict=True)
+        placements = self._placements(
+            "pack", lengths, repeat(rows), repeat(width), each_slice(starts, self.batch_slices)
+        )
+        return zip(self._tensors(map(pack, self.batch_slices)), placements, strict=True)
 
     def _starts_in_rows(self, lengths: Ints, rows: int, width: int) -> Ints:
         """Rows are filled in the order of the records, which gives the rows that were planned, or fewer."""
-        before, stops = edges_of(lengths), np.array([span.stop for span in self.spans])
+        before, stops = edges_of(lengths), np.array([batch_slice.stop for batch_slice in self.batch_slices])
         bounds = np.empty((len(stops), rows + 1), np.int64)
         bounds[:, 0] = self._firsts
         for row in range(rows):
@@ -153,7 +160,7 @@ class Arranger:
         return starts
 
     def _counts(self) -> list[int]:
-        return [span.stop - span.start for span in self.spans]
+        return [batch_slice.stop - batch_slice.start for batch_slice in self.batch_slices]
 
     def _placements(
         self,
@@ -164,11 +171,13 @@ class Arranger:
         starts: Iterable[bytes] = repeat(b""),
     ) -> Iterator[Placement]:
         totals = np.add.reduceat(lengths, self._firsts).tolist()
-        return map(Placement._make, zip(repeat(mode), rows, widths, totals, each_span(lengths, self.spans), starts))
+        return map(
+            Placement._make, zip(repeat(mode), rows, widths, totals, each_slice(lengths, self.batch_slices), starts)
+        )
 
-    def _part(self, span: slice) -> Ragged:
+    def _part(self, batch_slice: slice) -> Ragged:
         """Some of the records. A cast must start from values, so those held as bits become floats first."""
-        part = self.column.take(span)
+        part = self.column.take(batch_slice)
         if not self._cast_from:
             return part
         return Loose.of([as_tensor(array, self._cast_from).float().numpy() for array in part.views()], np.dtype("f4"))
@@ -210,10 +219,10 @@ class Arranger:
     def _without_overflow(self, arrays: Iterator[Array]) -> Iterator[Array]:
         """Check each batch's values before they are cast."""
         dtype = self.options.dtype
-        for span in self.spans:
-            part = self._part(span)
+        for batch_slice in self.batch_slices:
+            part = self._part(batch_slice)
             if not (isinstance(part, Arrays) and holds(dtype, part.flatten())):
-                for row, array in enumerate(part.views(), span.start):
+                for row, array in enumerate(part.views(), batch_slice.start):
                     if not holds(dtype, array):
                         raise ValueError(
                             f"casting {self.name!r} to {dtype} would overflow: {self.describe(row)} has values from "

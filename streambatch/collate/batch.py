@@ -22,8 +22,8 @@ Numbers: TypeAlias = bytes
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 
 
-def each_span(numbers: Ints, spans: Iterable[slice]) -> Iterator[Numbers]:
-    return map(np.ndarray.tobytes, map(numbers.__getitem__, spans))
+def each_slice(numbers: Ints, batch_slices: Iterable[slice]) -> Iterator[Numbers]:
+    return map(np.ndarray.tobytes, map(numbers.__getitem__, batch_slices))
 
 
 class Placement(NamedTuple):

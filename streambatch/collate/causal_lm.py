@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from streambatch.collate.batch import Batch, Placement, placements_of, with_placements
-from streambatch.collate.collate import Collate, Guide
+from streambatch.collate.collate import Collate, CollateHints
 from streambatch.collate.options import IGNORED_LABEL
 from streambatch.collate.values import Prepared
 from streambatch.core.arguments import listed, whole_number
@@ -40,17 +40,19 @@ class CausalLM(Collate):
         others = ("labels", "attention_mask") if "labels" in found else (*_TRAINED_ON, "attention_mask")
         return [tokens[0], *(found[name] for name in others if name in found)]
 
-    def arrange(self, columns: Mapping[str, Prepared], spans: list[slice], guide: Guide) -> Iterator[Batch]:
+    def arrange(
+        self, columns: Mapping[str, Prepared], batch_slices: list[slice], hints: CollateHints
+    ) -> Iterator[Batch]:
         columns = {name: columns[name] for name in self.used(columns)}
         tokens = next(iter(columns))
-        lengths = _lengths(tokens, columns[tokens], guide)
+        lengths = _lengths(tokens, columns[tokens], hints)
         for name, column in columns.items():
-            for row in np.flatnonzero(_lengths(name, column, guide) != lengths)[:1].tolist():
+            for row in np.flatnonzero(_lengths(name, column, hints) != lengths)[:1].tolist():
                 raise ValueError(
                     f"Collate.causal_lm needs an entry of {name!r} for each token, but it and {tokens!r} differ "
-                    f"in length in {guide.describe(row)}; mend or drop it with a transform"
+                    f"in length in {hints.describe(row)}; mend or drop it with a transform"
                 )
-        return (self._for_model(batch, tokens) for batch in super().arrange(columns, spans, guide))
+        return (self._for_model(batch, tokens) for batch in super().arrange(columns, batch_slices, hints))
 
     def _for_model(self, batch: Batch, tokens: str) -> Batch:
         placement = placements_of(batch)[tokens]
@@ -96,12 +98,12 @@ def _plain(name: str) -> str:
     return name.removesuffix(".npy")
 
 
-def _lengths(name: str, column: Prepared, guide: Guide) -> Ints:
+def _lengths(name: str, column: Prepared, hints: CollateHints) -> Ints:
     flat = column if isinstance(column, Ragged) and column.shapes.shape[1] == 1 else None
     # Empty lists have no dtype, and a mask may be of any.
     if flat is not None and (flat.dtype.kind in "iu" or not flat.shapes.any() or "mask" in name):
-        return flat.shapes[:, 0] + (guide.endings[name].where if name in guide.endings else 0)
+        return flat.shapes[:, 0] + (hints.endings[name].where if name in hints.endings else 0)
     raise ValueError(
         f"Collate.causal_lm needs {name!r} to be a flat list or array of whole numbers, which it is not in "
-        f"{guide.describe(0)}; mend it with a transform, and call a tokenizer without return_tensors="
+        f"{hints.describe(0)}; mend it with a transform, and call a tokenizer without return_tensors="
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from streambatch.collate.arrange import Arranger, Endings, Made, checked_axis, unpadded
+from streambatch.collate.arrange import Arranger, Endings, ValuesAndPlacements, checked_axis, unpadded
 from streambatch.collate.batch import Batch, Placement, nested, with_placements
 from streambatch.collate.options import Options, bare_name, for_arrays
 from streambatch.collate.values import Describe, Prepared, Stacked, by_field, flattened, prepare
@@ -21,7 +21,7 @@ stream_axis: ContextVar[Callable[[str, Ints], int | None]] = ContextVar("stream_
 
 
 @dataclass(slots=True)
-class Guide:
+class CollateHints:
     """What a stream knows about batches that their records do not show.
 
     Attributes:
@@ -109,14 +109,14 @@ class Collate:
     def __call__(self, records: Sequence[Any]) -> Any:
         flat, paths = flattened(records)
         axes: dict[str, int] = {}
-        guide = Guide(axes=axes)
+        hints = CollateHints(axes=axes)
         values = by_field(flat)
-        columns = {name: prepare(name, values[name], None, guide.describe) for name in self.used(values)}
+        columns = {name: prepare(name, values[name], None, hints.describe) for name in self.used(values)}
         for name, column in columns.items():
             if not isinstance(column, list | Scalars) and column.shapes.shape[1] > 1:
                 known = stream_axis.get(lambda name, shapes: None)(name, column.shapes)
                 axes[name] = int((column.shapes != column.shapes[0]).any(axis=0).argmax()) if known is None else known
-        return nested(next(self.arrange(columns, [slice(0, len(records))], guide)), paths)
+        return nested(next(self.arrange(columns, [slice(0, len(records))], hints)), paths)
 
     def options(self, name: str) -> Options:
         return self._fields.get(name, self._options)
@@ -134,10 +134,14 @@ class Collate:
                     + suggestion(name, names)
                 )
 
-    def arrange(self, columns: Mapping[str, Prepared], spans: list[slice], guide: Guide) -> Iterator[Batch]:
+    def arrange(
+        self, columns: Mapping[str, Prepared], batch_slices: list[slice], hints: CollateHints
+    ) -> Iterator[Batch]:
         """A flat batch for each span of the columns' rows."""
-        makers = [(name, self._made(name, column, spans, guide)) for name, column in columns.items()]
-        for _ in spans:
+        makers = [
+            (name, self._values_and_placements(name, column, batch_slices, hints)) for name, column in columns.items()
+        ]
+        for _ in batch_slices:
             placements: dict[str, Placement] = {}
             batch = with_placements((), placements, Batch)
             for name, maker in makers:
@@ -151,18 +155,20 @@ class Collate:
                 batch[name] = made.int() if method == "offsets" else made
             yield batch
 
-    def _made(self, name: str, column: Prepared, spans: list[slice], guide: Guide) -> Made:
+    def _values_and_placements(
+        self, name: str, column: Prepared, batch_slices: list[slice], hints: CollateHints
+    ) -> ValuesAndPlacements:
         options = self.options(name)
-        if self._is_plain and len(spans) == 1:  # the usual small batch of a user's records
+        if self._is_plain and len(batch_slices) == 1:  # the usual small batch of a user's records
             if (
                 type(column) is Stacked
-                and not (guide.packed or guide.widths)
+                and not (hints.packed or hints.widths)
                 and column.shapes.size
                 and bare_name(name) != "labels"
             ):
-                return iter([(column.whole, unpadded(len(column), column.shapes.item(0, guide.axes.get(name, 0))))])
+                return iter([(column.whole, unpadded(len(column), column.shapes.item(0, hints.axes.get(name, 0))))])
             if type(column) is Scalars:
-                return iter([(torch.from_numpy(column.data[spans[0]].copy()), None)])
+                return iter([(torch.from_numpy(column.data[batch_slices[0]].copy()), None)])
         cast = options.dtype if "dtype" in options.named else None
         if isinstance(column, list):
             if options.named and any(value is not None for value in column):
@@ -170,30 +176,31 @@ class Collate:
                     f"Collate has options for {name!r}, whose values are not arrays or numbers and so stay in a list; "
                     "make arrays of them with a transform, or drop those options"
                 )
-            return ((column[span], None) for span in spans)
+            return ((column[batch_slice], None) for batch_slice in batch_slices)
         if isinstance(column, Scalars):
             if cast is None:
                 return zip(
-                    map(torch.from_numpy, map(np.ndarray.copy, map(column.data.__getitem__, spans))), repeat(None)
+                    map(torch.from_numpy, map(np.ndarray.copy, map(column.data.__getitem__, batch_slices))),
+                    repeat(None),
                 )
             rows = len(column)
             column = Arrays(np.ascontiguousarray(column.data), np.arange(rows), np.empty((rows, 0), np.int64))
         dimensions = column.shapes.shape[1]
         if not dimensions:
             options = options if options.dtype is cast else replace(options, dtype=cast)
-            return Arranger(name, column, spans, options, guide.describe).scalars()
+            return Arranger(name, column, batch_slices, options, hints.describe).scalars()
 
-        stretched = name in guide.packed or name in guide.widths or options.pad_to_multiple > 1
-        may_pad = options.mode == "stack" and (stretched or name not in guide.fixed)
+        stretched = name in hints.packed or name in hints.widths or options.pad_to_multiple > 1
+        may_pad = options.mode == "stack" and (stretched or name not in hints.fixed)
         options = for_arrays(options, name, column.tensor or column.dtype, may_pad)
         axis = self.stated_axis(name, dimensions)
-        axis = guide.axes.get(name, 0) if axis is None else axis
-        arranger = Arranger(name, column, spans, options, guide.describe)
+        axis = hints.axes.get(name, 0) if axis is None else axis
+        arranger = Arranger(name, column, batch_slices, options, hints.describe)
         if options.mode == "concat":
             return arranger.concatenated(axis)
-        if name in guide.packed:
-            return arranger.packed(axis, *guide.packed[name], guide.endings.get(name))
-        return arranger.stacked(axis, guide.widths.get(name, 0))
+        if name in hints.packed:
+            return arranger.packed(axis, *hints.packed[name], hints.endings.get(name))
+        return arranger.stacked(axis, hints.widths.get(name, 0))
 
     def stated_axis(self, name: str, dimensions: int) -> int | None:
         """The length axis of a field's arrays, if the options say which it is."""

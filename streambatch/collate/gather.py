@@ -26,40 +26,44 @@ class Extents(NamedTuple):
     padded: Ints
 
 
-def stacks(column: Ragged, spans: list[slice], extents: Extents, fill: Any, left: bool) -> Iterator[Array]:
+def stacks(column: Ragged, batch_slices: list[slice], extents: Extents, fill: Any, left: bool) -> Iterator[Array]:
     """For each of these consecutive spans, an array `[records, *padded]` in the dtype of `fill`."""
-    gaps = _gaps(column, spans, extents, left) if isinstance(column, Arrays) and len(spans) > 8 else [None] * len(spans)
+    gaps = (
+        _gaps(column, batch_slices, extents, left)
+        if isinstance(column, Arrays) and len(batch_slices) > 8
+        else [None] * len(batch_slices)
+    )
     # Tuples made one by one: thousands of lists at once would set off the garbage collector.
     shapes = (zip(*sizes.T.tolist(), strict=True) for sizes in extents)
-    for span, gap, low, high, shape in zip(spans, gaps, *shapes, strict=True):
+    for batch_slice, gap, low, high, shape in zip(batch_slices, gaps, *shapes, strict=True):
         by_first_axis = low[1:] == shape[1:]
-        out = _overread(column, span, high, left) if by_first_axis and isinstance(column, Arrays) else None
+        out = _overread(column, batch_slice, high, left) if by_first_axis and isinstance(column, Arrays) else None
         if out is None:
-            yield _row_by_row(column.take(span), low, shape, fill, left)
+            yield _row_by_row(column.take(batch_slice), low, shape, fill, left)
             continue
         out, width = out.astype(fill.dtype, copy=False), high[0]
         if gap is not None:
             out.put(gap, fill)
         elif low[0] < width and left:
-            out[:, : width - low[0]][_STEPS[: width - low[0]] < width - column.shapes[span, :1]] = fill
+            out[:, : width - low[0]][_STEPS[: width - low[0]] < width - column.shapes[batch_slice, :1]] = fill
         elif low[0] < width:
-            out[:, low[0] :][_STEPS[low[0] : width] >= column.shapes[span, :1]] = fill
+            out[:, low[0] :][_STEPS[low[0] : width] >= column.shapes[batch_slice, :1]] = fill
         if width < shape[0]:
             out, narrow = np.full((len(out), *shape), fill), out
             out[:, slice(shape[0] - width, None) if left else slice(width)] = narrow
         yield out
 
 
-def _overread(column: Arrays, span: slice, high: Shape, left: bool) -> Array | None:
+def _overread(column: Arrays, batch_slice: slice, high: Shape, left: bool) -> Array | None:
     """One gather that reads every record at the longest one's size, if that is small and stays inside the memory.
 
     Numpy lets go of the GIL for a gather of rows, which is when the reading threads get their turn.
     """
-    data, starts, size = column.data, column.starts[span], math.prod(high)
+    data, starts, size = column.data, column.starts[batch_slice], math.prod(high)
     item = data.itemsize
     if not 0 < size * item <= _COPY_SINGLY or size > len(data):
         return None
-    if left and (starts := starts - size + column.take(span).sizes()).min() < 0:
+    if left and (starts := starts - size + column.take(batch_slice).sizes()).min() < 0:
         return None
     try:
         rows = np.ndarray((len(data) - size + 1, size), data.dtype, data, 0, (item, item))[starts]
@@ -68,9 +72,12 @@ def _overread(column: Arrays, span: slice, high: Shape, left: bool) -> Array | N
     return rows if len(high) == 1 else rows.reshape(len(starts), *high)
 
 
-def _gaps(column: Arrays, spans: list[slice], extents: Extents, left: bool) -> Iterator[Ints | None]:
+def _gaps(column: Arrays, batch_slices: list[slice], extents: Extents, left: bool) -> Iterator[Ints | None]:
     """For each batch with little padding, the elements that `_overread` reads beyond its records."""
-    counts, widths = np.array([span.stop - span.start for span in spans]), extents.high.prod(axis=1)
+    counts, widths = (
+        np.array([batch_slice.stop - batch_slice.start for batch_slice in batch_slices]),
+        extents.high.prod(axis=1),
+    )
     edges, width = edges_of(counts), widths.repeat(counts)
     missing = width - column.sizes()
     totals = np.add.reduceat(missing, edges[:-1])

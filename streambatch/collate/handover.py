@@ -25,7 +25,7 @@ from streambatch.core.values import to_numpy
 from streambatch.storage import system
 
 _SMALL = 512 * 1024
-"""Up to this size, copying a parcel's bytes is quicker than sharing them."""
+"""Up to this size, copying a message's bytes is quicker than sharing them."""
 
 _TINY = 8192
 """Up to this size a tensor is always copied. Ids and labels are often kept, and must not hold on to a whole slot."""
@@ -100,16 +100,16 @@ def _attach(handle: Any) -> _Slot:
 
 
 @dataclass
-class Parcel:
-    """A pickle whose buffers lie at `spans` in a slot. The slot itself comes along only the first time."""
+class WorkerMessage:
+    """A pickle whose buffers lie at `byte_ranges` in a slot. The slot itself comes along only the first time."""
 
     pickled: bytes
-    spans: list[tuple[int, int]]
+    byte_ranges: list[tuple[int, int]]
     number: int
     slot: _Slot | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (self.pickled, self.spans, self.number, self.slot)
+        return WorkerMessage, (self.pickled, self.byte_ranges, self.number, self.slot)
 
 
 class Outbox:
@@ -118,14 +118,14 @@ class Outbox:
     def __init__(self) -> None:
         self._slots: list[_Slot] = []
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any) -> WorkerMessage:
         if not system.can_pass_descriptors():
-            return Parcel(_dumps(value), [], 0, None)
+            return WorkerMessage(_dumps(value), [], 0, None)
         buffers: list[pickle.PickleBuffer] = []
         pickled = _dumps(value, buffers)
-        views, spans, size = [buffer.raw() for buffer in buffers], [], _HEADER
+        views, byte_ranges, size = [buffer.raw() for buffer in buffers], [], _HEADER
         for view in views:
-            spans.append((size, size + len(view)))
+            byte_ranges.append((size, size + len(view)))
             size += -(-len(view) // 64) * 64
 
         number = next((n for n, slot in enumerate(self._slots) if not slot.memory[0]), len(self._slots))
@@ -134,12 +134,12 @@ class Outbox:
             self._slots[number : number + 1] = [_Slot(system.memory_file(2 * size))]
         slot = self._slots[number]
         slot.memory[0] = 1
-        for view, (start, stop) in zip(views, spans, strict=True):
+        for view, (start, stop) in zip(views, byte_ranges, strict=True):
             if stop - start > _SMALL:  # numpy lets other threads run meanwhile
                 np.frombuffer(slot.memory, np.uint8)[start:stop] = view
             else:
                 slot.memory[start:stop] = view
-        return Parcel(pickled, spans, number, slot if fresh else None)
+        return WorkerMessage(pickled, byte_ranges, number, slot if fresh else None)
 
 
 class Inbox:
@@ -149,22 +149,22 @@ class Inbox:
         self._slots: dict[int, _Slot] = {}
         self._lent: set[int] = set()
 
-    def unpack(self, parcel: Parcel) -> Any:
-        """A small parcel is copied out. A large one stays in its slot, unless the user is keeping many batches."""
-        if parcel.slot:
-            self._slots[parcel.number] = parcel.slot
-        if parcel.number not in self._slots:
-            return pickle.loads(parcel.pickled)
-        memory = self._slots[parcel.number].memory
-        if len(self._lent) < _MOST_LENT and sum(b - a for a, b in parcel.spans if b - a > _TINY) > _SMALL:
+    def unpack(self, message: WorkerMessage) -> Any:
+        """A small message is copied out. A large one stays in its slot, unless the user is keeping many batches."""
+        if message.slot:
+            self._slots[message.number] = message.slot
+        if message.number not in self._slots:
+            return pickle.loads(message.pickled)
+        memory = self._slots[message.number].memory
+        if len(self._lent) < _MOST_LENT and sum(b - a for a, b in message.byte_ranges if b - a > _TINY) > _SMALL:
             whole = np.frombuffer(memory, np.uint8)
-            self._lent.add(parcel.number)
-            weakref.finalize(whole, _give_back, memory, self._lent, parcel.number, os.getpid())
-            buffers: list[Any] = [whole[a:b] if b - a > _TINY else whole[a:b].copy() for a, b in parcel.spans]
+            self._lent.add(message.number)
+            weakref.finalize(whole, _give_back, memory, self._lent, message.number, os.getpid())
+            buffers: list[Any] = [whole[a:b] if b - a > _TINY else whole[a:b].copy() for a, b in message.byte_ranges]
         else:
             view = memoryview(memory)
-            buffers, memory[0] = [bytearray(view[a:b]) for a, b in parcel.spans], 0
-        return pickle.loads(parcel.pickled, buffers=buffers)
+            buffers, memory[0] = [bytearray(view[a:b]) for a, b in message.byte_ranges], 0
+        return pickle.loads(message.pickled, buffers=buffers)
 
 
 def _give_back(memory: mmap.mmap, lent: set[int], number: int, owner: int) -> None:
@@ -178,7 +178,7 @@ _inboxes: dict[int, Inbox] = {}
 
 
 def reduce_for_queue(batch: Any) -> Any:
-    """How a `Batch` leaves a worker of torch's own loader: as a parcel of its own."""
+    """How a `Batch` leaves a worker of torch's own loader: as a message of its own."""
     if get_worker_info() is None:
         return batch.__reduce__()
     worker = os.getpid()
@@ -187,7 +187,7 @@ def reduce_for_queue(batch: Any) -> Any:
     return _received, (worker, _outboxes[worker].pack(batch))
 
 
-def _received(worker: int, parcel: Parcel) -> Any:
+def _received(worker: int, message: WorkerMessage) -> Any:
     inbox = _inboxes.get(worker)
     if inbox is None:
         inbox = Inbox()
@@ -195,4 +195,4 @@ def _received(worker: int, parcel: Parcel) -> Any:
             if process.pid == worker:  # the slots are kept for as long as torch keeps the worker
                 _inboxes[worker] = inbox
                 weakref.finalize(process, _inboxes.pop, worker, None)
-    return inbox.unpack(parcel)
+    return inbox.unpack(message)

@@ -63,7 +63,7 @@ def split_by(values: Ints, sizes: Ints) -> list[Ints]:
     return [values[start:stop] for start, stop in pairwise(edges_of(sizes).tolist())]
 
 
-def turns(total: int, takers: int) -> Ints:
+def round_robin_counts(total: int, takers: int) -> Ints:
     """How many of `total` things each taker gets when they take turns."""
     return (total - np.arange(takers) + takers - 1) // takers
 

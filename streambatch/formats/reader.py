@@ -26,8 +26,8 @@ _SHARDS_REMEMBERED = 1024
 class Fetch:
     """Seekable blocks on their way. They are asked for at once, and received by `table`.
 
-    They are given as their numbers in each of some readers, all of one dataset. Neighbours in a shard make a span,
-    which one read fetches.
+    They are given as their numbers in each of some readers, all of one dataset. Neighbours in a shard are one range
+    of bytes, which one read fetches.
     """
 
     def __init__(self, wanted: Sequence[tuple["BlockReader", Ints]]) -> None:
@@ -36,14 +36,14 @@ class Fetch:
         self._openers: list[Callable[[], LocalFile]] = []
         parts = [vars(self._renumbered(one, one.blocks.take(numbers))) for one, numbers in wanted]
         self._blocks = Blocks(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
-        # By a span's first block, the bytes that do not come from a local file: those in the cache, or a request.
+        # By a range's first block, the bytes that do not come from a local file: those in the cache, or a request.
         self._elsewhere: dict[int, bytes | Future[bytes]] = {}
         if reader.cache:
             cached = (reader.cache.get(block.checksum, block.size) for block in self._blocks)
             self._elsewhere = {first: data for first, data in enumerate(cached) if data is not None}
         self._cached = list(self._elsewhere)
         if not all(shard.location.is_local for shard in self._shards.values()):
-            for first, _, shard, start, stop in self._spans():
+            for first, _, shard, start, stop in self._byte_ranges():
                 if first not in self._elsewhere and not (location := self._shards[shard].location).is_local:
                     self._elsewhere[first] = location.fetch(start, stop)
         elif len(self._blocks) > 1:
@@ -66,12 +66,12 @@ class Fetch:
         file, blocks = self._file, self._blocks
         middles = blocks.offset + blocks.size // 2
         if not all(file(blocks.shard.item(n)).is_in_memory(middles.item(n)) for n in (0, -1)):
-            for first, _, shard, start, stop in self._spans():
+            for first, _, shard, start, stop in self._byte_ranges():
                 if first not in self._elsewhere:
                     file(shard).read_soon(start, stop)
 
-    def _spans(self) -> Iterator[tuple[int, ...]]:
-        """Each span's first block and the one after its last, then its shard and its range of bytes there."""
+    def _byte_ranges(self) -> Iterator[tuple[int, ...]]:
+        """For each range of neighbours: its first block, the one after its last, its shard, and its bytes there."""
         blocks, alone = self._blocks, np.full(len(self._blocks), -1)
         alone[self._cached] = self._cached
         stops = blocks.offset + blocks.size
@@ -115,7 +115,7 @@ class Fetch:
         reader, blocks = self._reader, self._blocks
         fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.size.sum())))
         data, edges, checksums = fetched.data.data, fetched.edges.tolist(), blocks.checksum.tolist()
-        for first, end, shard, start, _ in self._spans():
+        for first, end, shard, start, _ in self._byte_ranges():
             found = self._elsewhere.get(first)
             self._receive(data[edges[first] : edges[end]], found, shard, start)
             if isinstance(found, bytes):  # the cache has checked it

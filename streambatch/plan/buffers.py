@@ -17,7 +17,7 @@ _POSSIBLE_CUTS_PER_BUFFER = 32
 _ENOUGH_TO_VARY = 4
 """With so many buffers, and blocks in each, most of the records in one are in others after another shuffle."""
 
-Span: TypeAlias = tuple[int, int]
+OffsetRange: TypeAlias = tuple[int, int]
 """Two offsets in an endless order."""
 
 
@@ -57,19 +57,21 @@ class EndlessOrder:
             self._cycles[number] = Cycle(order, edges_of(blocks.counts[order]), edges_of(blocks.room[order]))
         return self._cycles[number]
 
-    def shuffled_block(self, number: int, turn: int) -> Ints:
-        """The places of the `turn`-th block of a cycle, in the order in which buffers that share it divide it.
+    def shuffled_block(self, number: int, nth_block: int) -> Ints:
+        """The places of the `nth_block`-th block of a cycle, in the order in which buffers that share it divide it.
 
         The order is random, so that no buffer gets just the head or the tail. It is remembered, because a source with
         random access is one block that every buffer asks for.
         """
-        if self._latest_block[0] != (number, turn):
-            block = self.cycle(number).order[turn]
+        if self._latest_block[0] != (number, nth_block):
+            block = self.cycle(number).order[nth_block]
             count = self.blocks.counts.item(block)
             order = (
-                np.arange(count) if self.seed is None else draw.permutation(count, (*self.seed, number, "run", turn))
+                np.arange(count)
+                if self.seed is None
+                else draw.permutation(count, (*self.seed, number, "run", nth_block))
             )
-            self._latest_block = (number, turn), self.blocks.starts.item(block) + order
+            self._latest_block = (number, nth_block), self.blocks.starts.item(block) + order
         return self._latest_block[1]
 
     def places(self, start: int, stop: int) -> dict[int, Ints]:
@@ -98,9 +100,9 @@ class EndlessOrder:
         for number in np.unique(numbers[within > 0]).tolist():
             _, edges, before = self.cycle(number)
             here = slice(*numbers.searchsorted([number, number + 1]))
-            turn = np.searchsorted(edges, within[here], "right") - 1
-            fraction = (within[here] - edges[turn]) / (edges[turn + 1] - edges[turn])
-            room[here] += before[turn] + (fraction * (before[turn + 1] - before[turn])).astype(np.int64)
+            nth_block = np.searchsorted(edges, within[here], "right") - 1
+            fraction = (within[here] - edges[nth_block]) / (edges[nth_block + 1] - edges[nth_block])
+            room[here] += before[nth_block] + (fraction * (before[nth_block + 1] - before[nth_block])).astype(np.int64)
         return room
 
 
@@ -108,10 +110,10 @@ class Buffers:
     """An epoch's records in buffers that take about equal room, each with the epoch's mix of sources.
 
     Args:
-        orders, spans: The epoch takes the records of `orders[i]` between the two offsets in `spans[i]`.
+        orders, ranges: The epoch takes the records of `orders[i]` between the two offsets in `ranges[i]`.
         fewest: The least number of buffers.
         multiple: All buffers but the last hold a multiple of this many records.
-        repeat_unit: What to add to a place for each cycle that its source has finished in this epoch.
+        repeat_stride: What to add to a place for each cycle that its source has finished in this epoch.
         version: The plan's version.
 
     Attributes:
@@ -121,14 +123,14 @@ class Buffers:
     def __init__(
         self,
         orders: Sequence[EndlessOrder],
-        spans: Sequence[Span],
+        ranges: Sequence[OffsetRange],
         fewest: int,
         multiple: int,
-        repeat_unit: int,
+        repeat_stride: int,
         version: int,
     ) -> None:
-        self.orders, self.spans, self.repeat_unit = orders, spans, repeat_unit
-        self.records = sum(stop - start for start, stop in spans)
+        self.orders, self.ranges, self.repeat_stride = orders, ranges, repeat_stride
+        self.records = sum(stop - start for start, stop in ranges)
         cuts = np.concatenate([self._cuts_by_room(fewest), self._cuts_before_repeats(version)]) // multiple * multiple
         edges = np.unique(np.concatenate([[0], cuts, [self.records]]))
         self.sizes: Ints = np.diff(edges)
@@ -151,20 +153,20 @@ class Buffers:
 
     def _items_of(self, source: int, buffer: int) -> Ints:
         order = self.orders[source]
-        first_cycle = self.spans[source][0] // order.records
+        first_cycle = self.ranges[source][0] // order.records
         by_cycle = order.places(*self._offsets[source, buffer : buffer + 2].tolist())
         if list(by_cycle) == [first_cycle]:
             return by_cycle[first_cycle]
-        items = [places + (number - first_cycle) * self.repeat_unit for number, places in by_cycle.items()]
+        items = [places + (number - first_cycle) * self.repeat_stride for number, places in by_cycle.items()]
         return np.concatenate([NOTHING, *items])
 
     def _offsets_after(self, taken: Ints) -> Ints:
         """Each source's offsets once the epoch has taken so many records, as `[sources, len(taken)]`.
 
-        Each source in turn gets its part of what the earlier ones left, so that the parts add up and never shrink.
+        Each source gets its part of what the earlier ones left, so that the parts add up and never shrink.
         """
         left, total, rows = taken.astype(object), self.records, []  # Python's integers cannot overflow
-        for start, stop in self.spans:
+        for start, stop in self.ranges:
             part = left * (stop - start) // max(total, 1) if total > stop - start else left
             rows.append(part + start)
             left, total = left - part, total - (stop - start)
@@ -182,7 +184,7 @@ class Buffers:
             edges = np.array([self.records * cut // fewest for cut in range(fewest + 1)])
             if np.diff(self._room_after(edges)).max() <= order.buffer_size:
                 return edges[1:-1]
-        if list(self.spans) == [(0, order.records)]:  # one whole cycle can be cut between blocks
+        if list(self.ranges) == [(0, order.records)]:  # one whole cycle can be cut between blocks
             _, possible, room = order.cycle(0)
         else:
             buffers = self._room_after(np.array([self.records])).item() // order.buffer_size + 1
@@ -200,7 +202,7 @@ class Buffers:
         """
         gap, largest = _FEWEST_RECORDS_BETWEEN_REPEATS, max(order.records for order in self.orders)
         wanted = set()
-        for order, (start, stop) in zip(self.orders, self.spans, strict=True):
+        for order, (start, stop) in zip(self.orders, self.ranges, strict=True):
             size = order.records
             if stop - start > size and (size == largest or version == 1):
                 cycles_per_cut = max(1, gap * (stop - start) // (size * self.records))

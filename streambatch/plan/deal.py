@@ -8,8 +8,8 @@ from itertools import chain
 import numpy as np
 
 from streambatch.core.columns import Ints
-from streambatch.core.ranges import turns
-from streambatch.plan.groups import BatchGroups, most_batches, split
+from streambatch.core.ranges import round_robin_counts
+from streambatch.plan.batches_by_buffer import BatchesByBuffer, most_batches, split
 from streambatch.plan.selected import Batches
 from streambatch.plan.settings import Settings
 from streambatch.plan.shares import DealContext, NextBatches, RestOfShares, Shares
@@ -19,14 +19,14 @@ class Deal(ABC):
     """An epoch, or the rest of one, shared out among `ranks` ranks. Steps count from the start of the leg."""
 
     ranks: int
-    groups: BatchGroups
+    batch_lists: BatchesByBuffer
 
     @abstractmethod
     def steps(self, rank: int) -> int: ...
 
     @abstractmethod
-    def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
-        """The batches for steps `step`, `step + workers` and so on. The feeds take turns, a batch at a time."""
+    def batch_iterators(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
+        """The batches for steps `step`, `step + workers` and so on. The iterators take turns, a batch at a time."""
 
     @abstractmethod
     def after(self, workers: int, steps: int, ranks: int) -> "Deal":
@@ -36,13 +36,15 @@ class Deal(ABC):
         """All ranks' batches of the first so many steps, in any order."""
         for rank, worker in np.ndindex(self.ranks, workers):
             count = len(range(worker, min(steps, self.steps(rank)), workers))
-            yield from _first_batches(self.feeds(rank, workers, worker) if count else [], count)
+            yield from _first_batches(self.batch_iterators(rank, workers, worker) if count else [], count)
 
 
-def _first_batches(feeds: list[Iterator[NextBatches]], count: int) -> Iterator[Batches]:
-    for feed, left in zip(feeds, turns(count, max(1, len(feeds))).tolist(), strict=False):
+def _first_batches(batch_iterators: list[Iterator[NextBatches]], count: int) -> Iterator[Batches]:
+    for batch_iterator, left in zip(
+        batch_iterators, round_robin_counts(count, max(1, len(batch_iterators))).tolist(), strict=False
+    ):
         while left > 0:
-            batches = next(feed).batches[:left]
+            batches = next(batch_iterator).batches[:left]
             left -= len(batches)
             yield batches
 
@@ -57,10 +59,12 @@ def evened(settings: Settings, batches: int, ranks: int) -> int:
 class ContiguousDeal(Deal):
     """Each consumer has one contiguous share of the batches, so that few buffers are read by more than one."""
 
-    def __init__(self, context: DealContext, groups: BatchGroups, total: int, ranks: int) -> None:
+    def __init__(self, context: DealContext, batch_lists: BatchesByBuffer, total: int, ranks: int) -> None:
         self.context, self.ranks = context, ranks
-        self.groups = groups.resized(evened(context.settings, total, ranks), (*context.seed, "even"), context.records)
-        self._steps = turns(self.groups.total, ranks)
+        self.batch_lists = batch_lists.resized(
+            evened(context.settings, total, ranks), (*context.seed, "even"), context.records
+        )
+        self._steps = round_robin_counts(self.batch_lists.total, ranks)
         # The worker with a rank's last step gets the last of the rank's shares, where a short batch would be. Where
         # lengths are matched, that batch may be anywhere, and all ranks must give out their shares in the same order.
         self._first_workers = self._steps * (context.settings.version == 1 or not context.matches_lengths)
@@ -71,17 +75,19 @@ class ContiguousDeal(Deal):
     def _shares(self, workers: int) -> Shares:
         steps = self._steps[:, None]
         worker = (self._first_workers[:, None] + np.arange(workers)) % workers
-        return Shares(self.context, self.groups, ((steps - worker + workers - 1) // workers).ravel(), worker.ravel())
+        return Shares(
+            self.context, self.batch_lists, ((steps - worker + workers - 1) // workers).ravel(), worker.ravel()
+        )
 
-    def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
+    def batch_iterators(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
         shares, share = self._shares(workers), rank * workers + (step - self._first_workers.item(rank)) % workers
-        return [shares.feed(share, range(step // workers, shares.sizes.item(share)))]
+        return [shares.batch_iterator(share, range(step // workers, shares.sizes.item(share)))]
 
     def after(self, workers: int, steps: int, ranks: int) -> Deal:
         shares = self._shares(workers)
         # With as many ranks as before, each keeps its own batches, so ranks need not agree on their workers.
         owners = np.arange(len(shares)) // workers * (ranks == self.ranks)
-        rest = RestOfShares(shares, turns(steps, workers)[shares.workers], owners)
+        rest = RestOfShares(shares, round_robin_counts(steps, workers)[shares.workers], owners)
         return ContiguousDeal(self.context.next_leg(), rest, rest.total, ranks)
 
 
@@ -93,7 +99,7 @@ class OrderedDeal(Deal):
     """
 
     def __init__(self, lanes: Shares, body: range, tail: Batches, ranks: int) -> None:
-        self.lanes, self.groups, self.ranks = lanes, lanes.groups, ranks
+        self.lanes, self.batch_lists, self.ranks = lanes, lanes.batch_lists, ranks
         self._given_body, self._given_tail = body, tail
         self._total = evened(lanes.context.settings, len(body) + len(tail), ranks)
         if self._total > len(body) + len(tail):
@@ -116,37 +122,39 @@ class OrderedDeal(Deal):
     def steps(self, rank: int) -> int:
         return len(range(rank, self._total, self.ranks))
 
-    def _feed(self, numbers: range) -> Iterator[NextBatches]:
+    def _batch_iterator(self, numbers: range) -> Iterator[NextBatches]:
         """Batches of the global order that all lie in one lane."""
         lanes = len(self.lanes)
         first, stride = numbers.start // lanes, numbers.step // lanes
-        return self.lanes.feed(numbers.start % lanes, range(first, first + len(numbers) * stride, stride))
+        return self.lanes.batch_iterator(numbers.start % lanes, range(first, first + len(numbers) * stride, stride))
 
     def _batches(self, numbers: range) -> Batches:
         """Consecutive batches of the global order."""
         found: dict[int, Ints] = {}
         for lane in range(min(len(self.lanes), len(numbers))):
             in_lane = numbers[lane :: len(self.lanes)]
-            found.update(zip(in_lane, (batch for some in self._feed(in_lane) for batch in some.batches), strict=True))
+            found.update(
+                zip(in_lane, (batch for some in self._batch_iterator(in_lane) for batch in some.batches), strict=True)
+            )
         return [found[number] for number in numbers]
 
-    def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
-        return self._feeds(range(step * self.ranks + rank, self._total, workers * self.ranks))
+    def batch_iterators(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
+        return self._batch_iterators(range(step * self.ranks + rank, self._total, workers * self.ranks))
 
-    def _feeds(self, mine: range) -> list[Iterator[NextBatches]]:
-        """A feed for each lane that these batches of the global order come from."""
+    def _batch_iterators(self, mine: range) -> list[Iterator[NextBatches]]:
+        """An iterator for each lane that these batches of the global order come from."""
         lanes = len(self.lanes) // math.gcd(len(self.lanes), mine.step)
-        feeds: list[Iterator[NextBatches]] = []
-        for numbers in (mine[feed::lanes] for feed in range(min(lanes, len(mine)))):
+        batch_iterators: list[Iterator[NextBatches]] = []
+        for numbers in (mine[batch_iterator::lanes] for batch_iterator in range(min(lanes, len(mine)))):
             body = self._body[numbers.start : numbers.stop : numbers.step]
             tail = [self._tail[number - len(self._body)] for number in numbers[len(body) :]]
-            feeds.append(chain(self._feed(body), [NextBatches(tail)] if tail else []))
-        return feeds
+            batch_iterators.append(chain(self._batch_iterator(body), [NextBatches(tail)] if tail else []))
+        return batch_iterators
 
     def delivered(self, workers: int, steps: int) -> Iterator[Batches]:
-        """They are the start of the global order, so each buffer is cut once and not for every consumer."""
+        """Follows the global order and not each consumer, so that every buffer is cut only once."""
         count = min(steps * self.ranks, self._total)
-        return _first_batches(self._feeds(range(count)), count)
+        return _first_batches(self._batch_iterators(range(count)), count)
 
     def after(self, workers: int, steps: int, ranks: int) -> Deal:
         taken = steps * self.ranks

@@ -9,38 +9,40 @@ from collections.abc import Callable
 
 import numpy as np
 
-from streambatch.core.ranges import turns
+from streambatch.core.ranges import round_robin_counts
+from streambatch.plan.batches_by_buffer import AllBuffers, UnevenError
+from streambatch.plan.buffer_cutter import BufferCutter
 from streambatch.plan.deal import ContiguousDeal, Deal, OrderedDeal, evened
 from streambatch.plan.draw import Seed
-from streambatch.plan.groups import UnevenError, WholeEpoch
-from streambatch.plan.layout import Layout
 from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.shares import DealContext, Shares
-from streambatch.plan.sharing import Sharing
+from streambatch.plan.sharing import BufferSharing
 
 _ATTEMPTS = 16
 
 
 class Dealer:
-    """`lay_out` is the batch size's method for that."""
+    """Call it with an epoch and a number of ranks. `new_cutter` is the batch size's method of that name."""
 
-    def __init__(self, records: SelectedRecords, lay_out: Callable[[SelectedRecords, int, Seed, int], Layout]) -> None:
-        self.records, self.settings, self._lay_out = records, records.settings, lay_out
+    def __init__(
+        self, records: SelectedRecords, new_cutter: Callable[[SelectedRecords, int, Seed, int], BufferCutter]
+    ) -> None:
+        self.records, self.settings, self._new_cutter = records, records.settings, new_cutter
         self._epochs_differ = self.settings.shuffle or records.mixture is not None
         self._stay_whole = self.settings.drops_short_batches
-        self._layouts: dict[tuple[int, int, int], Layout] = {}
+        self._cutters: dict[tuple[int, int, int], BufferCutter] = {}
         self._records_for: dict[int, SelectedRecords] = {}
         self._targets: dict[int, int] = {}
 
     def __call__(self, epoch: int, ranks: int) -> Deal:
-        layout, total = self._layout_and_total(epoch, ranks)
-        context = DealContext(self.records, epoch, layout.waiting)
-        groups = WholeEpoch(layout.counts, layout.batches, layout.fewest_items)
-        if self.settings.has_shares and not self.settings.lanes:
-            return ContiguousDeal(context, groups, total, ranks)
+        cutter, total = self._cutter_and_total(epoch, ranks)
+        context = DealContext(self.records, epoch, cutter.waiting)
+        batch_lists = AllBuffers(cutter.counts, cutter.batches, cutter.fewest_items)
+        if self.settings.has_own_buffers and not self.settings.lanes:
+            return ContiguousDeal(context, batch_lists, total, ranks)
         count = self.settings.lanes if self.settings.shuffle and self.settings.lanes else 1
-        resized = groups.resized(total, (*context.seed, "margin"), self.records)
-        lanes = Shares(context, resized, turns(total, count), np.zeros(count, np.int64))
+        resized = batch_lists.resized(total, (*context.seed, "margin"), self.records)
+        lanes = Shares(context, resized, round_robin_counts(total, count), np.zeros(count, np.int64))
         return OrderedDeal(lanes, range(total), [], ranks)
 
     def target(self, ranks: int) -> int:
@@ -50,52 +52,54 @@ class Dealer:
 
     def count(self, epoch: int, ranks: int) -> int:
         """The batches of the epoch's first shuffle, before any are split or dropped."""
-        return self._layout(epoch, 0, ranks).total
+        return self._cutter(epoch, 0, ranks).total
 
-    def _layout_and_total(self, epoch: int, ranks: int) -> tuple[Layout, int]:
+    def _cutter_and_total(self, epoch: int, ranks: int) -> tuple[BufferCutter, int]:
         """A shuffle of the epoch that can be brought to the target, and the number of batches to bring it to."""
         if self.records.is_one_round:
-            layout = self._layout(epoch, 0, ranks)
-            wanted = layout.total if self.records.batches is None else self.records.batches
-            return layout, min(layout.total, wanted) if self._stay_whole else max(layout.total, wanted)
+            cutter = self._cutter(epoch, 0, ranks)
+            wanted = cutter.total if self.records.batches is None else self.records.batches
+            return cutter, min(cutter.total, wanted) if self._stay_whole else max(cutter.total, wanted)
         target = self.target(ranks)
         for attempt in range(_ATTEMPTS):
-            layout = self._layout(epoch, attempt, ranks)
-            if layout.total >= target if self._stay_whole else layout.total <= target:
-                return layout, target
+            cutter = self._cutter(epoch, attempt, ranks)
+            if cutter.total >= target if self._stay_whole else cutter.total <= target:
+                return cutter, target
         if self.records.mixture is None:  # epoch 0 has the same records, and is known to fit
-            return self._layout(0, 0, ranks), target
-        return layout, layout.total  # only in version 1, since `MixedEpochs` makes each epoch fit
+            return self._cutter(0, 0, ranks), target
+        return cutter, cutter.total  # only in version 1, since `MixedEpochs` makes each epoch fit
 
-    def _layout(self, epoch: int, attempt: int, ranks: int) -> Layout:
-        """Only the very first layout and the latest are kept."""
+    def _cutter(self, epoch: int, attempt: int, ranks: int) -> BufferCutter:
+        """Only the latest cutter is kept, and that of epoch 0, which the target and the fallback both use."""
         first = 0, 0, ranks
         key = (epoch, attempt, ranks) if self._epochs_differ else first
-        if key not in self._layouts:
-            self._layouts = {first: self._layouts[first]} if first in self._layouts else {}
-            self._layouts[key] = self._lay_out(self._shared(ranks), epoch, (self.settings.seed, epoch, attempt), ranks)
-        return self._layouts[key]
+        if key not in self._cutters:
+            self._cutters = {first: self._cutters[first]} if first in self._cutters else {}
+            self._cutters[key] = self._new_cutter(
+                self._shared(ranks), epoch, (self.settings.seed, epoch, attempt), ranks
+            )
+        return self._cutters[key]
 
     def _shared(self, ranks: int) -> SelectedRecords:
         """The records with buffers that suit so many ranks. One buffer is counted to learn how large batches are."""
         if ranks not in self._records_for:
-            records = self.records.shared_by(Sharing.of(self.settings, ranks, batch_size=1))
+            records = self.records.shared_by(BufferSharing.of(self.settings, ranks, batch_size=1))
             if records.fewest_buffers(0) > 1:
-                whole = self._lay_out(self.records, 0, (self.settings.seed, 0, 0), ranks)
+                whole = self._new_cutter(self.records, 0, (self.settings.seed, 0, 0), ranks)
                 batch_size = whole.buffers.sizes.item(0) // max(1, whole.count(0))
-                records = self.records.shared_by(Sharing.of(self.settings, ranks, batch_size))
+                records = self.records.shared_by(BufferSharing.of(self.settings, ranks, batch_size))
             self._records_for[ranks] = records
         return self._records_for[ranks]
 
     def _target(self, ranks: int) -> int:
         """The number of batches for every epoch: the most that the first few need, and a margin."""
-        settings, first = self.settings, self._layout(0, 0, ranks)
+        settings, first = self.settings, self._cutter(0, 0, ranks)
         most = self._items_per_epoch()  # a batch cannot be split further than into single items
         if not (settings.drop_last or settings.may_halve) and evened(settings, first.total, ranks) > most:
             raise UnevenError
         if first.count_is_constant or not self._epochs_differ:
             return first.total
-        totals = [self._layout(epoch, 0, ranks).total for epoch in range(self._epochs_to_count())]
+        totals = [self._cutter(epoch, 0, ranks).total for epoch in range(self._epochs_to_count())]
         margin = self._margin(totals, len(first.counts))
         if self._stay_whole:  # then it is the fewest less the margin, but no less than one step
             return max(min(totals) - margin, min(*totals, ranks))
@@ -121,7 +125,7 @@ class Dealer:
         return math.isqrt(totals[0]) // 4 + math.isqrt(buffers) if len(totals) == 1 else 0
 
     def _items_per_epoch(self) -> int:
-        """One per record, or per piece of a record. For a mixture it is an upper bound."""
+        """How many items an epoch has: one per record, or per piece of a record. For a mixture it is an upper bound."""
         records = self.records
         if records.mixture or not self.settings.splits:
             return records.epoch_size * self.settings.piece_number_limit

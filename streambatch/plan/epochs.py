@@ -1,92 +1,99 @@
-"""The course of a stream without `steps=`: a round for each epoch."""
+"""The plan of a stream without `steps=`: a round for each epoch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from streambatch.plan.course import Course, Round, Standing, advanced
+from streambatch.plan.batches_by_buffer import UnevenError
 from streambatch.plan.deal import Deal
-from streambatch.plan.groups import UnevenError
 from streambatch.plan.mixed_epochs import MixedEpochs
 from streambatch.plan.orders import Orders
-from streambatch.plan.position import Legs, Mark, Phase
-from streambatch.plan.queues import Joined, Queue
+from streambatch.plan.phase_plan import PhasePlan, PhaseStart, Round, advanced
+from streambatch.plan.position import Legs, Phase, RoundStart
+from streambatch.plan.queues import JoinedParts, SourceQueue
 from streambatch.plan.recipe import Recipe
-from streambatch.plan.selected import SelectedRecords, Spans
+from streambatch.plan.selected import OrderRanges, SelectedRecords
 
 
-class Epochs(Course):
+class EpochsPlan(PhasePlan):
     """If the phase starts within an epoch, its first round is the rest of that, and whole epochs follow.
 
-    Where an epoch of a weighted mixture stops may depend on the ranks that began it, so a mark says where one starts.
+    Where an epoch of a weighted mixture stops may depend on the ranks that began it. So the position stores where its
+    epoch starts, as a `RoundStart`.
     """
 
-    def __init__(self, orders: Orders, recipe: Recipe, cursor: Standing) -> None:
-        super().__init__(orders, recipe, cursor)
-        self._first_whole = cursor.epoch + (cursor.step > 0 or cursor.finished)
+    def __init__(self, orders: Orders, recipe: Recipe, phase_start: PhaseStart) -> None:
+        super().__init__(orders, recipe, phase_start)
+        self._first_whole = phase_start.epoch + (phase_start.step > 0 or phase_start.finished)
         self._latest: tuple[object, Round] | None = None
         self._mixed: MixedEpochs | None = None
         if mixture := recipe.mixture:
-            rest = max(0, mixture.epoch_size - cursor.delivered) if cursor.step and not cursor.finished else 0
-            self._mixed = MixedEpochs(self.records, self.queues, rest, self._spans)
+            rest = (
+                max(0, mixture.epoch_size - phase_start.delivered)
+                if phase_start.step and not phase_start.finished
+                else 0
+            )
+            self._mixed = MixedEpochs(self.records, self.queues, rest, self._ranges)
             self.records = self._mixed.records
 
     @cached_property
     def _dealer(self) -> Callable[[int, int], Deal]:
         return self.settings.size.dealer(self.records)
 
-    def _start(self, epoch: int, ranks: int, mark: Mark | None) -> int:
+    def _start(self, epoch: int, ranks: int, round_start: RoundStart | None) -> int:
         """Where this phase's round in an epoch of a mixture starts."""
         assert self._mixed is not None
-        known = mark and (mark.turn - self._first_whole, mark.drawn)
+        known = round_start and (round_start.step - self._first_whole, round_start.drawn)
         return self._mixed.start(epoch - self._first_whole, ranks, known) if epoch >= self._first_whole else 0
 
-    def _stop(self, epoch: int, ranks: int, mark: Mark | None) -> int:
+    def _stop(self, epoch: int, ranks: int, round_start: RoundStart | None) -> int:
         assert self._mixed is not None
         if epoch < self._first_whole:
             return self._mixed.usual_start(0)
-        return self._mixed.stop(epoch - self._first_whole, self._start(epoch, ranks, mark), ranks)
+        return self._mixed.stop(epoch - self._first_whole, self._start(epoch, ranks, round_start), ranks)
 
-    def next_mark(self, epoch: int, ranks: int, mark: Mark | None) -> Mark | None:
-        """That of the epoch after one that so many ranks began."""
-        return Mark(epoch + 1, self._stop(epoch, ranks, mark)) if self._mixed else None
+    def next_round_start(self, epoch: int, ranks: int, round_start: RoundStart | None) -> RoundStart | None:
+        """Where the next epoch starts, if this one was begun on so many ranks. Only a mixture needs to know."""
+        return RoundStart(epoch + 1, self._stop(epoch, ranks, round_start)) if self._mixed else None
 
-    def _draw(self, epoch: int, ranks: int, mark: Mark | None) -> tuple[dict[int, Queue], dict[int, int]]:
+    def _draw(
+        self, epoch: int, ranks: int, round_start: RoundStart | None
+    ) -> tuple[dict[int, SourceQueue], dict[int, int]]:
         """The queues at the start of this phase's round in an epoch, and how many records it takes from each."""
         if self._mixed:
-            return self._mixed.draw(self._start(epoch, ranks, mark), self._stop(epoch, ranks, mark))
+            return self._mixed.draw(self._start(epoch, ranks, round_start), self._stop(epoch, ranks, round_start))
         if epoch >= self._first_whole:  # a plain epoch is the cycle of that number, whatever came before
-            queues = {index: Queue.of((), queue.order, epoch) for index, queue in self.queues.items()}
+            queues = {index: SourceQueue.of((), queue.order, epoch) for index, queue in self.queues.items()}
             return queues, {index: queue.order.records for index, queue in queues.items()}
         # A source that has not started yet is delivered whole.
         counts = {i: q.begun or (0 if q.offset else q.order.records) for i, q in self.queues.items()}
-        return self.queues, dict.fromkeys(counts, 0) if self.cursor.finished else counts
+        return self.queues, dict.fromkeys(counts, 0) if self.phase_start.finished else counts
 
-    def _round(self, epoch: int, ranks: int, mark: Mark | None) -> Round | None:
-        """None if an earlier phase has left nothing of the epoch."""
-        key = epoch, self._mixed and (ranks, mark)
+    def _round(self, epoch: int, ranks: int, round_start: RoundStart | None) -> Round | None:
+        """This phase's round in an epoch, or None if an earlier phase has left nothing of that epoch."""
+        key = epoch, self._mixed and (ranks, round_start)
         if self._latest is None or self._latest[0] != key:
             if epoch < self._first_whole:
-                queues, counts = self._draw(epoch, ranks, mark)
+                queues, counts = self._draw(epoch, ranks, round_start)
                 if not any(counts.values()):
                     return None
-                spans = None if self._mixed or self.settings.shuffle else self._one_after_another(counts)
-                current = self._single_round(queues, counts, epoch, self.cursor.step, spans)
+                ranges = None if self._mixed or self.settings.shuffle else self._one_after_another(counts)
+                current = self._single_round(queues, counts, epoch, self.phase_start.step, ranges)
             elif self._mixed:
-                current = self._mixed.round(epoch - self._first_whole, self._start(epoch, ranks, mark), ranks)
+                current = self._mixed.round(epoch - self._first_whole, self._start(epoch, ranks, round_start), ranks)
             else:
                 current = Round(self.records, self._dealer, epoch)
             self._latest = key, current
         return self._latest[1]
 
-    def _one_after_another(self, counts: Mapping[int, int]) -> Spans:
+    def _one_after_another(self, counts: Mapping[int, int]) -> OrderRanges:
         """In stored order, the sources of a plain epoch are not interleaved."""
         queues = self.queues.items()
         parts = [part._replace(cycle=part.cycle - q.cycle) for index, q in queues for part in q.head(counts[index])]
-        joined = Joined(parts, max((queue.order for _, queue in queues), key=lambda order: order.records), 0)
-        return [(joined, joined.span)]
+        joined = JoinedParts(parts, max((queue.order for _, queue in queues), key=lambda order: order.records), 0)
+        return [(joined, joined.offset_range)]
 
-    def deal(self, epoch: int, legs: Legs, mark: Mark | None) -> tuple[Deal, SelectedRecords] | None:
+    def deal(self, epoch: int, legs: Legs, round_start: RoundStart | None) -> tuple[Deal, SelectedRecords] | None:
         """The deal for the last of the phase's legs in an epoch, and its records."""
         is_fresh, ranks, records = (
             epoch >= self._first_whole and len(legs) == 1,
@@ -94,7 +101,7 @@ class Epochs(Course):
             self.records.epoch_size,
         )
         try:
-            if (current := self._round(epoch, legs[0].ranks, mark)) is None:
+            if (current := self._round(epoch, legs[0].ranks, round_start)) is None:
                 return None
             deal = current.deal(legs)
         except UnevenError:
@@ -111,9 +118,9 @@ class Epochs(Course):
             )
         return deal, current.records
 
-    def end(self, phase: Phase) -> Standing:
-        when = phase.epoch, phase.legs[0].ranks if phase.legs else 1, phase.mark
-        delivered = self.cursor.delivered if phase.epoch == self.cursor.epoch and not phase.finished else 0
+    def end(self, phase: Phase) -> PhaseStart:
+        when = phase.epoch, phase.legs[0].ranks if phase.legs else 1, phase.round_start
+        delivered = self.phase_start.delivered if phase.epoch == self.phase_start.epoch and not phase.finished else 0
         current = self._round(*when) if phase.steps and not phase.finished else None
         is_drawn = phase.finished or current is not None
         if self._mixed:
@@ -125,5 +132,5 @@ class Epochs(Course):
             queues, counts = self._draw(*when)
             rest = current.rest(phase.legs, queues, counts)
             delivered += max(0, sum(counts.values()) - sum(part.records for parts in rest.values() for part in parts))
-            left = {member: parts + left.get(member, []) for member, parts in rest.items()}
-        return replace(self._cursor_after(phase, after, left, phase.mark), delivered=delivered)
+            left = {index: parts + left.get(index, []) for index, parts in rest.items()}
+        return replace(self._next_phase_start(phase, after, left, phase.round_start), delivered=delivered)

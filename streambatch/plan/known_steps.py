@@ -14,7 +14,12 @@ _TOKENS_PER_SPARE = 2000
 
 
 class KnownSteps(Protocol):
-    """Rounds start only at multiples of `together`, and always at multiples of `most`."""
+    """Converts between steps and records.
+
+    Attributes:
+        together: Rounds start only at multiples of so many steps.
+        most: A round starts at every multiple of so many steps, so that a far step can be reached directly.
+    """
 
     together: int
     most: int

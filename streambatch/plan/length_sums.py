@@ -14,7 +14,7 @@ from streambatch.core.paged_lengths import LengthColumn, Lengths, PagedLengths
 from streambatch.core.ranges import NOTHING, changes, edges_of, run_of
 from streambatch.plan.buffers import EndlessOrder
 from streambatch.plan.paged import PagedOrder
-from streambatch.plan.queues import Queue, QueuePart
+from streambatch.plan.queues import QueuePart, SourceQueue
 
 if TYPE_CHECKING:
     from streambatch.plan.selected import SelectedRecords
@@ -66,15 +66,15 @@ class LengthSums:
         """The length of all the records before an offset."""
         cycle, within = divmod(offset, self.order.records)
         edges = self.order.cycle(cycle).edges
-        turn = run_of(edges, within)
-        return int(self._before_records(cycle, turn)[within - edges[turn]])
+        nth_block = run_of(edges, within)
+        return int(self._before_records(cycle, nth_block)[within - edges[nth_block]])
 
     def records_within(self, length: float) -> int:
         """How many of the first records fit into this length."""
         cycle = int(length) // self.per_cycle
-        turn = run_of(self._before_blocks(cycle), int(length))
-        first = cycle * self.order.records + int(self.order.cycle(cycle).edges[turn])
-        return first + run_of(self._before_records(cycle, turn), int(length))
+        nth_block = run_of(self._before_blocks(cycle), int(length))
+        first = cycle * self.order.records + int(self.order.cycle(cycle).edges[nth_block])
+        return first + run_of(self._before_records(cycle, nth_block), int(length))
 
     def _before_blocks(self, cycle: int) -> Ints:
         if self._latest_cycle[0] != cycle:
@@ -82,10 +82,13 @@ class LengthSums:
             self._latest_cycle = cycle, cycle * self.per_cycle + sums
         return self._latest_cycle[1]
 
-    def _before_records(self, cycle: int, turn: int) -> Ints:
-        if self._latest_block[0] != (cycle, turn):
-            lengths = self._lengths.array.take(self.order.shuffled_block(cycle, turn) + self._shift)
-            self._latest_block = (cycle, turn), self._before_blocks(cycle).item(turn) + edges_of(self._count(lengths))
+    def _before_records(self, cycle: int, nth_block: int) -> Ints:
+        if self._latest_block[0] != (cycle, nth_block):
+            lengths = self._lengths.array.take(self.order.shuffled_block(cycle, nth_block) + self._shift)
+            self._latest_block = (
+                (cycle, nth_block),
+                self._before_blocks(cycle).item(nth_block) + edges_of(self._count(lengths)),
+            )
         return self._latest_block[1]
 
 
@@ -154,7 +157,7 @@ class DrawnSums:
     def __init__(
         self,
         records: "SelectedRecords",
-        queues: Collection[Queue],
+        queues: Collection[SourceQueue],
         divide: Callable[[int], list[int]],
         count: Count = whole_lengths,
         added: int = 0,

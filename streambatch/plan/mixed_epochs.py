@@ -11,94 +11,94 @@ from functools import cached_property, partial
 import numpy as np
 
 from streambatch.core.shared_array import SharedArray
-from streambatch.plan.course import Round, advanced
 from streambatch.plan.deal import Deal, evened
 from streambatch.plan.dealer import Dealer
-from streambatch.plan.drawn import Drawn
-from streambatch.plan.mixing import ByLength, divide, quotas_of, shares_of_records
-from streambatch.plan.queues import Queue, QueuePart
+from streambatch.plan.drawn_amount import DrawnAmount
+from streambatch.plan.mixing import ByLength, divide, quotas_of, record_weights
+from streambatch.plan.phase_plan import Round, advanced
+from streambatch.plan.queues import QueuePart, SourceQueue
 from streambatch.plan.rest import LeftPieces
-from streambatch.plan.selected import SelectedRecords, Spans
+from streambatch.plan.selected import OrderRanges, SelectedRecords
 
 _RECORDS_COUNTED_BACK = 1 << 28
 _EPOCHS_COUNTED_BACK = 1024
 
 
 class MixedEpochs:
-    """A phase's whole epochs are numbered from 0. Starts and stops count the units of `Drawn` from the phase's start.
+    """A phase's whole epochs are numbered from 0. Starts and stops are the `DrawnAmount` since the phase began.
 
     Args:
         rest: How many records the phase takes before its first whole epoch.
-        spans_of: Gives the spans for taking so many records from some queues.
+        ranges_of: Gives the orders and offsets for taking so many records from some queues.
     """
 
     def __init__(
         self,
         records: SelectedRecords,
-        queues: Mapping[int, Queue],
+        queues: Mapping[int, SourceQueue],
         rest: int,
-        spans_of: Callable[[Mapping[int, Queue], Mapping[int, int]], Spans],
+        ranges_of: Callable[[Mapping[int, SourceQueue], Mapping[int, int]], OrderRanges],
     ) -> None:
         assert records.mixture is not None
-        self._queues, self._rest, self._spans_of = queues, rest, spans_of
+        self._queues, self._rest, self._ranges_of = queues, rest, ranges_of
         self._settings, self._epoch_size = records.settings, records.mixture.epoch_size
-        self._shares = shares_of_records(records.mixture, records.mean_length)
+        self._weights = record_weights(records.mixture, records.mean_length)
         if records.mixture.by_length and not any(queue.parts or queue.offset for queue in queues.values()):
             lengths = records.length_columns[0]
             assert isinstance(lengths, SharedArray)
             self._divide = ByLength(records.mixture, [queue.order for queue in queues.values()], lengths).offsets
         else:
-            quotas = quotas_of(self._shares, self._epoch_size)
-            self._divide, self._shares = partial(divide, weights=quotas), list(quotas)
-        self._drawn = Drawn(records, queues, self._divide)
-        self.records = records.with_epochs(self._usual_spans)
+            quotas = quotas_of(self._weights, self._epoch_size)
+            self._divide, self._weights = partial(divide, weights=quotas), list(quotas)
+        self._drawn = DrawnAmount(records, queues, self._divide)
+        self.records = records.with_epochs(self._usual_ranges)
         self._is_counted = self._settings.version > 1 and self._settings.size.step_sizes(self._settings) is None
         self._stops: dict[tuple[int, int, int], int] = {}
         self._latest: tuple[object, Round] | None = None
 
     # Which records lie between two points
 
-    def _between(self, first: int, stop: int) -> tuple[dict[int, Queue], dict[int, int]]:
+    def _between(self, first: int, stop: int) -> tuple[dict[int, SourceQueue], dict[int, int]]:
         """The queues after the phase's `first` records, and how many come from each until it has drawn `stop`."""
         before, after = (dict(zip(self._queues, self._divide(drawn), strict=True)) for drawn in (first, stop))
         return advanced(self._queues, before), {index: after[index] - before[index] for index in before}
 
-    def _usual_spans(self, number: int) -> Spans:
+    def _usual_ranges(self, number: int) -> OrderRanges:
         first = self._rest + number * self._epoch_size
-        return self._spans_of(*self._between(first, first + self._epoch_size))
+        return self._ranges_of(*self._between(first, first + self._epoch_size))
 
     def _record(self, number: int) -> tuple[int, QueuePart]:
-        """The member that the phase's `number`-th record comes from, and that record."""
+        """The source that the phase's `number`-th record comes from, and that record."""
         queues, counts = self._between(number, number + 1)
-        member = max(counts, key=counts.__getitem__)
-        return member, queues[member].head(1)[0]
+        index = max(counts, key=counts.__getitem__)
+        return index, queues[index].head(1)[0]
 
-    def draw(self, start: int, stop: int) -> tuple[dict[int, Queue], dict[int, int]]:
+    def draw(self, start: int, stop: int) -> tuple[dict[int, SourceQueue], dict[int, int]]:
         """The queues at `start`, and how many records of each lie before `stop`, in whole or in part."""
         last, tokens = self._drawn.find(stop)
         return self._between(self._drawn.find(start)[0], last + bool(tokens))
 
-    def left_at(self, point: int) -> tuple[dict[int, Queue], dict[int, list[QueuePart]]]:
+    def left_at(self, point: int) -> tuple[dict[int, SourceQueue], dict[int, list[QueuePart]]]:
         """The queues after all records that were begun before a point, and the rest of one that was not finished."""
         number, tokens = self._drawn.find(point)
         queues, _ = self._between(number + bool(tokens), number + bool(tokens))
         if not tokens:
             return queues, {}
-        member, part = self._record(number)
+        index, part = self._record(number)
         room = part.room_before(np.array([1])).item()
         rest = LeftPieces(self.records.tokens_of(part.places(), tokens), self._settings.length_fields[0], room)
-        return queues, {member: [QueuePart(rest, 0, 1, part.cycle)]}
+        return queues, {index: [QueuePart(rest, 0, 1, part.cycle)]}
 
     def _round(self, number: int, start: int, stop: int, batches: int) -> Round:
-        """The latest is kept, since it has been laid out to learn whether it fits."""
+        """The round between two points. The latest is kept, since its batches were counted to see whether it fits."""
         if self._latest is None or self._latest[0] != (number, start, stop, batches):
             queues, counts = self.draw(start, stop)
-            records = self.records.with_only(self._spans_of(queues, counts), batches)
+            records = self.records.with_only(self._ranges_of(queues, counts), batches)
             for point in (stop, start):  # in this order, since both may lie in one record
                 drawn, tokens = self._drawn.find(point)
                 if tokens:
-                    member, part = self._record(drawn)
-                    item = part.places().item() + (part.cycle - queues[member].cycle) * records.repeat_unit
+                    index, part = self._record(drawn)
+                    item = part.places().item() + (part.cycle - queues[index].cycle) * records.repeat_stride
                     records = records.trimmed(item, 0, tokens) if point == stop else records.trimmed(item, tokens)
             self._latest = (number, start, stop, batches), Round(records, self._settings.size.dealer(records), number)
         return self._latest[1]
@@ -110,12 +110,12 @@ class MixedEpochs:
         return self._settings.size.dealer(self.records)
 
     @cached_property
-    def _usual_units(self) -> int:
-        """Those of an average epoch."""
-        if not (means := self._drawn.units_per_record):
+    def _usual_amount(self) -> int:
+        """The amount in an average epoch."""
+        if not (means := self._drawn.amount_per_record):
             return self._epoch_size
-        units = math.fsum(share * mean for share, mean in zip(self._shares, means, strict=True))
-        return round(self._epoch_size * units / math.fsum(self._shares))
+        amount = math.fsum(weight * mean for weight, mean in zip(self._weights, means, strict=True))
+        return round(self._epoch_size * amount / math.fsum(self._weights))
 
     @cached_property
     def _tokens_per_batch(self) -> int | None:
@@ -125,19 +125,19 @@ class MixedEpochs:
 
     def _batches(self, ranks: int) -> int:
         if self._tokens_per_batch:
-            return max(1, round(self._usual_units / self._tokens_per_batch))
+            return max(1, round(self._usual_amount / self._tokens_per_batch))
         assert isinstance(self._dealer, Dealer)
-        return min(self._dealer.target(ranks), self._usual_units)
+        return min(self._dealer.target(ranks), self._usual_amount)
 
     # Where an epoch starts and stops
 
     def usual_start(self, number: int) -> int:
         if self._tokens_per_batch:
-            return self._drawn.units_in(self._rest) + number * self._batches(1) * self._tokens_per_batch
-        return self._drawn.units_in(self._rest + number * self._epoch_size)
+            return self._drawn.amount_of(self._rest) + number * self._batches(1) * self._tokens_per_batch
+        return self._drawn.amount_of(self._rest + number * self._epoch_size)
 
     def start(self, number: int, ranks: int, known: tuple[int, int] | None) -> int:
-        """It is found by going on from an earlier epoch, whose number and start are `known`.
+        """Where an epoch starts. It is found by going on from an earlier one, whose number and start are `known`.
 
         Counting takes time, so after passing over very many epochs, one that is nearer starts in its usual place.
         """
@@ -156,27 +156,30 @@ class MixedEpochs:
         if self._tokens_per_batch or not self._is_counted:
             return self.usual_start(number + 1)
         if (number, start, ranks) not in self._stops:
-            self._stops[number, start, ranks] = start + self._units_that_fit(number, start, ranks)
+            self._stops[number, start, ranks] = start + self._amount_that_fits(number, start, ranks)
         return self._stops[number, start, ranks]
 
-    def _units_that_fit(self, number: int, start: int, ranks: int) -> int:
-        """As many units as batches always fit: they cannot make more batches, and can be split into that many."""
+    def _amount_that_fits(self, number: int, start: int, ranks: int) -> int:
+        """How much an epoch can take from `start` on without making too many batches.
+
+        An amount equal to the number of batches always fits: it cannot make more, and can be split into that many.
+        """
         batches = self._batches(ranks)
 
-        def count(units: int) -> int:
-            dealer = self._round(number, start, start + units, batches).dealer
+        def count(amount: int) -> int:
+            dealer = self._round(number, start, start + amount, batches).dealer
             assert isinstance(dealer, Dealer)
             return dealer.count(number, ranks)
 
         fewest = max(1, batches, evened(self._settings, batches, ranks))
-        units = max(fewest, min(self.usual_start(number + 1) - start, 4 * self._usual_units))
+        amount = max(fewest, min(self.usual_start(number + 1) - start, 4 * self._usual_amount))
         if self._settings.drops_short_batches:  # then batches cannot be split, and those that are spare are dropped
-            while count(units) < batches:
-                units += units // 32 + 1
-            return units
-        while units > fewest and (found := count(units)) > batches:
-            units = max(fewest, units * batches // found)
-        return units
+            while count(amount) < batches:
+                amount += amount // 32 + 1
+            return amount
+        while amount > fewest and (found := count(amount)) > batches:
+            amount = max(fewest, amount * batches // found)
+        return amount
 
     def round(self, number: int, start: int, ranks: int) -> Round:
         if not self._is_counted:

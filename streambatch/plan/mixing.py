@@ -80,13 +80,13 @@ def quotas_of(weights: Sequence[float], size: int) -> list[int]:
     """Divide `size` records by the largest remainders."""
     total = math.fsum(weights)
     exact = [weight * size / total for weight in weights]
-    quotas = [int(share) for share in exact]
+    quotas = [int(quota) for quota in exact]
     for source in sorted(range(len(exact)), key=lambda source: quotas[source] - exact[source])[: size - sum(quotas)]:
         quotas[source] += 1
     return quotas
 
 
-def shares_of_records(mixture: MixtureWeights, mean_length: Callable[[int], float]) -> list[float]:
+def record_weights(mixture: MixtureWeights, mean_length: Callable[[int], float]) -> list[float]:
     """The weights above zero as weights of records. `mean_length` takes the number of a source."""
     return [weight / mean_length(source) if mixture.by_length else weight for source, weight in mixture.used().items()]
 

@@ -16,7 +16,7 @@ from streambatch.plan import draw
 from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
 from streambatch.plan.buffers import EndlessOrder
 from streambatch.plan.draw import Seed
-from streambatch.plan.queues import Queue
+from streambatch.plan.queues import SourceQueue
 from streambatch.plan.settings import Settings
 
 PAGES_PER_SET = 16
@@ -47,7 +47,7 @@ class _Sets(NamedTuple):
 
 
 class PagedOrder(EndlessOrder):
-    """`blocks` are only those of the first page, and stand for all in estimates.
+    """An endless order that loads a set of pages at a time. `blocks` has only the first page's, for estimates.
 
     Args:
         fetch: Gives the blocks of some pages, from where each starts and stops.
@@ -121,7 +121,7 @@ class PagedOrder(EndlessOrder):
         return {cycle: np.concatenate(parts) for cycle, parts in found.items()}
 
     def room_before(self, offsets: Ints) -> Ints:
-        """Only the differences are exact, and all sets between the offsets are fetched for that."""
+        """The room before the first offset's set is estimated, so only the differences between results are exact."""
         first, last = self.set_at(offsets.item(0)), self.set_at(offsets.item(-1))
         before = self.start_of(first) * int(self.blocks.room.sum()) // int(self.blocks.counts.sum())
         room = np.full(len(offsets), before)
@@ -132,8 +132,8 @@ class PagedOrder(EndlessOrder):
         return room
 
 
-def make_room_for_appends(queues: Iterable[Queue], columns: Iterable[LengthColumn]) -> None:
-    """After an append, a huge source's old or new records may be too few for sets. Then all their pages are in use."""
+def make_room_for_appends(queues: Iterable[SourceQueue], columns: Iterable[LengthColumn]) -> None:
+    """Keep more pages of lengths in memory where an append has left records too few to be taken in sets."""
     orders = {part.order for queue in queues if isinstance(queue.order, PagedOrder) for part in queue.parts}
     for column in columns:
         if isinstance(column, PagedLengths):

@@ -1,6 +1,6 @@
-"""Pieces of records that are not simply those which `Pack` numbers.
+"""The two kinds of piece that `Pack` does not number itself: what a change leaves of a record, and halves.
 
-If it had delivered only some pieces of a record when the recipe changed, each range of tokens that is left gets a place
+If only some pieces of a record were delivered when the recipe changed, each range of tokens that is left gets a place
 of its own, after those of all records, and the next recipe plans it as if it were a whole record of that length.
 
 If the ranks cannot take equal steps otherwise, a piece is halved, perhaps several times. A half's item is negative, and

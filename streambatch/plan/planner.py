@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -11,19 +10,19 @@ from streambatch.core.checksum import checksum
 from streambatch.core.columns import Array, Ints
 from streambatch.core.paged_lengths import Lengths
 from streambatch.plan import draw
-from streambatch.plan.course import Course, Standing
 from streambatch.plan.deal import Deal
-from streambatch.plan.epochs import Epochs
+from streambatch.plan.epochs import EpochsPlan
 from streambatch.plan.orders import Orders
+from streambatch.plan.phase_plan import PhasePlan, PhaseStart
 from streambatch.plan.pieces import Pieces
 from streambatch.plan.position import VERSION, Legs, Phase, Position, divided, steps_of, taken
-from streambatch.plan.recipe import Catalog, Recipe
-from streambatch.plan.rounds import Rounds
+from streambatch.plan.recipe import Recipe, SourceInfo
+from streambatch.plan.rounds import StepsPlan
 from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.shares import NextBatches
 from streambatch.plan.timeline import Timeline
 
-_COURSES_KEPT = 4
+_PHASES_KEPT = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +33,7 @@ class PlannedBatches:
         places: Which record it is.
         pieces: Which piece of the record it is, as `BatchSize.piece_spans` takes it: 0 unless `Pack` split it.
         repeats: How often the record's source has started again: in this epoch, or with `steps=` altogether.
-        lengths: The whole record's, for each length field. A huge source has let go of them by the time they are due.
+        lengths: The whole record's, for each length field. They come along since a huge source does not keep them.
         sizes: The number of records in each batch.
         waiting: Places that were drawn by the end of this buffer, and that the consumer's later batches may need.
     """
@@ -47,30 +46,28 @@ class PlannedBatches:
     waiting: Ints
 
 
-Feed: TypeAlias = Iterator[PlannedBatches]
-
-
 class Planner:
-    """Plans a stream. For `steps`, `steps_left` and `feeds`, a position's last leg must be the present topology.
+    """Plans a stream.
 
+    For `steps`, `steps_left` and `batch_iterators`, a position's last leg must be the present topology.
     `recipes` has one recipe, or one for each stretch of steps in which no schedule changes. `settings` and `mixture`
     are those of the first.
     """
 
-    def __init__(self, catalog: Catalog, recipes: Sequence[Recipe]) -> None:
-        self.timeline, self._orders = Timeline(recipes), Orders(catalog)
+    def __init__(self, source_info: SourceInfo, recipes: Sequence[Recipe]) -> None:
+        self.timeline, self._orders = Timeline(recipes), Orders(source_info)
         self.settings, self.mixture = recipes[0].settings, recipes[0].mixture
-        self._courses: dict[tuple[object, ...], Course] = {}
-        self._cursors: dict[tuple[Phase, ...], Standing] = {}
+        self._phase_plans: dict[tuple[object, ...], PhasePlan] = {}
+        self._phase_starts: dict[tuple[Phase, ...], PhaseStart] = {}
         self._latest_fingerprint: tuple[object, str] | None = None
-        self._records = self._course(Position(), 1).records  # which also refuses a mixture that cannot be planned
+        self._records = self._phase_plan(Position(), 1).records  # which also refuses a mixture that cannot be planned
         for recipe in recipes[1:]:  # so that `on_demand` is known before the first batch
             self._orders.selected(recipe, Pieces())
 
     @property
     def drawn_sources(self) -> list[int]:
         """The sources that some recipe takes records from."""
-        return sorted({source for recipe in self.timeline.recipes for source in recipe.drawn})
+        return sorted({source for recipe in self.timeline.recipes for source in recipe.drawn_sources})
 
     @property
     def on_demand(self) -> bool:
@@ -93,26 +90,28 @@ class Planner:
         return max(0, self.steps(position, rank) - position.steps)
 
     def records_and_batches(self, position: Position) -> tuple[int, int]:
-        """About how many of each all ranks have in the position's epoch, to judge by its round."""
+        """About how many records and batches the epoch has on all ranks, estimated from the present round."""
         found = self._deal(self.timeline.in_phases(position))
         batches = self.steps(position, 0) * position.legs[-1].ranks
         if found is None or not self.timeline.steps:
             return self._records.epoch_size, batches
         return found[1].epoch_size * batches // (found[0].steps(0) * found[0].ranks), batches
 
-    def feeds(self, position: Position, rank: int, worker: int, stop: int | None = None) -> list[Feed]:
+    def batch_iterators(
+        self, position: Position, rank: int, worker: int, stop: int | None = None
+    ) -> list[Iterator[PlannedBatches]]:
         """The batches of the worker that is asked `worker`-th after `position`, and then in turn with the others.
 
-        The feeds take turns, a batch at a time. There is one feed, or with `lanes` several, or none if no step is left.
+        The iterators take turns, a batch at a time. There is one, or with `lanes` several, or none if no step is left.
         With `steps=`, they end before the step `stop`.
         """
         ranks, workers, _ = position.legs[-1]
         steps = range(position.steps + worker, stop or self.steps(position, rank), workers)
         lanes = self.settings.lanes if self.settings.shuffle and self.settings.lanes else 1
         count = lanes // math.gcd(lanes, ranks * workers)
-        return [self._feed(position, rank, steps[first::count]) for first in range(min(count, len(steps)))]
+        return [self._batch_iterator(position, rank, steps[first::count]) for first in range(min(count, len(steps)))]
 
-    def _feed(self, position: Position, rank: int, steps: range) -> Feed:
+    def _batch_iterator(self, position: Position, rank: int, steps: range) -> Iterator[PlannedBatches]:
         """The batches of these steps, from as many rounds as they lie in."""
         while steps:
             position = self.timeline.in_phases(position.advanced(steps.start - position.steps))
@@ -122,7 +121,7 @@ class Planner:
             deal, records, step, cycles = found
             consumer = (0, workers * ranks) if recipe.until and recipe.settings.lanes else (rank, workers)
             left = len(range(steps.start, min(steps.stop, recipe.until or steps.stop), steps.step))
-            for some in deal.feeds(*consumer, step)[0]:
+            for some in deal.batch_iterators(*consumer, step)[0]:
                 some = some._replace(batches=some.batches[:left])
                 steps, left = steps[len(some.batches) :], left - len(some.batches)
                 yield _plain(records, some, cycles)
@@ -133,52 +132,59 @@ class Planner:
         self, position: Position, rank: int = 0, recipe: Recipe | None = None
     ) -> tuple[Deal, SelectedRecords, int, Ints | None] | None:
         """The deal with a rank's next batch, its records, the batch's step in it, and what to add to repeats."""
-        course = self._course(position, position.legs[0].ranks, recipe)
-        if isinstance(course, Epochs):
-            found = course.deal(position.epoch, position.legs, position.mark)
+        phase_plan = self._phase_plan(position, position.legs[0].ranks, recipe)
+        if isinstance(phase_plan, EpochsPlan):
+            found = phase_plan.deal(position.epoch, position.legs, position.round_start)
             return found and (*found, position.legs[-1].steps, None)
-        assert isinstance(course, Rounds)
-        legs = course.legs_in(position.legs, rank)
-        start = course.start_at(steps_of(legs), position.mark)
-        current, legs = course.round(start).round, divided(legs, start.turn)[1]
-        return current.deal(legs), current.records, legs[-1].steps, course.first_cycles(start)
+        assert isinstance(phase_plan, StepsPlan)
+        legs = phase_plan.legs_in(position.legs, rank)
+        start = phase_plan.start_at(steps_of(legs), position.round_start)
+        current, legs = phase_plan.round(start).round, divided(legs, start.step)[1]
+        return current.deal(legs), current.records, legs[-1].steps, phase_plan.first_cycles(start)
 
-    def _course(self, position: Position, ranks: int, recipe: Recipe | None = None) -> Course:
-        """The course of the position's present phase."""
+    def _phase_plan(self, position: Position, ranks: int, recipe: Recipe | None = None) -> PhasePlan:
+        """The plan of the position's present phase."""
         recipe = recipe or self.timeline.recipe(position)
         key = position.phases, recipe, recipe.until and (position.epoch, recipe.settings.lanes or ranks)
-        if key not in self._courses:
-            course = self._new_course(recipe, self._cursor(position.phases), position.epoch, ranks)
-            self._courses = {**dict(list(self._courses.items())[1 - _COURSES_KEPT :]), key: course}
-        return self._courses[key]
+        if key not in self._phase_plans:
+            phase_plan = self._new_phase_plan(recipe, self._phase_start(position.phases), position.epoch, ranks)
+            self._phase_plans = {**dict(list(self._phase_plans.items())[1 - _PHASES_KEPT :]), key: phase_plan}
+        return self._phase_plans[key]
 
-    def _new_course(self, recipe: Recipe, cursor: Standing, epoch: int, ranks: int) -> Course:
+    def _new_phase_plan(self, recipe: Recipe, phase_start: PhaseStart, epoch: int, ranks: int) -> PhasePlan:
         if recipe.until is None:
-            return Epochs(self._orders, recipe, cursor)
-        if epoch != cursor.epoch:
-            cursor = Standing(cursor.backlogs, epoch, marks=cursor.marks)
-        return Rounds(self._orders, recipe, cursor, ranks)
+            return EpochsPlan(self._orders, recipe, phase_start)
+        if epoch != phase_start.epoch:
+            phase_start = PhaseStart(phase_start.undelivered, epoch, round_starts=phase_start.round_starts)
+        return StepsPlan(self._orders, recipe, phase_start, ranks)
 
-    def _cursor(self, phases: tuple[Phase, ...]) -> Standing:
+    def _phase_start(self, phases: tuple[Phase, ...]) -> PhaseStart:
         """Where these phases leave the stream. Each is followed from the last that is known."""
-        known = next((count for count in range(len(phases), 0, -1) if phases[:count] in self._cursors), 0)
-        cursor = self._cursors[phases[:known]] if known else Standing()
+        known = next((count for count in range(len(phases), 0, -1) if phases[:count] in self._phase_starts), 0)
+        phase_start = self._phase_starts[phases[:known]] if known else PhaseStart()
         for count, phase in enumerate(phases[known:], known):
             ranks = phase.legs[0].ranks if phase.legs else 1
-            cursor = self._course(Position(phase.epoch, phases=phases[:count]), ranks, phase.recipe).end(phase)
-            self._cursors = {**dict(list(self._cursors.items())[1 - _COURSES_KEPT :]), phases[: count + 1]: cursor}
-        return cursor
+            phase_start = self._phase_plan(Position(phase.epoch, phases=phases[:count]), ranks, phase.recipe).end(phase)
+            self._phase_starts = {
+                **dict(list(self._phase_starts.items())[1 - _PHASES_KEPT :]),
+                phases[: count + 1]: phase_start,
+            }
+        return phase_start
 
     def settled(self, position: Position) -> Position:
-        """The position with all its phases and marks, from which it is quick to go on."""
+        """The position with all its phases and their `RoundStart`s filled in, so that resuming need not count them."""
         position = self.timeline.in_phases(replace(position, legs=taken(position.legs)))
-        phases, legs, mark = position.phases, taken(position.legs), None if self.timeline.steps else position.mark
-        if any(phase.recipe.until and phase.mark is None for phase in phases):
-            marks = self._cursor(phases).marks
-            phases = tuple(replace(phase, mark=found) for phase, found in zip(phases, marks, strict=True))
-        if legs and isinstance(course := self._course(position, legs[0].ranks), Rounds):
-            mark = course.start_at(steps_of(course.legs_in(legs)), position.mark)
-        return replace(position, phases=phases, legs=legs, mark=mark)
+        phases, legs, round_start = (
+            position.phases,
+            taken(position.legs),
+            None if self.timeline.steps else position.round_start,
+        )
+        if any(phase.recipe.until and phase.round_start is None for phase in phases):
+            round_starts = self._phase_start(phases).round_starts
+            phases = tuple(replace(phase, round_start=found) for phase, found in zip(phases, round_starts, strict=True))
+        if legs and isinstance(phase_plan := self._phase_plan(position, legs[0].ranks), StepsPlan):
+            round_start = phase_plan.start_at(steps_of(phase_plan.legs_in(legs)), position.round_start)
+        return replace(position, phases=phases, legs=legs, round_start=round_start)
 
     def resumed(self, position: Position, recipe: Recipe, finished: bool = False) -> Position:
         """Like `Timeline.resumed`, but a phase goes on if only its end has moved, and no round was fitted to either."""
@@ -190,16 +196,20 @@ class Planner:
         return self.timeline.resumed(position, recipe, finished)
 
     def _is_fitted(self, position: Position, recipe: Recipe) -> bool:
-        course = self._course(position, position.legs[0].ranks, recipe)
-        assert isinstance(course, Rounds)
-        return course.round(course.start_at(steps_of(course.legs_in(position.legs)), position.mark)).end.shortened
+        phase_plan = self._phase_plan(position, position.legs[0].ranks, recipe)
+        assert isinstance(phase_plan, StepsPlan)
+        return phase_plan.round(
+            phase_plan.start_at(steps_of(phase_plan.legs_in(position.legs)), position.round_start)
+        ).end.shortened
 
     def at_epoch(self, position: Position, epoch: int, ranks: Callable[[], int]) -> Position:
         """Like `Timeline.at_epoch`. A later epoch of a mixture goes on where the position's own will stop."""
         if position.legs and epoch > position.epoch and position.version == VERSION:
             first = position.legs[0].ranks
-            if not self.timeline.steps and isinstance(course := self._course(position, first), Epochs):
-                position = replace(position, mark=course.next_mark(position.epoch, first, position.mark))
+            if not self.timeline.steps and isinstance(phase_plan := self._phase_plan(position, first), EpochsPlan):
+                position = replace(
+                    position, round_start=phase_plan.next_round_start(position.epoch, first, position.round_start)
+                )
         return self.timeline.at_epoch(position, epoch, ranks)
 
     def at_step(self, position: Position, step: int) -> Position:
@@ -231,10 +241,10 @@ class Planner:
         deal, records, _, _ = found
         workers = 1 if (recipe or self.timeline.recipe(position)).until and self.settings.lanes else legs[-1].workers
         if self._latest_fingerprint is None or self._latest_fingerprint[0] != (deal, workers):
-            arrays, last = [deal.groups.counts], deal.ranks - 1
+            arrays, last = [deal.batch_lists.counts], deal.ranks - 1
             for rank, step in ((0, 0), (last, max(0, deal.steps(last) - 1))):
                 if step < deal.steps(rank):
-                    first = _plain(records, next(deal.feeds(rank, workers, step)[0]))
+                    first = _plain(records, next(deal.batch_iterators(rank, workers, step)[0]))
                     arrays += [first.places, first.pieces, first.sizes]
             digests = [checksum(np.ascontiguousarray(array, "<i8").data) for array in arrays]
             self._latest_fingerprint = (deal, workers), f"{checksum(repr([deal.steps(0), *digests]).encode()):016x}"

@@ -21,16 +21,16 @@ class Leg(NamedTuple):
 Legs: TypeAlias = tuple[Leg, ...]
 
 
-class Mark(NamedTuple):
+class RoundStart(NamedTuple):
     """Where a round starts in its phase, which saves counting all the rounds before.
 
     Attributes:
-        turn: The steps of the earlier rounds, or with `lanes` their batches. Without `steps=`, the round's epoch.
-        drawn: The records of the earlier rounds. Without `steps=`, their units as `Drawn` counts them.
+        step: The steps of the earlier rounds, or with `lanes` their batches. Without `steps=`, the round's epoch.
+        drawn: The records of the earlier rounds. Without `steps=`, their `DrawnAmount`.
         shortened: Whether one of them was made shorter so as to end with its recipe.
     """
 
-    turn: int = 0
+    step: int = 0
     drawn: int = 0
     shortened: bool = False
 
@@ -46,7 +46,7 @@ class Phase:
     epoch: int
     legs: Legs
     finished: bool = False
-    mark: Mark | None = field(default=None, compare=False)
+    round_start: RoundStart | None = field(default=None, compare=False)
 
     @property
     def steps(self) -> int:
@@ -58,7 +58,7 @@ class Position:
     """With the index and the stream's arguments, this decides which records remain.
 
     Attributes:
-        legs, mark, version: Those of the present phase, in this epoch.
+        legs, round_start, version: Those of the present phase, in this epoch.
         phases: The earlier phases that still make a difference.
         numbers: Each source's number in the order in which they joined the stream, if that is not their own order.
     """
@@ -68,7 +68,7 @@ class Position:
     version: int = VERSION
     phases: tuple[Phase, ...] = ()
     numbers: tuple[int, ...] = ()
-    mark: Mark | None = field(default=None, compare=False)
+    round_start: RoundStart | None = field(default=None, compare=False)
 
     @property
     def all_legs(self) -> Legs:

@@ -48,7 +48,7 @@ class QueuePart(NamedTuple):
         return room[1:] - room[:1]
 
 
-class Backlog(NamedTuple):
+class UndeliveredRecords(NamedTuple):
     """A source between two recipes: these parts, and then whole cycles from the one numbered `cycle`.
 
     In the recipe that left it, the source had so many `records`, from the place `first` on.
@@ -61,7 +61,7 @@ class Backlog(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Queue:
+class SourceQueue:
     """A source under one recipe: `parts`, and then its `order` from `offset` on."""
 
     parts: tuple[QueuePart, ...]
@@ -111,16 +111,16 @@ class Queue:
         """How many records come before the first cycle of which none has been drawn."""
         return sum(part.records for part in self.parts) + -self.offset % self.order.records
 
-    def backlog(self, left: Sequence[QueuePart], first: int) -> Backlog:
+    def undelivered(self, left: Sequence[QueuePart], first: int) -> UndeliveredRecords:
         """What the next recipe takes over. `left` was drawn before all that is in this queue."""
         size = self.order.records
-        return Backlog((*left, *self.head(self.begun)), -(-self.offset // size), size, first)
+        return UndeliveredRecords((*left, *self.head(self.begun)), -(-self.offset // size), size, first)
 
 
-class Joined(EndlessOrder):
-    """Parts that stand in for their source's `order`, between the two offsets in `span`.
+class JoinedParts(EndlessOrder):
+    """Parts that stand in for their source's `order`, between the two offsets in `offset_range`.
 
-    The span is so placed that a cycle ends after `rest_of_cycle` records. The parts' cycles count from 0.
+    That range is so placed that a cycle ends after `rest_of_cycle` records. The parts' cycles count from 0.
     """
 
     def __init__(self, parts: Sequence[QueuePart], order: EndlessOrder, rest_of_cycle: int) -> None:
@@ -128,18 +128,18 @@ class Joined(EndlessOrder):
         start = order.records + -rest_of_cycle % order.records
         self._edges = start + edges_of(np.array([part.records for part in parts]))
         self._room = edges_of(np.array([part.room_before(np.array([part.records])).item() for part in parts]))
-        self.span = self._edges.item(0), self._edges.item(-1)
+        self.offset_range = self._edges.item(0), self._edges.item(-1)
 
     def places(self, start: int, stop: int) -> dict[int, Ints]:
         found: dict[int, list[Ints]] = {}
         for number in range(run_of(self._edges, start), run_of(self._edges, stop - 1) + 1 if start < stop else 0):
             edge, part = self._edges.item(number), self.parts[number]
             places = part.between(max(0, start - edge), stop - edge).places()
-            found.setdefault(self.span[0] // self.records + part.cycle, []).append(places)
+            found.setdefault(self.offset_range[0] // self.records + part.cycle, []).append(places)
         return {cycle: np.concatenate(places) for cycle, places in found.items()}
 
     def room_before(self, offsets: Ints) -> Ints:
-        offsets = offsets.clip(*self.span)
+        offsets = offsets.clip(*self.offset_range)
         numbers = np.searchsorted(self._edges, offsets, "right") - 1
         room, within = self._room[numbers], offsets - self._edges[numbers]
         for number in np.unique(numbers[within > 0]).tolist():

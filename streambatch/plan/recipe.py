@@ -13,21 +13,21 @@ from streambatch.plan.mixing import MixtureWeights
 from streambatch.plan.settings import Settings
 
 
-class Member(NamedTuple):
+class RecipeSource(NamedTuple):
     """One of a recipe's sources.
 
     Attributes:
-        source: Which of the stream's sources it is today.
+        in_stream: Which of the stream's sources it is today.
         number: Its number in the order in which sources joined the stream. It seeds the source's order.
         records: How many of its first records the recipe knows. More may have been appended since.
     """
 
-    source: int
+    in_stream: int
     number: int
     records: int
 
 
-class Catalog(Protocol):
+class SourceInfo(Protocol):
     """What planning may ask about the stream's sources."""
 
     def blocks(self, source: int, start: int, stop: int) -> SourceBlocks:
@@ -39,8 +39,8 @@ class Catalog(Protocol):
     def blocks_of_pages(self, source: int, starts: Ints, stops: Ints) -> list[SourceBlocks]:
         """Like `blocks` for each of some pages, but they are fetched together and not kept."""
 
-    def lengths(self, members: Sequence[Member], name: str, axis: int, by_page: bool) -> LengthColumn:
-        """The lengths of these members' records, laid end to end. With `by_page`, they need not all be in memory."""
+    def lengths(self, sources: Sequence[RecipeSource], name: str, axis: int, by_page: bool) -> LengthColumn:
+        """The lengths of these sources' records, laid end to end. With `by_page`, they need not all be in memory."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,24 +48,24 @@ class Recipe:
     """Recipes are equal if they give the same plan.
 
     Attributes:
-        mixture: The weights. Without them, an epoch is every record of every member.
+        mixture: The weights. Without them, an epoch is every record of every source.
         until: With `steps=`, the step at which the stream ends or a schedule changes. None for a stream of epochs.
     """
 
     settings: Settings
-    members: tuple[Member, ...]
+    sources: tuple[RecipeSource, ...]
     mixture: MixtureWeights | None = None
     until: int | None = None
 
     @cached_property
-    def drawn(self) -> list[int]:
-        """The indexes of the members that it takes records from."""
-        return list(self.mixture.used()) if self.mixture else [i for i, one in enumerate(self.members) if one.records]
+    def drawn_sources(self) -> list[int]:
+        """The indexes of the sources that it takes records from."""
+        return list(self.mixture.used()) if self.mixture else [i for i, one in enumerate(self.sources) if one.records]
 
     @cached_property
     def firsts(self) -> list[int]:
-        """Each member's first place, and then the number of places."""
-        return list(accumulate((member.records for member in self.members), initial=0))
+        """Each source's first place, and then the number of places."""
+        return list(accumulate((source.records for source in self.sources), initial=0))
 
     @cached_property
     def plain_settings(self) -> dict[str, Any]:
@@ -79,10 +79,10 @@ class Recipe:
 
     @cached_property
     def _key(self) -> tuple[object, ...]:
-        return *self.plain_settings.values(), self.members, self.mixture, self.until
+        return *self.plain_settings.values(), self.sources, self.mixture, self.until
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash((self.until, self.settings.version, len(self.members)))
+        return hash((self.until, self.settings.version, len(self.sources)))

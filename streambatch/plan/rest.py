@@ -29,7 +29,7 @@ class _Runs(NamedTuple):
         return cls(numbers[edges[:-1]], np.diff(edges))
 
 
-class Left:
+class LeftPlaces:
     """An order of some places, each of which takes the same share of `room`."""
 
     def __init__(self, places: Ints, room: int) -> None:
@@ -46,7 +46,7 @@ class Left:
         return offsets * self._room // self._edges.item(-1)
 
 
-class LeftPieces(Left):
+class LeftPieces(LeftPlaces):
     """An order of pieces of `field`. Its places are their numbers, which its `QueuePart`'s shift turns into places."""
 
     def __init__(self, pieces: Pieces, field: LengthField, room: int) -> None:
@@ -105,7 +105,7 @@ class Delivered:
         records = self._records
         pieces, _ = records.pieces_and_repeats(items)
         starts, sizes = records.piece_spans(items)
-        return np.array([undivided(items)[0] - pieces * records.piece_unit, starts, starts + sizes], np.int64)
+        return np.array([undivided(items)[0] - pieces * records.piece_stride, starts, starts + sizes], np.int64)
 
     def _full(self, items: Ints) -> Ints:
         return self._records.lengths(items)[0].astype(np.int64) + self._records.settings.size.added_length
@@ -126,7 +126,7 @@ class Delivered:
             # In two halves at least, since an order shuffles a block only when it is asked for some of it.
             size = min(_AT_ONCE, -(-whole_part.records // 2))
             for part in (whole_part.between(start, start + size) for start in range(0, whole_part.records, size)):
-                left += self._rest_of(part, (part.cycle - parts[0].cycle) * self._records.repeat_unit)
+                left += self._rest_of(part, (part.cycle - parts[0].cycle) * self._records.repeat_stride)
         return left
 
     def _rest_of(self, part: QueuePart, repeat: int) -> Iterator[QueuePart]:
@@ -140,7 +140,7 @@ class Delivered:
             order = LeftPieces(pieces, self._records.settings.length_fields[0], room * count // part.records)
             yield QueuePart(order, 0, len(pieces.places), part.cycle)
         if count := len(items) - count:
-            yield QueuePart(Left(items[~in_pieces] - repeat, room * count // part.records), 0, count, part.cycle)
+            yield QueuePart(LeftPlaces(items[~in_pieces] - repeat, room * count // part.records), 0, count, part.cycle)
 
     def _gaps(self, items: Ints, first: Ints, counts: Ints) -> Pieces:
         """The tokens before, between and after the delivered spans, of which item i has `counts[i]` from `first[i]`."""

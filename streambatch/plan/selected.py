@@ -11,16 +11,16 @@ from streambatch.core.columns import Array, Ints
 from streambatch.core.paged_lengths import LengthColumn, PagedLengths
 from streambatch.core.ranges import edges_of
 from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
-from streambatch.plan.buffers import Buffers, EndlessOrder, Span
+from streambatch.plan.buffers import Buffers, EndlessOrder, OffsetRange
 from streambatch.plan.draw import Seed
 from streambatch.plan.length_sums import total_length
 from streambatch.plan.mixing import MixtureWeights
 from streambatch.plan.pieces import Pieces, numbered, spans_of_halves, undivided
 from streambatch.plan.settings import Settings
-from streambatch.plan.sharing import Sharing
+from streambatch.plan.sharing import BufferSharing
 from streambatch.plan.together import StoredBlocks
 
-Spans: TypeAlias = list[tuple[EndlessOrder, Span]]
+OrderRanges: TypeAlias = list[tuple[EndlessOrder, OffsetRange]]
 """The records of a round: some orders, and the two offsets between which it takes each."""
 
 Batches: TypeAlias = list[Ints]
@@ -45,8 +45,8 @@ class SelectedRecords:
     batches: int | None = None
     """How many batches that round should have, if not as many as its records happen to make."""
 
-    sharing: Sharing | None = None
-    _spans_of: Callable[[int], Spans] | None = None
+    sharing: BufferSharing | None = None
+    _ranges_of: Callable[[int], OrderRanges] | None = None
     _trimmed: tuple[int, ...] = ()
     """Items of which a round takes only some tokens. Those are the last so many of `_pieces`."""
 
@@ -63,8 +63,8 @@ class SelectedRecords:
         self.edges = edges_of(np.array([source.records for source in sources]))
         self._records = self.edges.item(-1)
         self.epoch_size = (mixture and mixture.epoch_size) or self._records
-        self.piece_unit = 1 << (self._records + len(pieces.places)).bit_length()
-        self.repeat_unit = self.piece_unit << (settings.piece_number_limit - 1).bit_length()
+        self.piece_stride = 1 << (self._records + len(pieces.places)).bit_length()
+        self.repeat_stride = self.piece_stride << (settings.piece_number_limit - 1).bit_length()
         self._items_are_places = mixture is None and not settings.splits
         may_join = settings.shuffle and settings.version > 1 and not len(pieces.places)
         self._stored = StoredBlocks.if_shared(sources) if may_join else None
@@ -73,21 +73,21 @@ class SelectedRecords:
             DrawnBlocks.of(some, settings) for some in _shuffled_together(placed, settings.shuffle)
         ]
 
-    def with_epochs(self, spans_of: Callable[[int], Spans]) -> Self:
-        """The same, where each epoch takes the records that a function gives for its number."""
+    def with_epochs(self, ranges_of: Callable[[int], OrderRanges]) -> Self:
+        """A copy in which each epoch takes the records that a function gives for its number."""
         records = copy.copy(self)
-        records._spans_of, records._items_are_places = spans_of, False
+        records._ranges_of, records._items_are_places = ranges_of, False
         return records
 
-    def with_only(self, spans: Spans, batches: int | None = None) -> Self:
-        """The same, for one round that takes these records."""
-        records = self.with_epochs(partial(_always, spans))
-        records.is_one_round, records.epoch_size = True, sum(stop - start for _, (start, stop) in spans)
+    def with_only(self, ranges: OrderRanges, batches: int | None = None) -> Self:
+        """A copy for one round that takes these records."""
+        records = self.with_epochs(partial(_always, ranges))
+        records.is_one_round, records.epoch_size = True, sum(stop - start for _, (start, stop) in ranges)
         records.batches = batches
         return records
 
     def trimmed(self, item: int, start: int, stop: int | None = None) -> Self:
-        """The same, where an item stands for only these of its tokens."""
+        """A copy in which an item stands for only these of its tokens."""
         records = copy.copy(self)
         records._pieces = Pieces.joined([self._pieces, self.tokens_of(np.array([item]), start, stop)])
         records._trimmed = (*self._trimmed, item)
@@ -98,8 +98,8 @@ class SelectedRecords:
         """Whether several sources select from the same blocks, which a round then reads once for all of them."""
         return self._stored is not None
 
-    def shared_by(self, sharing: Sharing | None) -> Self:
-        """The same records, with buffers that suit those who share them."""
+    def shared_by(self, sharing: BufferSharing | None) -> Self:
+        """A copy whose buffers are small enough for the consumers that will share them."""
         records = copy.copy(self)
         records.sharing = sharing
         return records
@@ -108,29 +108,29 @@ class SelectedRecords:
         if self.sharing is None:
             return 1
         sources, taken = self.blocks, [int(blocks.counts.sum()) for blocks in self.blocks]
-        if spans := self._spans_of and self._spans_of(epoch):
-            sources, taken = [order.blocks for order, _ in spans], [stop - start for _, (start, stop) in spans]
+        if ranges := self._ranges_of and self._ranges_of(epoch):
+            sources, taken = [order.blocks for order, _ in ranges], [stop - start for _, (start, stop) in ranges]
         return self.sharing.buffers(self.settings.buffer_size, sources, taken)
 
     def buffers(self, epoch: int, seed: Seed, multiple: int = 1) -> Buffers:
         """An epoch's buffers. Those of a plain epoch follow from `seed`, and all others from the epoch's number."""
         fewest = self.fewest_buffers(epoch)
-        if self._spans_of:
-            orders, spans = map(list, zip(*self._spans_of(epoch), strict=True))
+        if self._ranges_of:
+            orders, ranges = map(list, zip(*self._ranges_of(epoch), strict=True))
         else:
             seeds = [(*seed, "runs"), *((*seed, "source", number) for number in range(1, len(self.blocks)))]
             ranks = self.sharing.ranks if self.sharing else 1
             orders = [self._order(blocks, one, ranks, fewest) for blocks, one in zip(self.blocks, seeds, strict=False)]
-            spans = [(0, order.records) for order in orders]
-        cycles = max((stop - start) // order.records + 2 for order, (start, stop) in zip(orders, spans, strict=True))
-        if cycles * self.repeat_unit >= 1 << 63:
+            ranges = [(0, order.records) for order in orders]
+        cycles = max((stop - start) // order.records + 2 for order, (start, stop) in zip(orders, ranges, strict=True))
+        if cycles * self.repeat_stride >= 1 << 63:
             raise ValueError(
                 f"an epoch cannot number the pieces and {cycles - 1:,} repeats of so many and such long records; "
                 "use longer rows or a smaller epoch_size"
             )
         if self._stored:
-            orders, spans = self._stored.join(orders, spans, seed, self.repeat_unit)
-        return Buffers(orders, spans, fewest, multiple, self.repeat_unit, self.settings.version)
+            orders, ranges = self._stored.join(orders, ranges, seed, self.repeat_stride)
+        return Buffers(orders, ranges, fewest, multiple, self.repeat_stride, self.settings.version)
 
     def _order(self, blocks: DrawnBlocks, seed: Seed, ranks: int, fewest_buffers: int) -> EndlessOrder:
         """A plain epoch's order may depend on the ranks, since no other epoch goes on with it."""
@@ -141,9 +141,9 @@ class SelectedRecords:
         if self._items_are_places:
             return items
         items = self._undivided(items)
-        places = items & (self.piece_unit - 1)
+        places = items & (self.piece_stride - 1)
         for place, item in enumerate(self._trimmed, self._records + len(self._pieces.places) - len(self._trimmed)):
-            places[items & ~(self.repeat_unit - self.piece_unit) == item] = place
+            places[items & ~(self.repeat_stride - self.piece_stride) == item] = place
         return places
 
     def _undivided(self, items: Ints) -> Ints:
@@ -171,9 +171,9 @@ class SelectedRecords:
         if self._items_are_places:
             return np.zeros(len(items), np.int64), np.zeros(len(items), np.int64)
         items = self._undivided(items)
-        pieces = items & (self.repeat_unit - 1)
-        pieces >>= self.piece_unit.bit_length() - 1
-        return pieces, items >> self.repeat_unit.bit_length() - 1
+        pieces = items & (self.repeat_stride - 1)
+        pieces >>= self.piece_stride.bit_length() - 1
+        return pieces, items >> self.repeat_stride.bit_length() - 1
 
     def pieces_of_records(self, items: Ints) -> Ints:
         """Which piece of its whole record each item is."""
@@ -232,8 +232,8 @@ class SelectedRecords:
         return room
 
 
-def _always(spans: Spans, epoch: int) -> Spans:
-    return spans
+def _always(ranges: OrderRanges, epoch: int) -> OrderRanges:
+    return ranges
 
 
 def _shuffled_together(placed: list[tuple[int, SourceBlocks]], shuffle: bool) -> list[list[tuple[int, SourceBlocks]]]:

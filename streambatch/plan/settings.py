@@ -64,7 +64,7 @@ class Settings:
                 raise ValueError(f"{record} has a {field.name!r} length of {field.longest:,.10g}{problem}")
 
     @property
-    def has_shares(self) -> bool:
+    def has_own_buffers(self) -> bool:
         """Whether each consumer or lane has buffers of its own. Otherwise all take turns through the stored order."""
         return self.shuffle or self.contiguous
 
@@ -85,7 +85,7 @@ class Settings:
 
     @property
     def drops_short_batches(self) -> bool:
-        """Then no batch may be split either."""
+        """Whether short batches are dropped. Then no batch may be split, since its parts would be short."""
         return self.drop_last and self.has_set_sizes
 
     @property
@@ -111,7 +111,7 @@ class Settings:
 
     @property
     def may_fetch_on_demand(self) -> bool:
-        """Only bucketing gains by it. A record that is split lies in many batches, and would be read for each."""
+        """Fetching on demand helps only bucketing, and would read a split record again for each of its pieces."""
         return bool(self.length_fields) and self.buckets is not None and not self.splits
 
     def bucket_width(self, field: LengthField, lengths: Array) -> Array:

@@ -9,13 +9,13 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, edges_of, run_of
 from streambatch.plan import draw
+from streambatch.plan.batches_by_buffer import BatchesByBuffer, UndeliveredBatches
 from streambatch.plan.draw import Seed
-from streambatch.plan.groups import BatchGroups, Undelivered
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import Settings
 
-_TURNS_PER_PATTERN = 64
-"""Within so many turns, a consumer gets batches from the whole range of lengths."""
+_BATCHES_PER_PATTERN = 64
+"""Any so many of a consumer's batches in a row cover about the whole range of lengths."""
 
 
 class NextBatches(NamedTuple):
@@ -27,7 +27,7 @@ class NextBatches(NamedTuple):
 
 @dataclass(frozen=True)
 class DealContext:
-    """What dealing needs to know besides the batches. `waiting` is the layout's, and `leg` counts earlier legs."""
+    """What dealing needs to know besides the batches. `waiting` is the cutter's, and `leg` counts earlier legs."""
 
     records: SelectedRecords
     epoch: int
@@ -71,12 +71,12 @@ class DealContext:
         order[positions] = self.shortest_first(batches)
         return [batches[number] for number in order.tolist()]
 
-    def turns_by_length(self, worker: int, first_turn: int, count: int) -> Ints:
-        """A worker's turns, from that for its shortest batch to that for its longest. They are alike on all ranks."""
-        return draw.stable_order(self._pattern(worker, first_turn, count))
+    def indexes_by_length(self, worker: int, first_index: int, count: int) -> Ints:
+        """Where a worker's shortest batch goes, then its next shortest, and so on. This is the same on all ranks."""
+        return draw.stable_order(self._pattern(worker, first_index, count))
 
     def wanted_lengths(self, first: int, count: int, rank: int, ranks: int) -> Ints:
-        """A number for each of some batches in a rank's list, which is the larger the longer that batch should be.
+        """A number for each of some of a rank's batches, which is the larger the longer that batch should be.
 
         They are the same on all ranks, unless lengths are spread. Then the range of lengths is divided into a part for
         each rank, and at every step each rank has another part.
@@ -84,7 +84,7 @@ class DealContext:
         pattern = self._pattern(0, first, count)
         if not self.spreads_lengths:
             return pattern
-        whole = _TURNS_PER_PATTERN << draw.FRACTION_BITS
+        whole = _BATCHES_PER_PATTERN << draw.FRACTION_BITS
         part, within = np.divmod(pattern * ranks, whole)
         # Neighbouring ranks get distant parts, because with `lanes` a step takes only some neighbours.
         part = (part + draw.evenly_mixed(ranks, ("parts",)).argsort()[rank]) % ranks
@@ -94,94 +94,100 @@ class DealContext:
         return wanted
 
     def _pattern(self, worker: int, first: int, count: int) -> Ints:
-        return draw.stratified(first, count, _TURNS_PER_PATTERN, (*self.seed, "match", worker))
+        return draw.stratified(first, count, _BATCHES_PER_PATTERN, (*self.seed, "match", worker))
 
 
 class Shares:
-    """Share i is the next `sizes[i]` batches, and belongs to a consumer or a lane, which takes one batch per turn.
+    """Share i is the next `sizes[i]` batches, and belongs to a consumer or a lane.
 
     `workers` has each share's worker. A rank's shares follow one another, and a lane counts as a rank with one worker.
     """
 
-    def __init__(self, context: DealContext, groups: BatchGroups, sizes: Ints, workers: Ints) -> None:
+    def __init__(self, context: DealContext, batch_lists: BatchesByBuffer, sizes: Ints, workers: Ints) -> None:
         self.context, self.sizes, self.workers, self.edges = context, sizes, workers, edges_of(sizes)
-        self.groups = groups
+        self.batch_lists = batch_lists
         if context.matches_lengths and context.settings.version > 1:
-            self.groups = _Matched(groups, context, self.edges[:: workers.max() + 1])
+            self.batch_lists = _Matched(batch_lists, context, self.edges[:: workers.max() + 1])
         elif context.matches_lengths:
-            self.groups = _EvenlyMixed(groups, context)
+            self.batch_lists = _EvenlyMixed(batch_lists, context)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def in_group(self, share: int, group: int) -> tuple[int, Batches]:
-        """The turn at which a share reaches a group, and its batches from that group in the order of delivery."""
-        start = max(self.edges.item(share), self.groups.edges.item(group))
-        stop = min(self.edges.item(share + 1), self.groups.edges.item(group + 1))
-        turn, offset = start - self.edges.item(share), self.groups.edges.item(group)
-        batches = self.groups.batches(group)[start - offset : stop - offset]
-        if isinstance(self.groups, _EvenlyMixed):
-            turns = self.context.turns_by_length(self.workers.item(share), turn, len(batches))
-            batches = self.context.arranged(batches, turns)
-        return turn, batches
+    def in_list(self, share: int, list_index: int) -> tuple[int, Batches]:
+        """A share's batches from one list in the order of delivery, after the index in the share of the first."""
+        start = max(self.edges.item(share), self.batch_lists.edges.item(list_index))
+        stop = min(self.edges.item(share + 1), self.batch_lists.edges.item(list_index + 1))
+        index, offset = start - self.edges.item(share), self.batch_lists.edges.item(list_index)
+        batches = self.batch_lists.batches(list_index)[start - offset : stop - offset]
+        if isinstance(self.batch_lists, _EvenlyMixed):
+            indexes = self.context.indexes_by_length(self.workers.item(share), index, len(batches))
+            batches = self.context.arranged(batches, indexes)
+        return index, batches
 
-    def feed(self, share: int, turns: range) -> Iterator[NextBatches]:
-        while turns:
-            group = run_of(self.groups.edges, self.edges.item(share) + turns[0])
-            first, batches = self.in_group(share, group)
-            batches = batches[turns.start - first : turns.stop - first : turns.step]
-            turns = turns[len(batches) :]
-            yield NextBatches(batches, self.context.waiting(self.groups.buffers.item(group)) if turns else NOTHING)
+    def batch_iterator(self, share: int, indexes: range) -> Iterator[NextBatches]:
+        while indexes:
+            list_index = run_of(self.batch_lists.edges, self.edges.item(share) + indexes[0])
+            first, batches = self.in_list(share, list_index)
+            batches = batches[indexes.start - first : indexes.stop - first : indexes.step]
+            indexes = indexes[len(batches) :]
+            yield NextBatches(
+                batches, self.context.waiting(self.batch_lists.buffers.item(list_index)) if indexes else NOTHING
+            )
 
 
-class _Matched(BatchGroups):
-    """Each group in an order in which the lengths of all ranks' lists of batches rise and fall together.
+class _Matched(BatchesByBuffer):
+    """Each list in an order in which the lengths of all ranks' batches rise and fall together.
 
-    Workers make no difference to it. Those of two ranks then match as well, since they divide their lists alike.
+    The order does not depend on the workers. Two ranks' workers still match, since ranks divide their batches alike.
     """
 
-    def __init__(self, parent: BatchGroups, context: DealContext, rank_edges: Ints) -> None:
+    def __init__(self, parent: BatchesByBuffer, context: DealContext, rank_edges: Ints) -> None:
         super().__init__(parent.buffers, parent.counts, parent)
         self.parent, self.context, self.rank_edges = parent, context, rank_edges
 
-    def _make(self, group: int) -> Batches:
-        inside = self.rank_edges.clip(*self.edges[group : group + 2])
+    def _make(self, list_index: int) -> Batches:
+        inside = self.rank_edges.clip(*self.edges[list_index : list_index + 2])
         firsts, counts = inside[:-1] - self.rank_edges[:-1], np.diff(inside)
         wanted = [
             self.context.wanted_lengths(firsts.item(rank), counts.item(rank), rank, len(counts))
             for rank in np.flatnonzero(counts).tolist()
         ]
-        return self.context.arranged(self.parent.batches(group), draw.stable_order(np.concatenate([NOTHING, *wanted])))
+        return self.context.arranged(
+            self.parent.batches(list_index), draw.stable_order(np.concatenate([NOTHING, *wanted]))
+        )
 
 
-class _EvenlyMixed(BatchGroups):
-    """For version 1: each group in an order in which any contiguous share of it is a fair sample of its lengths."""
+class _EvenlyMixed(BatchesByBuffer):
+    """For version 1: each list in an order in which any contiguous share of it is a fair sample of its lengths."""
 
-    def __init__(self, parent: BatchGroups, context: DealContext) -> None:
+    def __init__(self, parent: BatchesByBuffer, context: DealContext) -> None:
         super().__init__(parent.buffers, parent.counts, parent)
         self.parent, self.context = parent, context
 
-    def _make(self, group: int) -> Batches:
-        batches = self.parent.batches(group)
-        mixed = draw.evenly_mixed(len(batches), (*self.context.seed, "mix", group))
+    def _make(self, list_index: int) -> Batches:
+        batches = self.parent.batches(list_index)
+        mixed = draw.evenly_mixed(len(batches), (*self.context.seed, "mix", list_index))
         return [batches[number] for number in self.context.shortest_first(batches)[mixed].tolist()]
 
 
-class RestOfShares(Undelivered):
-    """What is left once share i has had `taken[i]` turns. A part is where one share and one group overlap."""
+class RestOfShares(UndeliveredBatches):
+    """What is left once share i has delivered `taken[i]` batches. A part is where one share and one list overlap."""
 
     def __init__(self, shares: Shares, taken: Ints, owners: Ints) -> None:
-        edges = np.union1d(shares.edges, shares.groups.edges)
+        edges = np.union1d(shares.edges, shares.batch_lists.edges)
         share = np.searchsorted(shares.edges, edges[:-1], "right") - 1
-        group = np.searchsorted(shares.groups.edges, edges[:-1], "right") - 1
+        list_index = np.searchsorted(shares.batch_lists.edges, edges[:-1], "right") - 1
         left = edges[1:] - np.maximum(edges[:-1], shares.edges[share] + taken[share])
         self._shares = shares
-        self._share, self._group, self._left = share[left > 0], group[left > 0], left[left > 0]
-        super().__init__(shares.groups, shares.groups.buffers[self._group], owners[self._share], self._left)
+        self._share, self._list_index, self._left = share[left > 0], list_index[left > 0], left[left > 0]
+        super().__init__(
+            shares.batch_lists, shares.batch_lists.buffers[self._list_index], owners[self._share], self._left
+        )
 
     def _make_part(self, part: int) -> Batches:
-        _, batches = self._shares.in_group(self._share.item(part), self._group.item(part))
+        _, batches = self._shares.in_list(self._share.item(part), self._list_index.item(part))
         return batches[-self._left.item(part) :]
 
-    def _part_needs(self, part: int) -> Iterable[int]:
-        return (self._group.item(part),)
+    def _parent_lists_of_part(self, part: int) -> Iterable[int]:
+        return (self._list_index.item(part),)

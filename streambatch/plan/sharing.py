@@ -28,7 +28,7 @@ _MOST_PACKED_BUFFERS = 128
 
 
 @dataclass(frozen=True)
-class Sharing:
+class BufferSharing:
     """How an epoch will be divided.
 
     Attributes:
@@ -44,8 +44,8 @@ class Sharing:
 
     @classmethod
     def of(cls, settings: Settings, ranks: int, batch_size: int) -> Self | None:
-        """None where the buffers stay as they are. With `lanes`, the ranks must make no difference."""
-        if settings.version == 1 or not settings.has_shares:
+        """Returns None if the buffers must keep their size. With `lanes`, the ranks must make no difference."""
+        if settings.version == 1 or not settings.has_own_buffers:
             return None
         return cls(settings, settings.lanes or ranks, 1 if settings.lanes else ranks, batch_size)
 

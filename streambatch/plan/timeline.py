@@ -10,7 +10,7 @@ from streambatch.plan.recipe import Recipe
 
 
 class Timeline:
-    """`recipes` are those that the stream's arguments ask for, one after another. None of this counts any batches."""
+    """The recipes that the stream's arguments ask for, one after another. No method counts batches."""
 
     def __init__(self, recipes: Sequence[Recipe]) -> None:
         self.recipes, self.steps = recipes, recipes[-1].until
@@ -27,7 +27,7 @@ class Timeline:
             recipe = self.recipes[index]
             self._adapted[key] = Recipe(
                 replace(recipe.settings, version=version),
-                tuple(one._replace(number=numbers[one.source]) if numbers else one for one in recipe.members),
+                tuple(one._replace(number=numbers[one.in_stream]) if numbers else one for one in recipe.sources),
                 recipe.mixture.rounded() if recipe.mixture and version > 1 else recipe.mixture,
                 recipe.until,
             )
@@ -37,7 +37,7 @@ class Timeline:
         """With `steps=`, a phase also ends where a schedule changes, or the number of ranks does."""
         if self.steps is None:
             return position
-        phases, legs, mark = list(position.phases), position.legs, position.mark
+        phases, legs, round_start = list(position.phases), position.legs, position.round_start
         first = position.steps - steps_of(legs)
         while legs:
             recipe = self._recipe_at(first, position)
@@ -48,9 +48,9 @@ class Timeline:
             if not ends:
                 break
             before, legs = divided(legs, min(ends))
-            phases.append(Phase(recipe, position.epoch, before, mark=mark))
-            first, mark = first + min(ends), None
-        return replace(position, phases=tuple(phases), legs=legs, mark=mark)
+            phases.append(Phase(recipe, position.epoch, before, round_start=round_start))
+            first, round_start = first + min(ends), None
+        return replace(position, phases=tuple(phases), legs=legs, round_start=round_start)
 
     def resumed(self, position: Position, recipe: Recipe, finished: bool = False) -> Position:
         """Go on from a position whose last phase had `recipe`. That phase ends here unless the stream asks for it."""
@@ -62,7 +62,7 @@ class Timeline:
             return Position(epoch)
         began_earlier = recipe.until is None and epoch > (phases[-1].epoch if phases else 0)
         if taken(position.legs) or began_earlier:
-            phases += (Phase(recipe, epoch, taken(position.legs), finished, position.mark),)
+            phases += (Phase(recipe, epoch, taken(position.legs), finished, position.round_start),)
         return Position(epoch, (), VERSION, phases, position.numbers)
 
     def at_epoch(self, position: Position, epoch: int, ranks: Callable[[], int]) -> Position:
@@ -75,18 +75,18 @@ class Timeline:
             then = (
                 phases[len(earlier)]
                 if earlier != phases
-                else Phase(self.recipe(position), epoch, (), mark=position.mark)
+                else Phase(self.recipe(position), epoch, (), round_start=position.round_start)
             )
-            mark = None if then.recipe.until else then.mark
-            return self.resumed(Position(epoch, phases=earlier, numbers=numbers, mark=mark), then.recipe)
+            round_start = None if then.recipe.until else then.round_start
+            return self.resumed(Position(epoch, phases=earlier, numbers=numbers, round_start=round_start), then.recipe)
         if self.steps is None:
             if position.version != VERSION:
                 phases += (Phase(self.recipe(position), position.epoch + 1, ()),)
-            return Position(epoch, phases=phases, numbers=numbers, mark=position.mark)
+            return Position(epoch, phases=phases, numbers=numbers, round_start=position.round_start)
         while position.epoch < epoch:
             # A run that was begun goes on from where it stopped, and one that was passed over counts as done.
             position = self.in_phases(position if position.steps else position.on(ranks(), 1).advanced(self.steps))
-            last = Phase(self.recipe(position), position.epoch, taken(position.legs), True, position.mark)
+            last = Phase(self.recipe(position), position.epoch, taken(position.legs), True, position.round_start)
             position = Position(position.epoch + 1, phases=(*position.phases, last), numbers=numbers)
         return position
 
@@ -94,10 +94,10 @@ class Timeline:
         """An earlier step of the position's epoch, and the recipe that was in force there."""
         position = self.in_phases(position)
         phases, first = list(position.phases), position.steps - steps_of(position.legs)
-        last = Phase(self.recipe(position), position.epoch, position.legs, mark=position.mark)
+        last = Phase(self.recipe(position), position.epoch, position.legs, round_start=position.round_start)
         while first > step:
             last = phases.pop()
             first -= last.steps
         legs, _ = divided(last.legs, step - first)
-        mark = last.mark if legs or not last.recipe.until else None
-        return replace(position, phases=tuple(phases), legs=legs, mark=mark), last.recipe
+        round_start = last.round_start if legs or not last.recipe.until else None
+        return replace(position, phases=tuple(phases), legs=legs, round_start=round_start), last.recipe

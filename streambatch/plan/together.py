@@ -14,7 +14,7 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, runs_of
 from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
-from streambatch.plan.buffers import EndlessOrder, Span
+from streambatch.plan.buffers import EndlessOrder, OffsetRange
 from streambatch.plan.draw import Seed
 
 _MANY_SOURCES = 4
@@ -63,28 +63,28 @@ class StoredBlocks:
         return stored if len(np.unique(stored.numbers)) + len(sources) < len(stored.numbers) else None
 
     def join(
-        self, orders: Sequence[EndlessOrder], spans: Sequence[Span], seed: Seed, repeat_unit: int
-    ) -> tuple[list[EndlessOrder], list[Span]]:
+        self, orders: Sequence[EndlessOrder], ranges: Sequence[OffsetRange], seed: Seed, repeat_stride: int
+    ) -> tuple[list[EndlessOrder], list[OffsetRange]]:
         """The arguments for `Buffers`, with one order in place of those that are better read together."""
-        parts, buffer_size = dict(enumerate(zip(orders, spans, strict=True))), orders[0].buffer_size
-        rooms = [int(np.ptp(order.room_before(np.array(span)))) for order, span in parts.values()]
+        parts, buffer_size = dict(enumerate(zip(orders, ranges, strict=True))), orders[0].buffer_size
+        rooms = [int(np.ptp(order.room_before(np.array(offset_range)))) for order, offset_range in parts.values()]
         by_dataset: dict[int, dict[int, _Runs]] = defaultdict(dict)
-        for source, (order, span) in parts.items():
+        for source, (order, offset_range) in parts.items():
             if rooms[source]:  # a source with random access takes no room
-                runs = _Runs.joined(list(self._runs(order, *span)))
+                runs = _Runs.joined(list(self._runs(order, *offset_range)))
                 # A source in fewer blocks than there are buffers stays on its own, or most buffers would lack it.
                 if _is_spread(runs, sum(rooms) // buffer_size + 1):
                     by_dataset[self.datasets.item(runs.entries[0])][source] = runs
 
-        for dataset, members in by_dataset.items():
-            runs = _Runs.joined(list(members.values()))
+        for dataset, of_dataset in by_dataset.items():
+            runs = _Runs.joined(list(of_dataset.values()))
             # A few sources keep their repeats in order, unless that costs a great deal of reading.
-            keeps_order = len(members) < _MANY_SOURCES and (runs.first_repeat + runs.times).max() > 1
+            keeps_order = len(of_dataset) < _MANY_SOURCES and (runs.first_repeat + runs.times).max() > 1
             if self._saves_reading(runs, 10 if keeps_order else 1.5):
-                order = _ByBlock(self, runs, (*seed, "together", dataset), buffer_size, repeat_unit)
-                parts = {source: part for source, part in parts.items() if source not in members}
-                parts[min(members)] = order, (0, order.records)
-        return [order for order, _ in parts.values()], [span for _, span in parts.values()]
+                order = _ByBlock(self, runs, (*seed, "together", dataset), buffer_size, repeat_stride)
+                parts = {source: part for source, part in parts.items() if source not in of_dataset}
+                parts[min(of_dataset)] = order, (0, order.records)
+        return [order for order, _ in parts.values()], [offset_range for _, offset_range in parts.values()]
 
     def _runs(self, order: EndlessOrder, start: int, stop: int) -> Iterator[_Runs]:
         """The records between two offsets. Whole cycles have the same records, so the first stands for all."""
@@ -120,10 +120,10 @@ def _is_spread(runs: _Runs, blocks: int) -> bool:
 class _ByBlock(EndlessOrder):
     """One cycle through the items of some runs. It numbers them block by block, and shuffles those numbers."""
 
-    def __init__(self, stored: StoredBlocks, runs: _Runs, seed: Seed, buffer_size: int, repeat_unit: int) -> None:
+    def __init__(self, stored: StoredBlocks, runs: _Runs, seed: Seed, buffer_size: int, repeat_stride: int) -> None:
         order = np.argsort(stored.numbers[runs.entries], kind="stable")
         self._runs = runs = _Runs(*(column[order] for column in runs))
-        self._edges, self._repeat_unit, entries = edges_of(runs.records), repeat_unit, runs.entries
+        self._edges, self._repeat_stride, entries = edges_of(runs.records), repeat_stride, runs.entries
         firsts = changes(stored.numbers[entries])[:-1]
         counts = np.add.reduceat(runs.records, firsts)
         room = np.add.reduceat(stored.room[entries] * runs.counts // stored.selected[entries] * runs.times, firsts)
@@ -131,8 +131,8 @@ class _ByBlock(EndlessOrder):
         super().__init__(blocks, seed, buffer_size)
 
     def places(self, start: int, stop: int) -> dict[int, Ints]:
-        """These are items, since they have their repeats in them."""
+        """Gives items in place of places, with the repeat already added, since all are in one cycle here."""
         numbers, runs = super().places(start, stop).get(0, NOTHING), self._runs
         run = np.searchsorted(self._edges, numbers, "right") - 1
         repeat, within = np.divmod(numbers - self._edges[run], runs.counts[run])
-        return {0: runs.starts[run] + within + (runs.first_repeat[run] + repeat) * self._repeat_unit}
+        return {0: runs.starts[run] + within + (runs.first_repeat[run] + repeat) * self._repeat_stride}

@@ -13,12 +13,12 @@ from streambatch.core.errors import DataError
 from streambatch.core.ranges import changes, edges_of
 from streambatch.core.stats import Meter
 from streambatch.formats.chains import Copying
-from streambatch.plan.planner import Feed
+from streambatch.plan.planner import PlannedBatches
 from streambatch.read.load import Load
-from streambatch.read.needs import LoadPlanner, Need, Needs, size_of
+from streambatch.read.load_planner import LoadPlanner, WantedBySource, WantedRecords, size_of
 from streambatch.read.once import ReadOnce
 from streambatch.read.table_builder import TableBuilder
-from streambatch.read.threads import Job, ReadingThreads, log_skipped
+from streambatch.read.threads import ReadingThreads, ReadTask, log_skipped
 from streambatch.sources.base import BlockMap, Reader
 
 _BYTES_AT_ONCE = 2_000_000
@@ -27,24 +27,24 @@ _BYTES_AT_ONCE = 2_000_000
 @dataclass
 class _LoadUnderWay:
     load: Load
-    needs: Needs
+    by_source: WantedBySource
     tables: dict[int, TableBuilder]
-    jobs: list[Job]
+    tasks: list[ReadTask]
 
     def take_over(self, previous: "_LoadUnderWay") -> None:
         """Fill in the records that the previous load has read for this one."""
         for source in self.tables.keys() & previous.tables.keys():
-            need, table, old = self.needs[source], self.tables[source], previous.tables[source]
-            old_rows = np.searchsorted(previous.needs[source].ids, need.ids[need.inherited])
+            wanted, table, old = self.by_source[source], self.tables[source], previous.tables[source]
+            old_rows = np.searchsorted(previous.by_source[source].ids, wanted.ids[wanted.inherited])
             lost = old.lost[old_rows]
-            table.lost[need.inherited[lost]] = True
+            table.lost[wanted.inherited[lost]] = True
             if not lost.all():
-                table.add(need.inherited[~lost], old.take(old_rows[~lost]), copy=not old.loose)
+                table.add(wanted.inherited[~lost], old.take(old_rows[~lost]), copy=not old.loose)
 
     def finished(self) -> Load:
         tables = []
         for source, table in self.tables.items():
-            where, rows = self.needs[source].where, self.needs[source].rows
+            where, rows = self.by_source[source].where, self.by_source[source].rows
             if table.lost.any():
                 where, rows = where[~table.lost[rows]], rows[~table.lost[rows]]
             if len(rows):
@@ -69,52 +69,54 @@ class ReadAhead:
         for reader in self._readers:
             reader.close()
 
-    def read(self, feed: Feed, complete: bool = True) -> Iterator[Load]:
+    def read(self, batch_iterator: Iterator[PlannedBatches], complete: bool = True) -> Iterator[Load]:
         """Without `complete`, the caller passes each load to `completed`, which it may do on any thread."""
-        loads = self._read_ahead(feed)
+        loads = self._read_ahead(batch_iterator)
         if not any(source.random_access for source in self._sources):
             return loads
         parts = (part for load in loads for part in load.divided(self._batches_at_once(load)))
         return map(self.completed, parts) if complete else parts
 
-    def _read_ahead(self, feed: Feed) -> Iterator[Load]:
-        planned = self._planner.loads(feed)
-        queue: deque[_LoadUnderWay] = deque()
+    def _read_ahead(self, batch_iterator: Iterator[PlannedBatches]) -> Iterator[Load]:
+        planned = self._planner.loads(batch_iterator)
+        under_way: deque[_LoadUnderWay] = deque()
         while True:
-            while self._planner.has_room([size_of(one.needs) for one in queue]) and (following := next(planned, None)):
-                queue.append(self._start(*following))
-            if not queue:
+            while self._planner.has_room([size_of(one.by_source) for one in under_way]) and (
+                following := next(planned, None)
+            ):
+                under_way.append(self._start(*following))
+            if not under_way:
                 return
-            # While it waits, the consumer takes on jobs of later loads only if those are too quick to hold it up.
-            spare_jobs = [job for one in queue for job in one.jobs if self._large_and_local and job.chain < 0]
-            self._threads.finish(queue[0].jobs, spare_jobs)
-            del spare_jobs
-            yield queue[0].finished()
-            if len(queue) > 1:
-                queue[1].take_over(queue[0])
-            queue.popleft()
+            # While it waits, the consumer takes on tasks of later loads only if those are too quick to hold it up.
+            spare_tasks = [task for one in under_way for task in one.tasks if self._large_and_local and task.chain < 0]
+            self._threads.finish(under_way[0].tasks, spare_tasks)
+            del spare_tasks
+            yield under_way[0].finished()
+            if len(under_way) > 1:
+                under_way[1].take_over(under_way[0])
+            under_way.popleft()
 
-    def _start(self, load: Load, needs: Needs) -> _LoadUnderWay:
+    def _start(self, load: Load, by_source: WantedBySource) -> _LoadUnderWay:
         loose = self._planner.on_demand
-        tables = {source: TableBuilder(len(need.ids), need.size, loose) for source, need in needs.items()}
-        jobs = [job for source, need in needs.items() for job in self._jobs(source, need, tables[source])]
-        self._threads.submit(jobs)
-        return _LoadUnderWay(load, needs, tables, jobs)
+        tables = {source: TableBuilder(len(wanted.ids), wanted.size, loose) for source, wanted in by_source.items()}
+        tasks = [task for source, wanted in by_source.items() for task in self._tasks(source, wanted, tables[source])]
+        self._threads.submit(tasks)
+        return _LoadUnderWay(load, by_source, tables, tasks)
 
-    def _jobs(self, source: int, need: Need, table: TableBuilder) -> Iterator[Job]:
-        """A job for each chain, and for each few megabytes of other blocks."""
-        blocks, edges = need.block_map, changes(need.blocks)
-        numbers, ids = need.blocks[edges[:-1]], need.ids[need.fetched]
+    def _tasks(self, source: int, wanted: WantedRecords, table: TableBuilder) -> Iterator[ReadTask]:
+        """A task for each chain, and for each few megabytes of other blocks."""
+        blocks, edges = wanted.block_map, changes(wanted.blocks)
+        numbers, ids = wanted.blocks[edges[:-1]], wanted.ids[wanted.fetched]
         chains, bytes_before = blocks.chains[numbers], edges_of(blocks.sizes[numbers])
         if source not in self._planner.copied and _chains_left_open(blocks, numbers) > 1:
             self._readers[source].use_copies(Copying(only_costly=True, room=self._planner.room_for_copies))
         total = bytes_before.item(-1)
-        count = -(-total // self._threads.job_size(need.size, copies=not self._large_and_local))
-        job_of_block = np.where(chains < 0, bytes_before[:-1] * count // max(1, total), 0)
-        for first, end in pairwise(changes(chains, job_of_block).tolist()):
+        count = -(-total // self._threads.task_size(wanted.size, copies=not self._large_and_local))
+        task_of_block = np.where(chains < 0, bytes_before[:-1] * count // max(1, total), 0)
+        for first, end in pairwise(changes(chains, task_of_block).tolist()):
             mine = slice(edges[first], edges[end])
-            yield Job(
-                self._readers[source], blocks, numbers[first:end], ids[mine], table, need.fetched[mine], self._meter
+            yield ReadTask(
+                self._readers[source], blocks, numbers[first:end], ids[mine], table, wanted.fetched[mine], self._meter
             )
 
     def _batches_at_once(self, load: Load) -> int:
@@ -123,7 +125,7 @@ class ReadAhead:
         if any(source.runs_user_code for source in sources):
             return 1
         record_size = max(source.blocks.sizes.sum() // len(source) for source in sources if len(source))
-        return max(1, int(_BYTES_AT_ONCE * len(load.spans) // max(1, record_size * len(load.places))))
+        return max(1, int(_BYTES_AT_ONCE * len(load.batch_slices) // max(1, record_size * len(load.places))))
 
     def completed(self, load: Load) -> Load:
         """Add the records of sources with random access."""

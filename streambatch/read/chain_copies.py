@@ -26,7 +26,7 @@ def _size_of_copy(parts: list[Subset]) -> int:
     """It is 0 unless one chain holds so much of a part that no shuffle can spread it. The parts have one source."""
     # By each chain's first id: its stored and its uncompressed bytes, up to the last block that is selected.
     chains: dict[int, list[int]] = {}
-    largest_share = 0.0
+    largest_fraction = 0.0
     for part in parts:
         if part.pages is not None and is_huge(part.pages):  # It has too many blocks to look at.
             continue
@@ -37,7 +37,7 @@ def _size_of_copy(parts: list[Subset]) -> int:
             continue
         edges = changes(blocks.chains[chained])
         sizes = np.add.reduceat(blocks.sizes[chained], edges[:-1])[np.diff(edges) > 1]
-        largest_share = max(largest_share, sizes.max(initial=0) / blocks.sizes[selected].sum())
+        largest_fraction = max(largest_fraction, sizes.max(initial=0) / blocks.sizes[selected].sum())
         chain_edges, lasts = changes(blocks.chains), chained[edges[1:] - 1]
         firsts = chain_edges[runs_of(chain_edges, lasts)]
         before = np.stack([edges_of(blocks.fetched_sizes), edges_of(blocks.sizes)], axis=1)
@@ -45,4 +45,4 @@ def _size_of_copy(parts: list[Subset]) -> int:
         for first_id, both in zip(blocks.edges[firsts].tolist(), needed.tolist(), strict=True):
             chains[first_id] = max(both, chains.get(first_id, both))
     enough = _ENOUGH_LARGE_CHAINS if sum(stored for stored, _ in chains.values()) > _LARGE_SOURCE else _ENOUGH_CHAINS
-    return sum(size for _, size in chains.values()) if largest_share * enough > 1 else 0
+    return sum(size for _, size in chains.values()) if largest_fraction * enough > 1 else 0

@@ -14,7 +14,7 @@ class Load:
         places, pieces, repeats: Which record this is, which piece of it, and which of its repeats in the epoch.
         lengths: The whole record's planned length, in an array for each length field.
         sources, ids: Which member of the mixture the record is from, and its id there.
-        spans: The part of the arrays that each batch has.
+        batch_slices: The part of the arrays that each batch has.
         tables: For each source, the increasing positions of its records in the arrays, and a table with a row for each.
             A position that no table has is a damaged record that was skipped.
     """
@@ -25,7 +25,7 @@ class Load:
     lengths: list[Array]
     sources: Ints
     ids: Ints
-    spans: list[slice]
+    batch_slices: list[slice]
     tables: list[tuple[Ints, Table]]
 
     def each_batch(self) -> Iterator["Load"]:
@@ -33,14 +33,14 @@ class Load:
 
     def divided(self, batches: int) -> Iterator["Load"]:
         """The same batches in loads of so many each, which share this one's memory."""
-        return (self.part(first, first + batches) for first in range(0, len(self.spans), batches))
+        return (self.part(first, first + batches) for first in range(0, len(self.batch_slices), batches))
 
     def part(self, first: int, end: int) -> "Load":
         """The load of the batches from `first` up to `end`."""
-        spans = self.spans[first:end]
-        if len(spans) == len(self.spans):
+        batch_slices = self.batch_slices[first:end]
+        if len(batch_slices) == len(self.batch_slices):
             return self
-        start, stop = spans[0].start, spans[-1].stop
+        start, stop = batch_slices[0].start, batch_slices[-1].stop
         tables = []
         for where, table in self.tables:
             rows = slice(*where.searchsorted((start, stop)).tolist())
@@ -53,6 +53,6 @@ class Load:
             [lengths[start:stop] for lengths in self.lengths],
             self.sources[start:stop],
             self.ids[start:stop],
-            [slice(span.start - start, span.stop - start) for span in spans],
+            [slice(batch_slice.start - start, batch_slice.stop - start) for batch_slice in batch_slices],
             tables,
         )

@@ -18,13 +18,13 @@ from streambatch.core.columns import (
     owned,
     take,
 )
-from streambatch.read.arena import Arena
+from streambatch.read.array_memory import ArrayMemory
 
 
 class TableBuilder:
     """A table of `count` rows that threads fill in any order. `expected` is about how many bytes will arrive.
 
-    The arrays of a field lie in one arena, so that a batch is one gather from it. A `loose` table instead keeps each
+    The arrays of a field lie in one `ArrayMemory`, so that a batch is one gather. A `loose` table instead keeps each
     array apart, which suits few and large records. `lost` marks the rows of damaged records that were skipped.
     """
 
@@ -32,7 +32,7 @@ class TableBuilder:
         self.count, self.expected, self.loose = count, expected, loose
         self.table: Table = {}
         self.lost = np.zeros(count, bool)
-        self._arenas: dict[str, Arena] = {}
+        self._array_memories: dict[str, ArrayMemory] = {}
         self._filled = np.zeros(count, bool)
         self._lock = threading.Lock()
 
@@ -52,9 +52,9 @@ class TableBuilder:
                     values = [owned(value) for value in values] if copy else values
                     self._as_objects(name).items[rows] = Objects.of(values).items
             self._filled[rows] = True
-            copies = [arena.latest_copy for arena in self._arenas.values()]
-        for pending in copies:  # outside the lock, so that threads copy side by side
-            pending.finish()
+            copies = [array_memory.latest_copy for array_memory in self._array_memories.values()]
+        for one in copies:  # outside the lock, so that threads copy side by side
+            one.finish()
 
     def take(self, rows: Ints) -> Table:
         return take(self.table, rows)
@@ -68,11 +68,13 @@ class TableBuilder:
             if isinstance(like, Ragged) and self.loose:
                 return Loose([np.empty(0, like.dtype)] * self.count, self._no_shapes(like), like.dtype, like.tensor)
             if isinstance(arrays, Arrays) and not self.loose:
-                # Pages that are never used cost nothing, whereas growing an arena copies it.
+                # Pages that are never used cost nothing, whereas growing the memory copies it.
                 likely = (int(arrays.sizes().sum()) * arrays.data.itemsize // len(arrays) + 128) * self.count
-                arena = self._arenas[name] = Arena(max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16)))
+                array_memory = self._array_memories[name] = ArrayMemory(
+                    max(likely * 3 // 2, min(self.expected * 5 // 4, likely * 16))
+                )
                 starts = np.zeros(self.count, np.int64)
-                blank = Arrays(arena.view(arrays.dtype), starts, self._no_shapes(arrays), arrays.tensor)
+                blank = Arrays(array_memory.view(arrays.dtype), starts, self._no_shapes(arrays), arrays.tensor)
                 return Encoded(blank, like.decode) if isinstance(like, Encoded) else blank
         return Objects(np.full(self.count, ABSENT, object))
 
@@ -96,16 +98,16 @@ class TableBuilder:
                 held.arrays[row] = view.copy() if copy else view
         else:
             assert isinstance(column, Arrays)  # only a loose table gives loose arrays, and only to another
-            held.starts[rows] = self._arenas[name].append(column)
-            held.data = self._arenas[name].view(held.dtype)
+            held.starts[rows] = self._array_memories[name].append(column)
+            held.data = self._array_memories[name].view(held.dtype)
         held.shapes[rows] = column.shapes
         return True
 
     def _as_objects(self, name: str) -> Objects:
         held = self.table[name]
         if not isinstance(held, Objects):
-            if name in self._arenas:
-                self._arenas.pop(name).finish_copies()
+            if name in self._array_memories:
+                self._array_memories.pop(name).finish_copies()
             rows, items = np.flatnonzero(self._filled), np.full(self.count, ABSENT, object)
             items[rows] = Objects.of(held.take(rows).values()).items
             held = self.table[name] = Objects(items)

@@ -57,10 +57,10 @@ class Agreement:
         if not _is_whole_group(rank, ranks):
             return
         epochs_differ = self._identity["shuffle"] or self._identity["mixture"]
-        place = start.epoch if epochs_differ else 0, start.steps
-        key = self._moment(place, step)
+        began_at = start.epoch if epochs_differ else 0, start.steps
+        key = self._moment(began_at, step)
         saved = [list(leg) for leg in start.legs if leg.steps]
-        mine = {"epoch": start.epoch, "place": list(place), "saved": saved, "workers": workers}
+        mine = {"epoch": start.epoch, "place": list(began_at), "saved": saved, "workers": workers}
         other, theirs = self._first_to_say(key, mine)
         if theirs["place"] != mine["place"]:
             raise ValueError(
@@ -91,7 +91,7 @@ class Agreement:
                 self._workers_differ = _store().check([key])
         return self._workers_differ
 
-    def _moment(self, place: tuple[int, int], step: int) -> str:
+    def _moment(self, began_at: tuple[int, int], step: int) -> str:
         """A name for this point of the run that is the same on all ranks, even if some have made passes on their own.
 
         Ranks that train together have run equally many collectives at each step. Passes with no collective between
@@ -99,8 +99,8 @@ class Agreement:
         """
         if (collectives := _collectives()) != self._collectives:
             self._collectives, self._starts = collectives, []
-        if place not in self._starts[-1:]:
-            self._starts.append(place)
+        if began_at not in self._starts[-1:]:
+            self._starts.append(began_at)
         return f"{collectives}/{len(self._starts)}/{step}"
 
     def _first_to_say(self, key: str, values: Mapping[str, Any]) -> tuple[int, Any]:

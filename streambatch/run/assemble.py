@@ -10,13 +10,13 @@ from streambatch.core.columns import Ragged, Scalars
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats.codecs import media_kind
-from streambatch.plan.planner import Feed, Planner
+from streambatch.plan.planner import PlannedBatches, Planner
 from streambatch.plan.settings import Settings
 from streambatch.read.ahead import ReadAhead
 from streambatch.read.load import Load
-from streambatch.run.batch_maker import BatchMaker, Task
+from streambatch.run.batch_maker import BatchMaker, BatchTask
 from streambatch.run.decode import RecordDecoder
-from streambatch.run.pools import Parallel, Pending
+from streambatch.run.pools import Parallel, PendingTask
 from streambatch.run.sample import Sample
 from streambatch.run.shaping import Shaper
 from streambatch.run.skips import SkipLimit
@@ -69,40 +69,40 @@ class Assembler:
 
     def in_turn(
         self,
-        feeds: Sequence[tuple[ReadAhead, Feed]],
+        inputs: Sequence[tuple[ReadAhead, Iterator[PlannedBatches]]],
         count: int,
         epoch: int,
         meter: Meter,
         skips: SkipLimit,
         parallel: Parallel | None = None,
     ) -> Iterator[Any]:
-        """`count` batches, from each feed in turn."""
+        """`count` batches, from each of the `inputs` in turn."""
         if parallel is None:
             assemble = partial(self.batches, epoch=epoch, meter=meter, skips=skips)
-            yield from _take_turns([map(assemble, reader.read(feed)) for reader, feed in feeds], count)
+            yield from _take_turns([map(assemble, reader.read(planned)) for reader, planned in inputs], count)
             return
         pool = parallel(self.maker)
         pool_reads = pool.reads_datasets and any(source.runs_user_code for source in self.decoder.sources)
 
-        def steps(reader: ReadAhead, feed: Feed) -> Iterator[Iterator[Pending]]:
+        def steps(reader: ReadAhead, planned: Iterator[PlannedBatches]) -> Iterator[Iterator[PendingTask]]:
             pending = partial(self._pending, epoch=epoch, complete=reader.completed if pool_reads else None)
-            return map(pending, reader.read(feed, complete=not pool_reads))
+            return map(pending, reader.read(planned, complete=not pool_reads))
 
-        yield from pool.in_order(_take_turns([steps(*feed) for feed in feeds], count), meter, skips)
+        yield from pool.in_order(_take_turns([steps(*one) for one in inputs], count), meter, skips)
 
-    def _pending(self, load: Load, epoch: int, complete: Callable[[Load], Load] | None) -> Iterator[Pending]:
+    def _pending(self, load: Load, epoch: int, complete: Callable[[Load], Load] | None) -> Iterator[PendingTask]:
         """The task of each of the load's batches. Small batches that need no decoding share one."""
         together = self._can_go_together(load)
         size = _batches_per_task(load) if together else 1
-        for later, part in zip(reversed(range(-(-len(load.spans) // size))), load.divided(size), strict=True):
-            yield from repeat(Pending(Task(part, epoch), together, complete, later), len(part.spans))
+        for later, part in zip(reversed(range(-(-len(load.batch_slices) // size))), load.divided(size), strict=True):
+            yield from repeat(PendingTask(BatchTask(part, epoch), together, complete, later), len(part.batch_slices))
 
     def batches(self, load: Load, epoch: int, meter: Meter, skips: SkipLimit) -> Iterator[Any]:
         if self._can_go_together(load):
-            return self.maker.make_together(Task(load, epoch), meter)
-        return (self._one_batch(Task(one, epoch), meter, skips) for one in load.each_batch())
+            return self.maker.make_together(BatchTask(load, epoch), meter)
+        return (self._one_batch(BatchTask(one, epoch), meter, skips) for one in load.each_batch())
 
-    def _one_batch(self, task: Task, meter: Meter, skips: SkipLimit) -> Any:
+    def _one_batch(self, task: BatchTask, meter: Meter, skips: SkipLimit) -> Any:
         batch, skipped = self.maker.make(task, meter)
         skips.count(skipped)
         return batch
@@ -116,12 +116,12 @@ class Assembler:
         return plain and len(where) == len(load.places) and not self.decoder.widenings[load.sources.item(0)]
 
 
-def _take_turns(feeds: Sequence[Iterator[Iterator[T]]], count: int) -> Iterator[T]:
-    """Each feed gives an iterator for each of its loads."""
-    return map(next, islice(cycle(map(chain.from_iterable, feeds)), count))
+def _take_turns(iterators: Sequence[Iterator[Iterator[T]]], count: int) -> Iterator[T]:
+    """One value from each of the `iterators` in turn. Those give an inner iterator for each load."""
+    return map(next, islice(cycle(map(chain.from_iterable, iterators)), count))
 
 
 def _batches_per_task(load: Load) -> int:
     arrays = [column for column in load.tables[0][1].values() if isinstance(column, Ragged)]
     size = sum(int(column.shapes.prod(axis=1).sum()) * column.dtype.itemsize for column in arrays)
-    return min(max(_TASK_BYTES * len(load.spans) // max(1, size), 1), _TASK_BATCHES)
+    return min(max(_TASK_BYTES * len(load.batch_slices) // max(1, size), 1), _TASK_BATCHES)

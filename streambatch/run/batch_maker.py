@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.collate.batch import BatchBase, each_span, nested, placements_of, set_lengths, set_origin
+from streambatch.collate.batch import BatchBase, each_slice, nested, placements_of, set_lengths, set_origin
 from streambatch.collate.collate import Collate, stream_axis
 from streambatch.collate.media import check_audio
 from streambatch.collate.values import Describe, Prepared, Record, by_field, flattened, prepare
@@ -29,13 +29,13 @@ from streambatch.run.skips import TOO_MANY, emptied
 
 
 @dataclass(slots=True)
-class Task:
+class BatchTask:
     """All that making a load's batches depends on."""
 
     load: Load
     epoch: int
 
-    def only(self, kept: Ints) -> "Task":
+    def only(self, kept: Ints) -> "BatchTask":
         """The task of one batch, with only these of its records and without their tables."""
         load = self.load
         if len(kept) == len(load.places):
@@ -43,7 +43,7 @@ class Task:
         columns = (column[kept] for column in (load.places, load.pieces, load.repeats, load.sources, load.ids))
         places, pieces, repeats, sources, ids = columns
         lengths = [column[kept] for column in load.lengths]
-        return Task(Load(places, pieces, repeats, lengths, sources, ids, [slice(0, len(kept))], []), self.epoch)
+        return BatchTask(Load(places, pieces, repeats, lengths, sources, ids, [slice(0, len(kept))], []), self.epoch)
 
 
 class BatchMaker:
@@ -63,7 +63,7 @@ class BatchMaker:
         if not self.needs_records:
             shaper.collate.check_fields(decoder.fields)
 
-    def make(self, task: Task, meter: Meter) -> tuple[Any, int]:
+    def make(self, task: BatchTask, meter: Meter) -> tuple[Any, int]:
         """The batch of a task that has just one, and how many of its records were skipped."""
         load, start = task.load, time.perf_counter()
         cuts = self.shaper.cuts(load.pieces)
@@ -91,7 +91,7 @@ class BatchMaker:
         (batch,) = self._finished(batches, paths, task, meter, start, skipped)
         return batch, skipped
 
-    def make_together(self, task: Task, meter: Meter) -> Iterator[Any]:
+    def make_together(self, task: BatchTask, meter: Meter) -> Iterator[Any]:
         """The batches of a task whose one table needs no decoding. For small batches this is many times quicker."""
         start, table = time.perf_counter(), task.load.tables[0][1]
         batches = self._from_table(task, {name: table[name] for name in self.decoder.fields})
@@ -105,7 +105,7 @@ class BatchMaker:
         meter.lap("transform" if self.decoder.transform else "decode", start)
         return made
 
-    def _once(self, task: Task, meter: Meter) -> Transformed:
+    def _once(self, task: BatchTask, meter: Meter) -> Transformed:
         """Like `_transformed`, but the pieces of a record share one result."""
         size, planned = self.shaper.settings.size, task.load.lengths[0].astype(np.int64)
         sizes, wholes = size.piece_spans(planned, task.load.pieces)[1], planned + size.added_length
@@ -118,7 +118,7 @@ class BatchMaker:
 
         return self._long_records.transformed(task.load, task.epoch, sizes, wholes, make)
 
-    def _from_table(self, task: Task, table: Table) -> Iterator[Any]:
+    def _from_table(self, task: BatchTask, table: Table) -> Iterator[Any]:
         fields, describe = self.decoder.fields, self._describer(task)
         columns: dict[str, Any] = {}
         for name in self._used_as_stored:
@@ -126,12 +126,12 @@ class BatchMaker:
             columns[name] = (
                 prepare(name, column.items.tolist(), fields[name], describe) if type(column) is Objects else column
             )
-        if self.shaper.checks_budget and len(task.load.spans) == 1:
+        if self.shaper.checks_budget and len(task.load.batch_slices) == 1:
             self.shaper.check_budget_of_columns(columns, task.load.lengths, describe)
         return self._arranged(task, columns, describe)
 
     def _from_records(
-        self, task: Task, stored: list[Record], made: list[Any], seed: draw.Seed
+        self, task: BatchTask, stored: list[Record], made: list[Any], seed: draw.Seed
     ) -> tuple[Iterable[Any], Paths]:
         shaper, describe = self.shaper, self._describer(task)
         if self.function is not None and not (shaper.checks_budget or shaper.cuts(task.load.pieces)):
@@ -164,11 +164,11 @@ class BatchMaker:
         used = self.shaper.collate.used(names)
         return used + [name for name in self._measured if name in names and name not in used]
 
-    def _arranged(self, task: Task, columns: dict[str, Prepared], describe: Describe) -> Iterator[Any]:
-        columns, guide = self.shaper.shaped(columns, task.load.pieces, task.load.lengths, describe)
-        return self.shaper.collate.arrange(columns, task.load.spans, guide)
+    def _arranged(self, task: BatchTask, columns: dict[str, Prepared], describe: Describe) -> Iterator[Any]:
+        columns, hints = self.shaper.shaped(columns, task.load.pieces, task.load.lengths, describe)
+        return self.shaper.collate.arrange(columns, task.load.batch_slices, hints)
 
-    def _seed(self, task: Task) -> draw.Seed:
+    def _seed(self, task: BatchTask) -> draw.Seed:
         """No other batch of the epoch starts with this piece of this repeat of this record, on any topology."""
         load = task.load
         first = (column.item(0) for column in (load.places, load.pieces, load.repeats))
@@ -195,7 +195,7 @@ class BatchMaker:
                 return self._call_function(list(made), seed)
             flat, paths = flattened(made, self.decoder.paths)
             columns = self._columns(list(stored), flat, str)
-            batches = self.shaper.collate.arrange(columns, [slice(0, copies)], self.shaper.guide(columns, str))
+            batches = self.shaper.collate.arrange(columns, [slice(0, copies)], self.shaper.hints(columns, str))
             return nested(next(batches), paths)
 
         one, two = batch_of(1), batch_of(2)
@@ -204,30 +204,34 @@ class BatchMaker:
         except TypeError:  # only the function knows how to make an object of its own class
             return self._call_function([], seed)
 
-    def _describer(self, task: Task) -> Describe:
+    def _describer(self, task: BatchTask) -> Describe:
         return lambda row: self.decoder.describe(task.load, row)
 
     def _finished(
-        self, batches: Iterable[Any], paths: Paths, task: Task, meter: Meter, start: float, skipped: int = 0
+        self, batches: Iterable[Any], paths: Paths, task: BatchTask, meter: Meter, start: float, skipped: int = 0
     ) -> Iterator[Any]:
         """Tell each batch which records it has, count it, and give it the form of those records."""
         load, names = task.load, self.decoder.names
         sources = (np.array(names, object)[load.sources] if names else load.sources).tolist() if self.mixed else []
-        for span, batch, record_ids in zip(load.spans, batches, each_span(load.ids, load.spans), strict=True):
+        for batch_slice, batch, record_ids in zip(
+            load.batch_slices, batches, each_slice(load.ids, load.batch_slices), strict=True
+        ):
             stats = meter.own
             if isinstance(batch, BatchBase):
-                set_origin(batch, record_ids, skipped, load.sources[span].tobytes() if self.mixed else None, names)
-                self._measure(batch, task.load.lengths, span, stats)
+                set_origin(
+                    batch, record_ids, skipped, load.sources[batch_slice].tobytes() if self.mixed else None, names
+                )
+                self._measure(batch, task.load.lengths, batch_slice, stats)
             if paths:
                 batch = nested(batch, paths)
-            stats.records += span.stop - span.start
+            stats.records += batch_slice.stop - batch_slice.start
             if sources:
-                stats.sources.update(sources[span])
+                stats.sources.update(sources[batch_slice])
             stats.collate += time.perf_counter() - start
             yield batch
             start = time.perf_counter()
 
-    def _measure(self, batch: BatchBase, planned: list[Array], span: slice, stats: Stats) -> None:
+    def _measure(self, batch: BatchBase, planned: list[Array], batch_slice: slice, stats: Stats) -> None:
         """Count the padding, and give the batch the lengths of a `length` field that is not an array."""
         placements, measured = placements_of(batch), self._measured
         for name in measured[:1] if measured and measured[0] in placements else placements:
@@ -236,7 +240,7 @@ class BatchMaker:
             stats.padded += total if mode == "concat" else rows * width
         for name in measured:
             if name not in placements and self.decoder.transform is None and isinstance(batch, dict) and name in batch:
-                set_lengths(batch, name, planned[measured.index(name)][span].tolist())
+                set_lengths(batch, name, planned[measured.index(name)][batch_slice].tolist())
 
 
 def _lists_to_arrays(stored: Record, made: Any, fields: Mapping[str, Field]) -> None:

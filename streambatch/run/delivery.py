@@ -8,13 +8,13 @@ from typing import Any
 
 from streambatch.core.stats import Meter, Stats
 from streambatch.run.progress import Pass, Progress
-from streambatch.run.runners import Runner
+from streambatch.run.runners import PassRunner
 
 
 class Delivery:
     """Takes batches from a runner, and reports each to the stream's `Progress` before the user sees it."""
 
-    def __init__(self, progress: Progress, runner: Runner) -> None:
+    def __init__(self, progress: Progress, runner: PassRunner) -> None:
         self._progress, self._runner = progress, runner
         self._figures = Stats(), Meter()
 

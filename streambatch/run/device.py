@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from streambatch.collate.batch import BatchBase
 from streambatch.core.stats import Meter
 from streambatch.plan.position import Position
-from streambatch.run.runners import Runner
+from streambatch.run.runners import PassRunner
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Any, method: str = "to") -> Any:
@@ -50,10 +50,10 @@ def _pinned(batch: Any) -> Any:
     )
 
 
-class OnDevice(Runner):
+class OnDevice(PassRunner):
     """Another runner's batches on `device`, or without one, in pinned memory."""
 
-    def __init__(self, runner: Runner, device: torch.device | None) -> None:
+    def __init__(self, runner: PassRunner, device: torch.device | None) -> None:
         self._runner, self._device, self.workers = runner, device, runner.workers
 
     def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:

@@ -8,10 +8,10 @@ import numpy as np
 
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import edges_of
-from streambatch.plan.planner import Feed
+from streambatch.plan.planner import PlannedBatches
 from streambatch.plan.position import Position
 from streambatch.read.load import Load
-from streambatch.read.needs import size_of
+from streambatch.read.load_planner import size_of
 from streambatch.run.pipeline import Pipeline
 from streambatch.sources.subset import Subsets
 
@@ -71,10 +71,10 @@ def dry_run(pipeline: Pipeline, ranks: int, workers: int, epoch: int, done: Call
     bytes_read = np.zeros(ranks, np.int64)
     memory = np.full(ranks, sum(lengths.nbytes for lengths in planner.lengths))
     for rank, worker in np.ndindex(ranks, workers):
-        feeds = planner.feeds(position, rank, worker)
-        for number, feed in enumerate(feeds):
-            steps = slice(worker + number * workers, planner.steps(position, rank), workers * len(feeds))
-            figures[:, rank, steps], read, held = _follow(pipeline, feed, drawn)
+        batch_iterators = planner.batch_iterators(position, rank, worker)
+        for number, batch_iterator in enumerate(batch_iterators):
+            steps = slice(worker + number * workers, planner.steps(position, rank), workers * len(batch_iterators))
+            figures[:, rank, steps], read, held = _follow(pipeline, batch_iterator, drawn)
             bytes_read[rank] += read
             memory[rank] += held
         done()
@@ -108,20 +108,20 @@ def _drawn(pipeline: Pipeline, load: Load) -> Array:
     return np.array([np.bincount(load.sources, some, len(pipeline.subsets.parts)) for some in (starts == 0, sizes)])
 
 
-def _follow(pipeline: Pipeline, feed: Feed, drawn: Array) -> tuple[Array, int, int]:
-    """A feed's figures per batch, the bytes it reads, and the most bytes of records that it holds. Adds to `drawn`."""
+def _follow(pipeline: Pipeline, batch_iterator: Iterator[PlannedBatches], drawn: Array) -> tuple[Array, int, int]:
+    """These batches' figures, the bytes read for them, and the most bytes of records held. Adds to `drawn`."""
     planner, figures, read, most = pipeline.loads(Position()), [], 0, 0
     held: list[int] = []
     reached: dict[tuple[int, int], int] = {}
-    for load, needs in planner.loads(feed):
+    for load, by_source in planner.loads(batch_iterator):
         figures.append(np.array(list(_measured(pipeline, load))))
         drawn += _drawn(pipeline, load)
         while not planner.has_room(held):
             del held[0]
-        held.append(size_of(needs))
+        held.append(size_of(by_source))
         most = max(most, sum(held))
-        for source, need in needs.items():
-            blocks, numbers = need.block_map, np.unique(need.blocks)
+        for source, wanted in by_source.items():
+            blocks, numbers = wanted.block_map, np.unique(wanted.blocks)
             sizes = blocks.fetched_sizes
             seekable = (blocks.chains[numbers] < 0) | (source in planner.copied)
             read += int(sizes[numbers[seekable]].sum())
@@ -135,7 +135,10 @@ def _follow(pipeline: Pipeline, feed: Feed, drawn: Array) -> tuple[Array, int, i
 
 def _measured(pipeline: Pipeline, load: Load) -> Iterator[Array]:
     """The batches' records, then for each length field their longest, real and padded lengths."""
-    settings, records = pipeline.planner.settings, np.array([span.stop - span.start for span in load.spans])
+    settings, records = (
+        pipeline.planner.settings,
+        np.array([batch_slice.stop - batch_slice.start for batch_slice in load.batch_slices]),
+    )
     starts = edges_of(records)[:-1]
     yield records
     for field, stored in zip(settings.length_fields, pipeline.planner.lengths, strict=True):

@@ -17,8 +17,8 @@ import numpy as np
 from streambatch.core.arguments import whole_number
 from streambatch.core.checksum import checksum
 from streambatch.plan.mixing import MixtureWeights
-from streambatch.plan.position import VERSION, Leg, Legs, Mark, Phase
-from streambatch.plan.recipe import Member, Recipe
+from streambatch.plan.position import VERSION, Leg, Legs, Phase, RoundStart
+from streambatch.plan.recipe import Recipe, RecipeSource
 from streambatch.plan.settings import LengthField, Settings
 from streambatch.plan.sizes import BatchSize, Pack, TokenBudget, batch_size_of
 
@@ -70,7 +70,13 @@ def phases_to_json(phases: Sequence[Phase], records: Sequence[int]) -> dict[str,
         changes.append([[name, value] for name, value in values.items() if name not in before or before[name] != value])
         before = values
     rows = [
-        [recipes[one.recipe], one.epoch, [list(leg) for leg in one.legs], one.finished, one.mark and list(one.mark)]
+        [
+            recipes[one.recipe],
+            one.epoch,
+            [list(leg) for leg in one.legs],
+            one.finished,
+            one.round_start and list(one.round_start),
+        ]
         for one in phases
     ]
     return {"recipes": changes, "phases": rows}
@@ -86,8 +92,14 @@ def phases_from_json(
         values |= dict(changed)
         recipes.append(_recipe_from_json(values, sources, records, sizes))
     return [
-        Phase(recipes[recipe], whole_number("epoch", epoch, 0), legs_from_json(legs), bool(finished), _mark(mark))
-        for recipe, epoch, legs, finished, mark in saved["phases"]
+        Phase(
+            recipes[recipe],
+            whole_number("epoch", epoch, 0),
+            legs_from_json(legs),
+            bool(finished),
+            _round_start(round_start),
+        )
+        for recipe, epoch, legs, finished, round_start in saved["phases"]
     ]
 
 
@@ -98,8 +110,8 @@ def legs_from_json(legs: Any) -> Legs:
     )
 
 
-def _mark(saved: Any) -> Mark | None:
-    return saved and Mark(whole_number("turn", saved[0], 0), whole_number("drawn", saved[1], 0), bool(saved[2]))
+def _round_start(saved: Any) -> RoundStart | None:
+    return saved and RoundStart(whole_number("step", saved[0], 0), whole_number("drawn", saved[1], 0), bool(saved[2]))
 
 
 def _recipe_to_json(recipe: Recipe, records: Sequence[int]) -> dict[str, Any]:
@@ -109,8 +121,8 @@ def _recipe_to_json(recipe: Recipe, records: Sequence[int]) -> dict[str, Any]:
         "length_fields": [list(astuple(field)) for field in settings["length_fields"]],
         "buckets": list(settings["buckets"]) if isinstance(settings["buckets"], tuple) else settings["buckets"],
         # Both are differences, which are mostly zero and so take no room.
-        "moved": _packed([member.number - index for index, member in enumerate(recipe.members)]),
-        "appended": _packed([records[member.number] - member.records for member in recipe.members]),
+        "moved": _packed([source.number - index for index, source in enumerate(recipe.sources)]),
+        "appended": _packed([records[source.number] - source.records for source in recipe.sources]),
         "weights": mixture and _packed(mixture.weights),
         "epoch_size": mixture and mixture.epoch_size,
         "by_length": mixture and mixture.by_length,
@@ -124,7 +136,9 @@ def _recipe_from_json(
     rest = dict(values)
     numbers = [index + int(moved) for index, moved in enumerate(_unpacked(rest.pop("moved")))]
     pairs = zip(numbers, _unpacked(rest.pop("appended")), strict=True)
-    members = tuple(Member(sources[number], number, records[number] - int(appended)) for number, appended in pairs)
+    recipe_sources = tuple(
+        RecipeSource(sources[number], number, records[number] - int(appended)) for number, appended in pairs
+    )
     weights, epoch_size, by_length, until = (rest.pop(name) for name in ("weights", "epoch_size", "by_length", "until"))
     rest["size"] = _size(rest["size"], sizes, _LONGEST_SIZE)
     rest["length_fields"] = tuple(LengthField(*field) for field in rest["length_fields"])
@@ -132,7 +146,7 @@ def _recipe_from_json(
     if not 1 <= rest["version"] <= VERSION:
         raise ValueError(f"a recipe has version {rest['version']}")
     mixture = weights and MixtureWeights(tuple(_unpacked(weights)), epoch_size, by_length)
-    return Recipe(Settings(**rest), members, mixture, until)
+    return Recipe(Settings(**rest), recipe_sources, mixture, until)
 
 
 def _packed(numbers: Sequence[float]) -> list[float] | str:
@@ -199,8 +213,8 @@ def released_recipe(identity: Mapping[str, Any], present: Recipe, texts: Mapping
         version=1,
         **{name: identity[name] for name in _PLAIN},
     )
-    mixture = present.mixture if same("mixture") else _released_mixture(identity["mixture"], len(present.members))
-    return Recipe(settings, present.members, mixture)
+    mixture = present.mixture if same("mixture") else _released_mixture(identity["mixture"], len(present.sources))
+    return Recipe(settings, present.sources, mixture)
 
 
 def _released_mixture(text: str | None, sources: int) -> MixtureWeights | None:

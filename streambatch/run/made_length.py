@@ -58,9 +58,9 @@ class MadeLength(LengthFunction):
 
     def _measure_all(self, source: Source, ranges: Sequence[range], indexing: Indexing) -> list[Array]:
         # Each task reads its blocks whole, so it takes a block at least, unless that would leave cores idle.
-        even_share = math.ceil(sum(map(len, ranges)) / (16 * usable_cores()))
+        even_size = math.ceil(sum(map(len, ranges)) / (16 * usable_cores()))
         block = 1 if source.random_access else int(source.blocks.counts.max())
-        step = max(1, min(even_share, max(_RECORDS_PER_TASK, block)))
+        step = max(1, min(even_size, max(_RECORDS_PER_TASK, block)))
         tasks = [ids[first : first + step] for ids in ranges for first in range(0, len(ids), step)]
         size = stored_bytes(source)
         sizes = [size(ids.start, ids.stop) for ids in tasks]
@@ -87,10 +87,10 @@ class MadeLength(LengthFunction):
             if not self.skip:
                 raise
         # Find the records, or the blocks, that cannot be read.
-        units = ids if source.random_access else source.blocks.holding(ids)
-        if units[0] == units[-1]:
+        read_together = ids if source.random_access else source.blocks.holding(ids)
+        if read_together[0] == read_together[-1]:
             return [0] * len(ids)
-        parts = np.split(ids, np.flatnonzero(np.diff(units)) + 1)
+        parts = np.split(ids, np.flatnonzero(np.diff(read_together)) + 1)
         return [one for part in parts for one in self._read(reader, source, part)]
 
     def _apply(self, source: Source, table: Table, ids: Ints) -> Iterator[float]:

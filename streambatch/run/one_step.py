@@ -9,7 +9,7 @@ import numpy as np
 from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position, steps_of
 from streambatch.records import Records
-from streambatch.run.catalog import SourceCatalog, StoredSource, starts_with
+from streambatch.run.source_info import StoredSource, StreamSourceInfo, starts_with
 from streambatch.run.state import phases_of, sources_of
 from streambatch.sources.subset import Subset, Subsets
 
@@ -17,30 +17,35 @@ Listing = list[list[dict[str, Any]]]
 """For each rank, its records: the source, id, file and row of each, and for a piece its start and size."""
 
 
-def records_at(catalog: SourceCatalog, planner: Planner, position: Position, step: int) -> Listing:
+def records_at(source_info: StreamSourceInfo, planner: Planner, position: Position, step: int) -> Listing:
     """The records of a step of the position's epoch: as they were delivered, or else on its last topology."""
     if step >= position.steps:
-        return _next_step(catalog, planner, position.advanced(step - position.steps))
+        return _next_step(source_info, planner, position.advanced(step - position.steps))
     position, recipe = planner.timeline.at_step(position, step + 1)
     if not steps_of(position.legs):  # the step was the last of its phase
         *earlier, last = position.phases
-        position, recipe = replace(position, phases=tuple(earlier), legs=last.legs, mark=last.mark), last.recipe
+        position, recipe = (
+            replace(position, phases=tuple(earlier), legs=last.legs, round_start=last.round_start),
+            last.recipe,
+        )
     position = replace(position.advanced(-1), version=recipe.settings.version, numbers=())
-    return _next_step(catalog, Planner(catalog, [recipe]), position)
+    return _next_step(source_info, Planner(source_info, [recipe]), position)
 
 
-def _next_step(catalog: SourceCatalog, planner: Planner, position: Position) -> Listing:
+def _next_step(source_info: StreamSourceInfo, planner: Planner, position: Position) -> Listing:
     if position.steps >= (steps := planner.steps(position, 0)):
         raise ValueError(f"there is no step {position.steps:,}, as there are only {steps:,}; they count from 0")
     recipe = planner.timeline.recipe(planner.timeline.in_phases(position))
     listing: Listing = [[] for _ in range(position.legs[-1].ranks)]
     for rank, records in enumerate(listing):
-        for feed in planner.feeds(position, rank, 0)[:1]:
-            planned = next(feed)
+        for batch_iterator in planner.batch_iterators(position, rank, 0)[:1]:
+            planned = next(batch_iterator)
             places, pieces = planned.places[: planned.sizes[0]], planned.pieces[: planned.sizes[0]]
             indexes = np.searchsorted(recipe.firsts, places, "right") - 1
             for index, place in zip(indexes.tolist(), places.tolist(), strict=True):
-                records.append(_entry(catalog, recipe.members[index].source, index, place - recipe.firsts[index]))
+                records.append(
+                    _entry(source_info, recipe.sources[index].in_stream, index, place - recipe.firsts[index])
+                )
             if recipe.settings.size.may_split or pieces.any():
                 starts, sizes = recipe.settings.size.piece_spans(planner.lengths[0].take(places), pieces)
                 for record, start, size in zip(records, starts.tolist(), sizes.tolist(), strict=True):
@@ -48,12 +53,17 @@ def _next_step(catalog: SourceCatalog, planner: Planner, position: Position) -> 
     return listing
 
 
-def _entry(catalog: SourceCatalog, source: int, index: int, position: int) -> dict[str, Any]:
+def _entry(source_info: StreamSourceInfo, source: int, index: int, position: int) -> dict[str, Any]:
     """A source without a name goes by its `index` in the mixture of that step."""
-    part = catalog.subsets.parts[source]
+    part = source_info.subsets.parts[source]
     record_id = part.ids(np.array([position])).item()
     file, row = part.source.file_and_row(record_id) or (None, None)
-    return {"source": catalog.names[source] if catalog.names else index, "id": record_id, "file": file, "row": row}
+    return {
+        "source": source_info.names[source] if source_info.names else index,
+        "id": record_id,
+        "file": file,
+        "row": row,
+    }
 
 
 def records_in_state(saved: Mapping[str, Any], datasets: Sequence[Records], step: int) -> Listing:
@@ -61,14 +71,14 @@ def records_in_state(saved: Mapping[str, Any], datasets: Sequence[Records], step
     identity, stored = saved["identity"], sources_of(saved)
     names = [source.name for source in stored if source.name is not None]
     parts = Subsets([_selected(source, datasets) for source in stored], names if len(names) == len(stored) else ())
-    catalog = SourceCatalog(parts, identity["shuffle"] or identity["contiguous"], bool(identity["steps"]))
-    position, recipe = phases_of(saved, catalog, [])
+    source_info = StreamSourceInfo(parts, identity["shuffle"] or identity["contiguous"], bool(identity["steps"]))
+    position, recipe = phases_of(saved, source_info, [])
     if not position.all_legs:
         raise ValueError("this state has no step of its epoch, so its ranks are unknown; give the settings instead")
     if recipe.until and step >= recipe.until:
         raise ValueError(f"this state knows its settings only for the steps before {recipe.until:,}")
     position = replace(position, numbers=(), version=recipe.settings.version)
-    return records_at(catalog, Planner(catalog, [recipe]), position.on(*position.all_legs[-1][:2]), step)
+    return records_at(source_info, Planner(source_info, [recipe]), position.on(*position.all_legs[-1][:2]), step)
 
 
 def _selected(stored: StoredSource, datasets: Sequence[Records]) -> Subset:

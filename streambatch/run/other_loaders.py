@@ -42,8 +42,8 @@ class OtherLoaders:
                 self._watcher.start_in_worker()
         self._resuming = self._epoch_set_here = False
         self._fetcher = fetcher and weakref.ref(fetcher)
-        turn = (worker.id - self._first_worker) % worker.num_workers
-        return Delivery(progress, InTorchWorker(progress.pipeline, turn, worker.num_workers)).batches()
+        nth_asked = (worker.id - self._first_worker) % worker.num_workers
+        return Delivery(progress, InTorchWorker(progress.pipeline, nth_asked, worker.num_workers)).batches()
 
     def set_epoch(self, epoch: int) -> None:
         self._progress.set_epoch(epoch)

@@ -23,7 +23,7 @@ class Spans(NamedTuple):
     ends: Array
 
 
-class Cutter:
+class PieceCutter:
     """`measured` is the name of the length field. Other fields that are given to it are as long in every record."""
 
     def __init__(self, size: BatchSize, measured: str) -> None:

@@ -12,21 +12,21 @@ from streambatch.plan.planner import Planner
 from streambatch.plan.position import Position
 from streambatch.plan.rounds import MOST_RECORDS
 from streambatch.read.ahead import ReadAhead
-from streambatch.read.needs import LoadPlanner
+from streambatch.read.load_planner import LoadPlanner
 from streambatch.read.threads import ReadingThreads
 from streambatch.run.assemble import Assembler
-from streambatch.run.catalog import SourceCatalog
 from streambatch.run.pools import Parallel
 from streambatch.run.skips import SkipLimit
+from streambatch.run.source_info import StreamSourceInfo
 from streambatch.schedule import Schedule
 from streambatch.sources.subset import Subsets
 
-_PARCEL_BYTES = 8_000_000
+_MESSAGE_BYTES = 8_000_000
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    catalog: SourceCatalog
+    source_info: StreamSourceInfo
     planner: Planner
     assemblers: Schedule[Assembler]
     skip: bool
@@ -34,7 +34,7 @@ class Pipeline:
 
     @property
     def subsets(self) -> Subsets:
-        return self.catalog.subsets
+        return self.source_info.subsets
 
     @property
     def assembler(self) -> Assembler:
@@ -44,17 +44,19 @@ class Pipeline:
     def loads(self, position: Position) -> LoadPlanner:
         planner, shared = self.planner, len(self.subsets.sources) < len(self.subsets.parts)
         repeats = planner.mixture is not None or shared or bool(position.phases)
-        return LoadPlanner(self.subsets, planner.settings.buffer_size, planner.on_demand, repeats, self.catalog.copied)
+        return LoadPlanner(
+            self.subsets, planner.settings.buffer_size, planner.on_demand, repeats, self.source_info.copied
+        )
 
-    def parcel_size(self, position: Position) -> int:
+    def batches_per_message(self, position: Position) -> int:
         """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""
         if not self.assembler.is_vectorised or any(source.runs_user_code for source in self.subsets.sources):
             return 1
         samples = [source.some_blocks() for source in self.subsets.sources]
         record = max(blocks.sizes.sum() // max(1, blocks.counts.sum()) for blocks in samples)
         records, batches = self.planner.records_and_batches(position)
-        size = _PARCEL_BYTES * batches // max(1, int(record) * records)
-        if self.planner.timeline.steps:  # a larger parcel would wait until several rounds have been planned
+        size = _MESSAGE_BYTES * batches // max(1, int(record) * records)
+        if self.planner.timeline.steps:  # a larger message would wait until several rounds have been planned
             ranks, workers, _ = position.legs[-1]
             size = min(size, MOST_RECORDS * batches // max(1, records * ranks * workers))
         return min(max(size, 1), 64)
@@ -93,10 +95,12 @@ class Pipeline:
             atexit.register(stack.close)  # a pass still open at the end would be closed when its modules are gone
             stack.callback(atexit.unregister, stack.close)
             stack.callback(memory.release_spare)
-            feeds = []
-            for feed in self.planner.feeds(position, rank, steps.start - position.steps, steps.stop):
+            inputs = []
+            for batch_iterator in self.planner.batch_iterators(
+                position, rank, steps.start - position.steps, steps.stop
+            ):
                 reader = ReadAhead(loads, threads, meter)
                 stack.callback(reader.close)
-                feeds.append((reader, feed))
+                inputs.append((reader, batch_iterator))
             stack.callback(threads.close)
-            yield from assembler.in_turn(feeds, len(steps), position.epoch, meter, skips, parallel)
+            yield from assembler.in_turn(inputs, len(steps), position.epoch, meter, skips, parallel)

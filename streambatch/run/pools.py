@@ -14,46 +14,46 @@ from typing import Any, NamedTuple, TypeAlias
 
 from streambatch.core.stats import Meter, Stats
 from streambatch.read.load import Load
-from streambatch.run.batch_maker import BatchMaker, Task
+from streambatch.run.batch_maker import BatchMaker, BatchTask
 from streambatch.run.consumer_only import NeedsConsumer, away_from_consumer
 from streambatch.run.skips import SkipLimit
 
 logger = logging.getLogger("streambatch")
 
 
-class Made(NamedTuple):
+class TaskResult(NamedTuple):
     batches: deque[Any]
     skipped: int
     stats: Stats
     warnings: Sequence[str] = ()
 
 
-def make(maker: BatchMaker, task: Task, together: bool) -> Made:
+def make(maker: BatchMaker, task: BatchTask, together: bool) -> TaskResult:
     meter = Meter()
     if together:
-        return Made(deque(maker.make_together(task, meter)), 0, meter.take())
+        return TaskResult(deque(maker.make_together(task, meter)), 0, meter.take())
     batch, skipped = maker.make(task, meter)
-    return Made(deque([batch]), skipped, meter.take())
+    return TaskResult(deque([batch]), skipped, meter.take())
 
 
-class Needs(Enum):
+class Retry(Enum):
     """The result of a task that could not be done where it ran, though nothing is wrong with it."""
 
-    CONSUMER = auto()
-    MAKER = auto()
+    ON_CONSUMER = auto()
+    WITH_MAKER = auto()
 
 
-def attempt(maker: BatchMaker, read: Callable[[], Task], together: bool) -> Made | Needs:
+def attempt(maker: BatchMaker, read: Callable[[], BatchTask], together: bool) -> TaskResult | Retry:
     """Like `make`, but on another thread or machine than the consumer's."""
     try:
         with away_from_consumer() as warnings:
             return make(maker, read(), together)._replace(warnings=warnings)
     except NeedsConsumer:
-        return Needs.CONSUMER
+        return Retry.ON_CONSUMER
 
 
 @dataclass(eq=False)
-class Pending:
+class PendingTask:
     """A task on its way to becoming batches.
 
     Attributes:
@@ -62,14 +62,14 @@ class Pending:
         later: How many more tasks come from the same load.
     """
 
-    task: Task
+    task: BatchTask
     together: bool
     complete: Callable[[Load], Load] | None
     later: int
     future: Future[Any] | None = None
-    made: Made | None = None
+    made: TaskResult | None = None
 
-    def read(self) -> Task:
+    def read(self) -> BatchTask:
         if self.complete is not None:
             self.task, self.complete = replace(self.task, load=self.complete(self.task.load)), None
         return self.task
@@ -79,30 +79,30 @@ class Pool(ABC):
     """Keeps `width` threads or cores busy during one pass, with at most twice as many tasks in memory."""
 
     reads_datasets: bool
-    """Whether it calls `Pending.read`. If not, it takes only tasks whose records have all been read."""
+    """Whether it calls `PendingTask.read`. If not, it takes only tasks whose records have all been read."""
 
     def __init__(self, maker: BatchMaker, width: int) -> None:
         self._maker, self._most = maker, 2 * width
-        self._started: list[Pending] = []
+        self._started: list[PendingTask] = []
 
     @abstractmethod
-    def _submit(self, pending: Pending) -> Future[Any]:
+    def _submit(self, pending: PendingTask) -> Future[Any]:
         """Start a task."""
 
     @abstractmethod
-    def _received(self, pending: Pending, result: Any) -> Made:
-        """The batches of a future's result. All other tasks have stopped if that is a `Needs`."""
+    def _received(self, pending: PendingTask, result: Any) -> TaskResult:
+        """The batches of a future's result. All other tasks have stopped if that is a `Retry`."""
 
-    def in_order(self, steps: Iterator[Pending], meter: Meter, skips: SkipLimit) -> Generator[Any, None, None]:
+    def in_order(self, steps: Iterator[PendingTask], meter: Meter, skips: SkipLimit) -> Generator[Any, None, None]:
         """A batch for each step. A task of several batches comes once for each of them."""
-        queue: deque[Pending | Exception] = deque()
+        upcoming: deque[PendingTask | Exception] = deque()
         consumer = threading.current_thread()
         try:
             while True:
-                self._look_ahead(steps, queue)
-                if not queue:
+                self._look_ahead(steps, upcoming)
+                if not upcoming:
                     return
-                yield self._next_batch(queue.popleft(), meter, skips)
+                yield self._next_batch(upcoming.popleft(), meter, skips)
         finally:
             # The garbage collector may close a forgotten pass on one of the very threads that would be waited for.
             self._close(block=threading.current_thread() is consumer)
@@ -112,8 +112,8 @@ class Pool(ABC):
         self._started.clear()
         wait(running if block else [])
 
-    def _look_ahead(self, steps: Iterator[Pending], queue: deque[Pending | Exception]) -> None:
-        while not queue or (len(self._started) < self._most and not isinstance(queue[-1], Exception)):
+    def _look_ahead(self, steps: Iterator[PendingTask], upcoming: deque[PendingTask | Exception]) -> None:
+        while not upcoming or (len(self._started) < self._most and not isinstance(upcoming[-1], Exception)):
             try:
                 if (pending := next(steps, None)) is None:
                     return
@@ -123,11 +123,11 @@ class Pool(ABC):
                         pending.task = replace(pending.task, load=detached(pending.task.load))
                     pending.future = self._submit(pending)
                     self._started.append(pending)
-                queue.append(pending)
+                upcoming.append(pending)
             except Exception as error:  # it is raised when its step is due, after the batches before it
-                queue.append(error)
+                upcoming.append(error)
 
-    def _next_batch(self, pending: Pending | Exception, meter: Meter, skips: SkipLimit) -> Any:
+    def _next_batch(self, pending: PendingTask | Exception, meter: Meter, skips: SkipLimit) -> Any:
         if isinstance(pending, Exception):
             raise pending
         if pending.made is None:
@@ -140,15 +140,15 @@ class Pool(ABC):
             self._started.remove(pending)
         return pending.made.batches.popleft()
 
-    def _result(self, pending: Pending) -> Made:
+    def _result(self, pending: PendingTask) -> TaskResult:
         assert pending.future is not None
-        if not isinstance(result := pending.future.result(), Needs):
+        if not isinstance(result := pending.future.result(), Retry):
             return self._received(pending, result)
         others = {other.future: other for other in self._started if other.future and other is not pending}
         wait(others)
         made = self._received(pending, result)
         for future, other in others.items():  # what held up this task has probably held them up too
-            if not future.exception() and isinstance(future.result(), Needs):
+            if not future.exception() and isinstance(future.result(), Retry):
                 other.future = self._submit(other)
         return made
 
@@ -168,11 +168,11 @@ class ThreadPool(Pool):
             with suppress(Exception):  # It is raised by the batch that it concerns.
                 _ = maker.sample.shapes
 
-    def _submit(self, pending: Pending) -> Future[Any]:
+    def _submit(self, pending: PendingTask) -> Future[Any]:
         return self._executor.submit(attempt, self._maker, pending.read, pending.together)
 
-    def _received(self, pending: Pending, result: Made | Needs) -> Made:
-        return result if isinstance(result, Made) else make(self._maker, pending.read(), pending.together)
+    def _received(self, pending: PendingTask, result: TaskResult | Retry) -> TaskResult:
+        return result if isinstance(result, TaskResult) else make(self._maker, pending.read(), pending.together)
 
     def _close(self, block: bool) -> None:
         super()._close(block)

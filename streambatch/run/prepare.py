@@ -13,10 +13,10 @@ from streambatch.plan.settings import LengthField, Settings, buckets_of
 from streambatch.plan.sizes import BatchSize, batch_size_of
 from streambatch.records import Records
 from streambatch.run.assemble import Assembler
-from streambatch.run.catalog import SourceCatalog
 from streambatch.run.history import identity_of
 from streambatch.run.length_fields import named_lengths, with_made_lengths
 from streambatch.run.pipeline import Pipeline
+from streambatch.run.source_info import StreamSourceInfo
 from streambatch.run.undecodable import refuse_undecodable
 from streambatch.schedule import Schedule, scheduled
 from streambatch.sources.subset import Subsets
@@ -61,11 +61,11 @@ def prepare(
     subsets = Subsets(parts, mixture.names)
     if not subsets.edges[-1]:
         raise ValueError("the source has no records; check its slice, split or filter")
-    catalog = SourceCatalog(subsets, may_copy=shuffle or contiguous, has_steps=steps is not None)
+    source_info = StreamSourceInfo(subsets, may_copy=shuffle or contiguous, has_steps=steps is not None)
     names = named_lengths(length, size, mixture.fields, subsets)
     if not names and mixture.by_length:
         raise ValueError('a mixture with by="length" needs BatchStream(length=...) to say what to count')
-    fields = tuple(_length_field(*name, catalog.longest(*name), collate) for name in names)
+    fields = tuple(_length_field(*name, source_info.longest(*name), collate) for name in names)
 
     def settings_for(size: BatchSize) -> Settings:
         bounds = buckets_of(buckets, size)
@@ -84,23 +84,25 @@ def prepare(
             even_steps=one_of("even_steps", even_steps, (True, False)),
             lanes=None if lanes is None else whole_number("lanes", lanes),
         )
-        settings.check_lengths([catalog.all_lengths(*name) for name in names], subsets.describe)
+        settings.check_lengths([source_info.all_lengths(*name) for name in names], subsets.describe)
         return settings if steps is None else _without_epochs(settings)
 
     by_step = scheduled(sizes, settings_for)
     changes = {*sizes.steps, *(mixture.weights.steps if mixture.weights else ())}
     starts = sorted(step for step in changes if steps is None or step < steps)
     recipes = [
-        Recipe(by_step[start], catalog.members, mixture.weights_at(start, has_epochs=steps is None), until)
+        Recipe(by_step[start], source_info.sources, mixture.weights_at(start, has_epochs=steps is None), until)
         for start, until in zip(starts, [*starts[1:], steps], strict=True)
     ]
-    planner, is_mixed = Planner(catalog, recipes), isinstance(source, Mixture)
+    planner, is_mixed = Planner(source_info, recipes), isinstance(source, Mixture)
     refuse_undecodable(subsets)
     assemblers = scheduled(
         by_step,
         lambda settings: Assembler(subsets, mixture.fields, planner, settings, transform, collate, skip, is_mixed),
     )
-    return Pipeline(catalog, planner, assemblers, skip, {"data": catalog.identity(fields), **identity_of(recipes)})
+    return Pipeline(
+        source_info, planner, assemblers, skip, {"data": source_info.identity(fields), **identity_of(recipes)}
+    )
 
 
 def _check_steps(steps: int | None, sizes: Schedule[BatchSize], mixture: Mixture) -> None:

@@ -179,7 +179,7 @@ class Progress:
         shown, pipeline = self.shown, self.pipeline
         state = self._state_of(shown) if shown and shown.is_open and shown.exact else self._reached()
         position = state.position.on(self.ranks.get()[1], workers)
-        return records_at(pipeline.catalog, pipeline.planner, position, whole_number("step", step, least=0))
+        return records_at(pipeline.source_info, pipeline.planner, position, whole_number("step", step, least=0))
 
     def read(self, saved: Mapping[str, Any], *, may_change: bool = True) -> State:
         """Check that a stored state belongs to this stream, and log what has changed since."""

@@ -25,7 +25,7 @@ from streambatch.records import Records
 from streambatch.run.batch_maker import BatchMaker
 from streambatch.run.consumer_only import NeedsConsumer
 from streambatch.run.generators import SEEDERS
-from streambatch.run.pools import Made, Needs, Parallel, Pending, Pool, attempt, detached, make, on_threads
+from streambatch.run.pools import Parallel, PendingTask, Pool, Retry, TaskResult, attempt, detached, make, on_threads
 from streambatch.sources.base import Source
 
 _USUAL_WIDTH = 8
@@ -83,19 +83,19 @@ class RemotePool(Pool):
         self._packed, self._name, self._sources = file.getvalue(), uuid.uuid4().hex, pickler.sources
         self._maker_goes_with = self._most  # so many more tasks
 
-    def _submit(self, pending: Pending) -> Future[Any]:
+    def _submit(self, pending: PendingTask) -> Future[Any]:
         self._maker_goes_with -= 1
         maker = self._packed if self._maker_goes_with >= 0 or len(self._packed) <= _ALWAYS_SENT else None
         task = dumps_by_value((replace(pending.task, load=detached(pending.task.load)), pending.together))
         return self._executor.submit(_do, _Message(task, maker, self._name, uuid.uuid4().hex, _this_process()))
 
-    def _received(self, pending: Pending, result: bytes | str | Needs) -> Made:
-        if result is Needs.MAKER:  # a process that has not had the maker, such as one that replaces a lost one
+    def _received(self, pending: PendingTask, result: bytes | str | Retry) -> TaskResult:
+        if result is Retry.WITH_MAKER:  # a process that has not had the maker, such as one that replaces a lost one
             self._maker_goes_with = 2 * self._most
             pending.future = self._submit(pending)
             return self._received(pending, pending.future.result())
         if isinstance(result, bytes):
-            made: Made = pickle.loads(result)
+            made: TaskResult = pickle.loads(result)
             return made._replace(warnings=list(map(self._with_names, made.warnings)))
         # An error in the data or the code comes again here, with its own class and traceback.
         made = make(self._maker, pending.task, pending.together)
@@ -148,18 +148,18 @@ def _this_process() -> tuple[str, int]:
 _makers: dict[str, BatchMaker] = {}
 
 
-def _do(message: _Message) -> bytes | str | Needs:
-    """The pickled `Made`, or the traceback of an error: the error itself may be unfit to pickle."""
+def _do(message: _Message) -> bytes | str | Retry:
+    """The pickled `TaskResult`, or the traceback of an error: the error itself may be unfit to pickle."""
     try:
         if (maker := _maker_for(message)) is None:
-            return Needs.MAKER
+            return Retry.WITH_MAKER
         task, together = pickle.loads(message.task)
         if message.sender != _this_process():  # forked processes would otherwise all draw the same numbers
             first = task.load.places.item(0), task.load.pieces.item(0), task.load.repeats.item(0)
             for name, seed_with in SEEDERS.items():
                 seed_with(draw.derive((maker.decoder.seed, task.epoch, name, *first)))
         made = attempt(maker, lambda: task, together)
-        return made if isinstance(made, Needs) else dumps_by_value(made)
+        return made if isinstance(made, Retry) else dumps_by_value(made)
     except Exception:
         return format_exc()
 

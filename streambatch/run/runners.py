@@ -10,12 +10,12 @@ from streambatch.core.stats import Meter
 from streambatch.plan.position import Position
 from streambatch.run.pipeline import Pipeline
 from streambatch.run.pools import Parallel
-from streambatch.run.worker_process import groups_of_batches
+from streambatch.run.worker_process import lists_of_batches
 
 _MOST_AT_ONCE = 16
 
 
-class Runner(ABC):
+class PassRunner(ABC):
     """Makes batches, and knows nothing of epochs or checkpoints."""
 
     workers: int = 1
@@ -30,7 +30,7 @@ class Runner(ABC):
         """The batches after `start`, in order. Closing the generator releases all that it holds."""
 
 
-class Inline(Runner):
+class Inline(PassRunner):
     def __init__(self, pipeline: Pipeline, parallel: Parallel | None = None) -> None:
         self._pipeline, self._parallel = pipeline, parallel
 
@@ -38,16 +38,16 @@ class Inline(Runner):
         return made_on_cpu(self._pipeline.batches(start, rank, 0, meter, self._parallel))
 
 
-class InTorchWorker(Runner):
-    """The share of the worker that torch's own loader asks `turn`-th."""
+class InTorchWorker(PassRunner):
+    """The share of the worker that torch's own loader asks `nth_asked`-th."""
 
-    def __init__(self, pipeline: Pipeline, turn: int, workers: int) -> None:
-        self._pipeline, self.first, self.stride, self.workers = pipeline, turn, workers, workers
+    def __init__(self, pipeline: Pipeline, nth_asked: int, workers: int) -> None:
+        self._pipeline, self.first, self.stride, self.workers = pipeline, nth_asked, workers, workers
 
     def batches(self, start: Position, rank: int, meter: Meter) -> Generator[Any, None, None]:
         # Several batches in a row are made in less time than with torch's messages between them.
-        size = min(self._pipeline.parcel_size(start), _MOST_AT_ONCE)
-        with closing(groups_of_batches(self._pipeline, start, rank, self.first, size, meter)) as groups:
-            for group in groups:
-                while group:
-                    yield group.pop(0)
+        size = min(self._pipeline.batches_per_message(start), _MOST_AT_ONCE)
+        with closing(lists_of_batches(self._pipeline, start, rank, self.first, size, meter)) as lists:
+            for some in lists:
+                while some:
+                    yield some.pop(0)

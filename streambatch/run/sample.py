@@ -76,8 +76,8 @@ class Sample:
         require_consumer()  # On another thread, setting the generators aside would disturb those who draw from them.
         with generators_set_aside(), suppress(DataError):
             table, zeros = self.decoder.sources[member].read_once(ids), np.zeros_like(ids)
-            spans, tables = [slice(0, len(ids))], [(np.arange(len(ids)), table)]
-            load = Load(ids, zeros, zeros, [], zeros + member, ids, spans, tables)
+            batch_slices, tables = [slice(0, len(ids))], [(np.arange(len(ids)), table)]
+            load = Load(ids, zeros, zeros, [], zeros + member, ids, batch_slices, tables)
             _, stored, made = self.decoder.transformed(load, *self.decoder.records(load), epoch=0)
             return list(zip(stored, made, strict=True))
         return []

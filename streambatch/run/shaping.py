@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streambatch.collate.arrange import INDEX_MADE_LENGTHS
-from streambatch.collate.collate import Collate, Guide
+from streambatch.collate.collate import Collate, CollateHints
 from streambatch.collate.values import Describe, Prepared, Record
 from streambatch.core.columns import Array, Ints, Ragged
 from streambatch.core.paged_lengths import Lengths
@@ -16,7 +16,7 @@ from streambatch.core.schema import Field
 from streambatch.core.values import classify, is_array
 from streambatch.formats.codecs import media_kind
 from streambatch.plan.settings import LengthField, Settings
-from streambatch.run.pieces import Cutter
+from streambatch.run.pieces import PieceCutter
 from streambatch.run.sample import LengthAxes, Sample
 from streambatch.sources.subset import Subsets
 
@@ -31,7 +31,7 @@ class Shaper:
         self.axes = LengthAxes(sample, {field.name: field.axis for field in settings.length_fields})
         size, self._splits = settings.size, settings.splits
         self.packed_shape = size.packed_shape
-        self._cutter = Cutter(size, settings.length_fields[0].name) if settings.length_fields else None
+        self._cutter = PieceCutter(size, settings.length_fields[0].name) if settings.length_fields else None
         fields, transformed = sample.decoder.fields, sample.decoder.transform is not None
         # A user's dataset may crop or stretch records at random. Lengths with fractions are not sizes of its arrays.
         may_vary = any(source.random_access and source.runs_user_code for source in sample.decoder.sources)
@@ -70,36 +70,36 @@ class Shaper:
         stated = self.collate.stated_axis(name, shapes.shape[1])
         return self.axes.of(name, shapes, describe) if stated is None else stated
 
-    def guide(self, columns: Mapping[str, Prepared], describe: Describe) -> Guide:
+    def hints(self, columns: Mapping[str, Prepared], describe: Describe) -> CollateHints:
         """How to collate these columns, apart from buckets and packing."""
         axes = {}
         for name, column in columns.items():
             if (shapes := getattr(column, "shapes", None)) is not None and shapes.shape[1] > 1:
                 axes[name] = self.axis(name, shapes, describe)
-        return Guide(describe, axes, self.axes.fixed)
+        return CollateHints(describe, axes, self.axes.fixed)
 
     def shaped(
         self, columns: dict[str, Prepared], pieces: Ints, planned: list[Array], describe: Describe
-    ) -> tuple[dict[str, Prepared], Guide]:
+    ) -> tuple[dict[str, Prepared], CollateHints]:
         """The columns to collate, cut to their pieces if records were split, and how to collate them."""
-        guide = self.guide(columns, describe)
+        hints = self.hints(columns, describe)
         if self.packed_shape or self.cuts(pieces):
             assert self._cutter is not None
-            arrays, lengths = _arrays_and_lengths(columns, guide)
+            arrays, lengths = _arrays_and_lengths(columns, hints)
             whole = {name: arrays[name] for name in self._alike(self.settings.length_fields[0], lengths)}
-            cut, guide.endings = self._cutter.columns(whole, guide.axes, pieces, planned[0], describe)
+            cut, hints.endings = self._cutter.columns(whole, hints.axes, pieces, planned[0], describe)
             columns = {**columns, **cut}
             if self.packed_shape:
-                guide.packed = dict.fromkeys(whole, self.packed_shape)
+                hints.packed = dict.fromkeys(whole, self.packed_shape)
         if self.settings.pad_to_bucket:
-            _, lengths = _arrays_and_lengths(columns, guide)
+            _, lengths = _arrays_and_lengths(columns, hints)
             own = {}  # each length field has its own width, however long the other is
             for measured in self.settings.length_fields:
                 alike = self._alike(measured, lengths)
                 longest = lengths[measured.name].max(keepdims=True)
                 own[measured.name] = width = int(self.settings.bucket_width(measured, longest).item())
-                guide.widths = {**guide.widths, **dict.fromkeys(alike, width), **own}
-        return columns, guide
+                hints.widths = {**hints.widths, **dict.fromkeys(alike, width), **own}
+        return columns, hints
 
     def cut_records(
         self, records: list[Record], pieces: Ints, planned: list[Array], describe: Describe
@@ -189,9 +189,11 @@ class Shaper:
         return 1.0 if abs(stretch - 1) * max(after.shape) <= 2 else stretch
 
 
-def _arrays_and_lengths(columns: Mapping[str, Prepared], guide: Guide) -> tuple[dict[str, Ragged], dict[str, Ints]]:
+def _arrays_and_lengths(
+    columns: Mapping[str, Prepared], hints: CollateHints
+) -> tuple[dict[str, Ragged], dict[str, Ints]]:
     arrays = {name: column for name, column in columns.items() if isinstance(column, Ragged) and column.shapes.shape[1]}
-    return arrays, {name: column.shapes[:, guide.axes.get(name, 0)] for name, column in arrays.items()}
+    return arrays, {name: column.shapes[:, hints.axes.get(name, 0)] for name, column in arrays.items()}
 
 
 def successor(name: str, stored: Record, made: Record) -> Any:

@@ -12,7 +12,7 @@ from streambatch.collate.batch import BatchBase, Placement, placements_of, with_
 from streambatch.core.errors import DataError
 from streambatch.sources.base import Source
 
-_SHARE = 0.1
+_FRACTION = 0.1
 _FEW_RECORDS = 1000
 
 TOO_MANY = (
@@ -35,7 +35,7 @@ class SkipLimit:
         half, planned = epoch_size // 2, -(-epoch_size // consumers)
         counts = [source.some_blocks().counts for source in sources]
         one_block = max(int(some.max(initial=0, where=some <= half)) for some in counts)
-        return cls(max(int(planned * _SHARE), min(_FEW_RECORDS, half) // consumers, one_block, 1), planned)
+        return cls(max(int(planned * _FRACTION), min(_FEW_RECORDS, half) // consumers, one_block, 1), planned)
 
     def count(self, skipped: int) -> None:
         self.skipped += skipped

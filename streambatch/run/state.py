@@ -11,8 +11,8 @@ from streambatch.plan.position import VERSION, Phase, Position
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.sizes import BatchSize
 from streambatch.run import history
-from streambatch.run.catalog import SourceCatalog, StoredSource
 from streambatch.run.pipeline import Pipeline
+from streambatch.run.source_info import StoredSource, StreamSourceInfo
 
 _FIXED = ("seed", "shuffle", "lanes", "contiguous")
 """The settings that cannot change, since they would change the order of what is left."""
@@ -37,7 +37,7 @@ class State:
 def to_json(state: State, pipeline: Pipeline) -> dict[str, Any]:
     planner, sources = pipeline.planner, _by_number(state.position, pipeline)
     position = planner.settled(state.position)
-    present = Phase(planner.timeline.recipe(position), position.epoch, (), mark=position.mark)
+    present = Phase(planner.timeline.recipe(position), position.epoch, (), round_start=position.round_start)
     return {
         "version": VERSION,
         "epoch": position.epoch,
@@ -113,9 +113,9 @@ def _read_history(
     saved: Mapping[str, Any], position: Position, pipeline: Pipeline, changes: Mapping[str, str]
 ) -> tuple[Position, Recipe]:
     sizes, data = [recipe.settings.size for recipe in pipeline.planner.timeline.recipes], changes.get("data")
-    position, recipe = phases_of(saved, pipeline.catalog, sizes, f"{data}; " if data else "")
-    is_same_data = sources_of(saved) == pipeline.catalog.stored == _by_number(position, pipeline)
-    was_in_order = all(member.source == index for index, member in enumerate(recipe.members))
+    position, recipe = phases_of(saved, pipeline.source_info, sizes, f"{data}; " if data else "")
+    is_same_data = sources_of(saved) == pipeline.source_info.stored == _by_number(position, pipeline)
+    was_in_order = all(source.in_stream == index for index, source in enumerate(recipe.sources))
     # With `steps=`, the lengths of a large source go into the identity in another way.
     if data and is_same_data and was_in_order and not changes.keys() & {"length", "steps"}:
         raise OtherDataError(f"{data}, as the records' lengths differ")
@@ -129,24 +129,24 @@ def sources_of(saved: Mapping[str, Any]) -> list[StoredSource]:
 
 
 def phases_of(
-    saved: Mapping[str, Any], catalog: SourceCatalog, sizes: Sequence[BatchSize], preface: str = ""
+    saved: Mapping[str, Any], source_info: StreamSourceInfo, sizes: Sequence[BatchSize], preface: str = ""
 ) -> tuple[Position, Recipe]:
     """A state's position among today's sources, and the recipe of its last phase. `sizes` are the stream's own."""
     stored = sources_of(saved)
     try:
-        sources = catalog.recognise(stored)
+        sources = source_info.recognise(stored)
     except LookupError as error:
         raise OtherDataError(preface + error.args[0]) from None
     with _reading():
         *phases, last = history.phases_from_json(saved, sources, [one.records for one in stored], sizes)
         legs = history.legs_from_json(saved["legs"])
-    joined = sources + sorted(set(range(len(catalog.stored))) - set(sources))
+    joined = sources + sorted(set(range(len(source_info.stored))) - set(sources))
     numbers = () if joined == sorted(joined) else tuple(map(joined.index, range(len(joined))))
-    return Position(saved["epoch"], legs, VERSION, tuple(phases), numbers, last.mark), last.recipe
+    return Position(saved["epoch"], legs, VERSION, tuple(phases), numbers, last.round_start), last.recipe
 
 
 def _by_number(position: Position, pipeline: Pipeline) -> list[StoredSource]:
-    sources = pipeline.catalog.stored
+    sources = pipeline.source_info.stored
     return (
         [source for _, source in sorted(zip(position.numbers, sources, strict=True))] if position.numbers else sources
     )
@@ -156,16 +156,16 @@ def _read_released(
     saved: Mapping[str, Any], position: Position, pipeline: Pipeline, changes: Mapping[str, str]
 ) -> tuple[Position, Recipe]:
     """A state of version 1 has one recipe, and names its data only as a whole."""
-    catalog, identity = pipeline.catalog, saved["identity"]
+    source_info, identity = pipeline.source_info, saved["identity"]
     with _reading():
         recipe = history.released_recipe(identity, pipeline.planner.timeline.recipes[0], pipeline.identity)
     fields = recipe.settings.length_fields
-    if identity["data"] != (data := catalog.identity(fields, version=1)):
+    if identity["data"] != (data := source_info.identity(fields, version=1)):
         raise OtherDataError(
             f"data was {identity['data']!r} and is now {data!r}; to add data to a state of version 1, load it on the "
             "records that it had, as in records[:N], and save it again"
         )
-    fields = tuple(replace(field, longest=catalog.longest(field.name, field.axis)) for field in fields)
+    fields = tuple(replace(field, longest=source_info.longest(field.name, field.axis)) for field in fields)
     return position, replace(recipe, settings=replace(recipe.settings, length_fields=fields))
 
 

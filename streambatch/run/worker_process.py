@@ -26,11 +26,11 @@ from streambatch.run.pools import Parallel
 holds_user_code(Pipeline)
 
 
-def groups_of_batches(
+def lists_of_batches(
     pipeline: Pipeline,
     start: Position,
     rank: int,
-    turn: int,
+    nth_asked: int,
     size: int,
     meter: Meter,
     user_seed: int | None = None,
@@ -43,15 +43,15 @@ def groups_of_batches(
     """
     seeders = _prepare_process(os.getpid())
     ranks, workers, _ = start.legs[-1]
-    first = sum(leg.ranks * leg.steps for leg in start.all_legs) + turn * ranks + rank
-    with closing(made_on_cpu(pipeline.batches(start, rank, turn, meter, parallel))) as batches:
+    first = sum(leg.ranks * leg.steps for leg in start.all_legs) + nth_asked * ranks + rank
+    with closing(made_on_cpu(pipeline.batches(start, rank, nth_asked, meter, parallel))) as batches:
         for number in count(first, size * workers * ranks):
             for name, seed_with in seeders.items():
                 seed_with(draw.derive((pipeline.planner.settings.seed, start.epoch, name, number, str(user_seed))))
-            if not (group := list(islice(batches, size))):
+            if not (some := list(islice(batches, size))):
                 return
-            yield group
-            del group  # or it would stay in memory while the next is made
+            yield some
+            del some  # or it would stay in memory while the next is made
 
 
 @cache

@@ -36,7 +36,7 @@ def test_a_fingerprint_is_pinned_and_lasts_for_a_leg():
 
 @pytest.mark.parametrize(
     ("module", "constant", "value"),
-    [(blocks, "_BOOKKEEPING", 200), (sorting, "FEWEST_SHUFFLED", 20), (shares, "_TURNS_PER_PATTERN", 32)],
+    [(blocks, "_BOOKKEEPING", 200), (sorting, "FEWEST_SHUFFLED", 20), (shares, "_BATCHES_PER_PATTERN", 32)],
 )
 def test_a_fingerprint_changes_with_the_buffers_the_cutting_or_the_dealing(monkeypatch, module, constant, value):
     before = fingerprint()

@@ -31,7 +31,7 @@ def no_piece_is_halved(monkeypatch):
     def refuse(*_):
         raise Refused
 
-    monkeypatch.setattr("streambatch.plan.groups.halved", refuse)
+    monkeypatch.setattr("streambatch.plan.batches_by_buffer.halved", refuse)
 
 
 def for_all(*strategies, examples=few):

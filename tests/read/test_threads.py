@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import streambatch as sb
-from streambatch.read.needs import LoadPlanner
+from streambatch.read.load_planner import LoadPlanner
 from streambatch.read.threads import ReadingThreads
 from streambatch.sources.subset import Subsets
 from streambatch.storage import system

@@ -18,7 +18,7 @@ from streambatch.plan.dealer import Dealer
 from streambatch.run.delivery import Delivery
 from streambatch.run.other_loaders import OtherLoaders
 from streambatch.run.progress import Progress
-from streambatch.run.runners import Runner
+from streambatch.run.runners import PassRunner
 from streambatch.run.topology import Ranks
 
 EOS, LONGEST, MOST_RECORDS, MOST_SOURCES = 4000, 24, 100, 6
@@ -37,7 +37,7 @@ def numbered(names, ids, starts, sizes):
     return expand(records * LONGEST + starts, sizes).tolist()
 
 
-class WorkersInTurn(Runner):
+class WorkersInTurn(PassRunner):
     """Gives the tokens of each batch that so many workers would, without their processes, which are slow to start.
 
     Making batches is slow too, so unless it `reads`, it goes by the plan.

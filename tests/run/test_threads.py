@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from support.samples import checked_ids, plain, with_noise, write, write_tokens
 
 import streambatch as sb
-from streambatch.read.arena import Arena
+from streambatch.read.array_memory import ArrayMemory
 
 
 class AtOnce(Executor):
@@ -168,14 +168,14 @@ def test_work_is_bounded_and_ends_with_the_loop(data):
 
 
 def test_tasks_under_way_keep_no_third_load_in_memory(data, monkeypatch):
-    arenas, counts, start = [], [], Arena.__init__
+    arenas, counts, start = [], [], ArrayMemory.__init__
 
     def counted(self, size):
         start(self, size)
         arenas.append(weakref.ref(self._bytes))
         counts.append(sum(arena() is not None for arena in arenas))
 
-    monkeypatch.setattr(Arena, "__init__", counted)
+    monkeypatch.setattr(ArrayMemory, "__init__", counted)
     stream = sb.BatchStream(data, 2, buffer_size="30KB", shuffle=False, transform=dict)
     assert len(checked_ids(sb.DataLoader(stream, threads=4))) == 400
     assert len(counts) > 3 and max(counts) <= 2

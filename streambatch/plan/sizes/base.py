@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from streambatch.core.columns import Array, Ints
+from streambatch.plan.buffer_cutter import BufferCutter
 from streambatch.plan.deal import Deal
 from streambatch.plan.dealer import Dealer
 from streambatch.plan.draw import Seed
-from streambatch.plan.layout import Layout
 from streambatch.plan.pieces import spans_of
 from streambatch.plan.selected import SelectedRecords
 from streambatch.plan.settings import LengthField, Settings
@@ -126,8 +126,8 @@ class SameAtEveryStep(BatchSize):
     """A size that does not depend on the step, so that buffers can be cut into batches before those are dealt."""
 
     @abstractmethod
-    def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
+    def new_cutter(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> BufferCutter:
         """Fill an epoch's buffers and count their batches."""
 
     def dealer(self, records: SelectedRecords) -> Callable[[int, int], Deal]:
-        return Dealer(records, self.lay_out)
+        return Dealer(records, self.new_cutter)

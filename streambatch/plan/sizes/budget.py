@@ -13,9 +13,9 @@ import numpy as np
 from streambatch.core.arguments import one_of, whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import changes, edges_of, ramps, reach_of_sums, split_by
+from streambatch.plan.buffer_cutter import BucketCutter, BufferCutter, into_buckets
 from streambatch.plan.copies import Copies
 from streambatch.plan.draw import Seed
-from streambatch.plan.layout import BucketLayout, Layout, into_buckets
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import LengthField, Settings, positive
 from streambatch.plan.sizes.base import SameAtEveryStep
@@ -84,11 +84,11 @@ class TokenBudget(SameAtEveryStep):
     def identity(self) -> str:
         return repr(replace(self, strict=True))
 
-    def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
+    def new_cutter(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> BufferCutter:
         settings = records.settings
         if settings.buckets == "exact" or settings.pad_to_bucket:  # all batches of a bucket then have one size
-            return BucketLayout(records, epoch, seed, partial(self.capacity, settings))
-        return _BudgetLayout(records, epoch, seed, self, ranks)
+            return BucketCutter(records, epoch, seed, partial(self.capacity, settings))
+        return _BudgetCutter(records, epoch, seed, self, ranks)
 
     @property
     def limits_transforms(self) -> bool:
@@ -116,7 +116,7 @@ class TokenBudget(SameAtEveryStep):
         return rows.clip(1).astype(np.int64)
 
 
-class _BudgetLayout(Layout):
+class _BudgetCutter(BufferCutter):
     """Cuts each buffer, or each explicit bucket of it, in one of two ways.
 
     The general way sorts the records and fills one batch after another. The usual case of one padded length has a way

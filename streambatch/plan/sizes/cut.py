@@ -1,4 +1,4 @@
-"""The layout of `Pack(cut=True)`: an epoch's records end to end, cut into rows."""
+"""The batches of `Pack(cut=True)`: an epoch's records end to end, cut into rows."""
 
 from bisect import bisect_left
 from typing import TYPE_CHECKING
@@ -8,15 +8,15 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, edges_of, expand, split_by
 from streambatch.plan import draw
+from streambatch.plan.buffer_cutter import BufferCutter
 from streambatch.plan.draw import Seed
-from streambatch.plan.layout import Layout
 from streambatch.plan.selected import Batches, SelectedRecords
 
 if TYPE_CHECKING:
     from streambatch.plan.sizes.pack import Pack
 
 
-class CutLayout(Layout):
+class FullRowCutter(BufferCutter):
     """Positions count tokens from the start of the epoch. A batch belongs to the buffer in which it ends.
 
     So what does not fill a batch waits for the next buffer, and only the epoch's last batch has padding.
@@ -34,7 +34,7 @@ class CutLayout(Layout):
 
     @property
     def fewest_items(self) -> Ints:
-        """Every row has one, except in the very last batch."""
+        """Every row has an item, except in the very last batch."""
         full: Ints = np.append(self.counts[:-1], max(self.counts[-1] - 1, 0))
         return full * self.pack.rows
 
@@ -58,7 +58,7 @@ class CutLayout(Layout):
         pieces = np.maximum(end_rows - first_rows, 0)
         rows = expand(first_rows, pieces)
         numbers = (rows + 1) * width - 1 - np.repeat(starts, pieces)
-        items = np.repeat(items, pieces) + numbers * self.records.piece_unit
+        items = np.repeat(items, pieces) + numbers * self.records.piece_stride
         return split_by(items, np.bincount(rows // self.pack.rows - first, minlength=count))
 
     def waiting(self, buffer: int) -> Ints:
@@ -69,20 +69,20 @@ class CutLayout(Layout):
         return self._latest_rest[1][0]
 
     def _undelivered(self, buffer: int) -> tuple[Ints, Ints, Ints]:
-        """Like `_laid_out`, after the items that earlier buffers have left unfinished."""
+        """Like `_end_to_end`, after the items that earlier buffers have left unfinished."""
         before, rest = self._latest_rest
         if before == buffer - 1:
-            parts = [rest, self._laid_out(buffer)]
+            parts = [rest, self._end_to_end(buffer)]
         else:
             start = self._batches_before(buffer) * self._batch_size
             first = bisect_left(range(1, buffer + 1), start, key=self._start_of)
-            parts = list(map(self._laid_out, range(first, buffer + 1)))
+            parts = list(map(self._end_to_end, range(first, buffer + 1)))
         items, starts, lasts = map(np.concatenate, zip(*parts, strict=True))
         unfinished = slice(np.count_nonzero(lasts < self._batches_before(buffer + 1) * self._batch_size), None)
         self._latest_rest = buffer, (items[unfinished].copy(), starts[unfinished].copy(), lasts[unfinished].copy())
         return items, starts, lasts
 
-    def _laid_out(self, buffer: int) -> tuple[Ints, Ints, Ints]:
+    def _end_to_end(self, buffer: int) -> tuple[Ints, Ints, Ints]:
         """A buffer's items in their order, and the first and the last position of each."""
         items, seed = self.buffers.items(buffer), self.seed(buffer)
         lengths = self.records.lengths(items)[0].astype(np.int64) + self.pack.added_length

@@ -8,9 +8,9 @@ import numpy as np
 from streambatch.core.arguments import whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import apportion
+from streambatch.plan.buffer_cutter import BucketCutter, BufferCutter
 from streambatch.plan.copies import Copies
 from streambatch.plan.draw import Seed
-from streambatch.plan.layout import BucketLayout, Layout
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import LengthField, Settings, upper_bound
 from streambatch.plan.sizes.base import SameAtEveryStep
@@ -32,10 +32,10 @@ class Fixed(SameAtEveryStep):
     def step_sizes(self, settings: Settings) -> tuple[int, ...] | None:
         return None if settings.has_set_buckets else (self.size,)
 
-    def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
+    def new_cutter(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> BufferCutter:
         if records.settings.has_set_buckets:
-            return BucketLayout(records, epoch, seed, self._sizes_for)
-        return _FixedLayout(records, epoch, seed, self.size, ranks)
+            return BucketCutter(records, epoch, seed, self._sizes_for)
+        return _FixedCutter(records, epoch, seed, self.size, ranks)
 
     def _sizes_for(self, lengths: list[Array]) -> Ints:
         return np.full(len(lengths[0]), self.size)
@@ -62,15 +62,15 @@ class PerBucket(SameAtEveryStep):
             return f", above the last bucket in batch_size={self}; add a size for math.inf, or filter it out"
         return None
 
-    def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
-        return BucketLayout(records, epoch, seed, self._sizes_for)
+    def new_cutter(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> BufferCutter:
+        return BucketCutter(records, epoch, seed, self._sizes_for)
 
     def _sizes_for(self, lengths: list[Array]) -> Ints:
         sizes: Ints = np.array(list(self.sizes.values()))[np.searchsorted(self.bounds, lengths[0])]
         return sizes
 
 
-class _FixedLayout(Layout):
+class _FixedCutter(BufferCutter):
     """Buffers end at multiples of the size, so only the very last batch is short, and counting needs no lengths."""
 
     count_is_constant = True

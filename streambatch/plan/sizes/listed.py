@@ -8,16 +8,16 @@ import numpy as np
 
 from streambatch.core.arguments import whole_number
 from streambatch.core.columns import Ints
-from streambatch.core.ranges import NOTHING, apportion, changes, edges_of, run_of, split_by, turns
+from streambatch.core.ranges import NOTHING, apportion, changes, edges_of, round_robin_counts, run_of, split_by
 from streambatch.plan import draw
+from streambatch.plan.batches_by_buffer import AllBuffers, BatchesByBuffer, UndeliveredBatches, UnevenError
 from streambatch.plan.copies import Copies
 from streambatch.plan.deal import Deal
 from streambatch.plan.draw import Seed
-from streambatch.plan.groups import BatchGroups, Undelivered, UnevenError, WholeEpoch
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import Settings
 from streambatch.plan.shares import DealContext, NextBatches
-from streambatch.plan.sharing import Sharing
+from streambatch.plan.sharing import BufferSharing
 from streambatch.plan.sizes.base import BatchSize
 
 
@@ -52,20 +52,22 @@ class Listed(BatchSize):
 
     def _first_deal(self, records: SelectedRecords, epoch: int, ranks: int) -> Deal:
         context = DealContext(records, epoch)
-        buffers = records.shared_by(Sharing.of(records.settings, ranks, max(self.sizes))).buffers(epoch, context.seed)
+        buffers = records.shared_by(BufferSharing.of(records.settings, ranks, max(self.sizes))).buffers(
+            epoch, context.seed
+        )
         return _ListedDeal(
-            context, WholeEpoch(buffers.sizes, lambda buffer: [buffers.items(buffer)]), self.sizes, ranks
+            context, AllBuffers(buffers.sizes, lambda buffer: [buffers.items(buffer)]), self.sizes, ranks
         )
 
 
 class _ListedDeal(Deal):
-    """Here the counts of `groups` are records, not batches. `sizes` starts at this leg's first step."""
+    """Deals records before cutting them, so `batch_lists` counts records. `sizes` starts at this leg's first step."""
 
-    def __init__(self, context: DealContext, groups: BatchGroups, sizes: tuple[int, ...], ranks: int) -> None:
+    def __init__(self, context: DealContext, batch_lists: BatchesByBuffer, sizes: tuple[int, ...], ranks: int) -> None:
         self.context, self.sizes, self.ranks = context, sizes, ranks
         settings = context.settings
-        self._full = _full_steps(sizes, groups.total // ranks)
-        left = groups.total - int(self._full.sum()) * ranks
+        self._full = _full_steps(sizes, batch_lists.total // ranks)
+        left = batch_lists.total - int(self._full.sum()) * ranks
 
         # The records that are left make a short last step. If they cannot reach every rank, the step before gives some.
         short_steps = [] if settings.drop_last or not left else [left]
@@ -73,11 +75,17 @@ class _ListedDeal(Deal):
             if not len(self._full) or self._full[-1] == 1:
                 raise UnevenError
             short_steps, self._full = [(self._full.item(-1) - 1) * ranks + left, ranks], self._full[:-1]
-        self._short = np.array([turns(records, ranks) for records in short_steps], np.int64).reshape(-1, ranks)
+        self._short = np.array([round_robin_counts(records, ranks) for records in short_steps], np.int64).reshape(
+            -1, ranks
+        )
         self._rank_starts = edges_of(self._full.sum() + self._short.sum(axis=0))
 
-        kept = groups.counts - apportion(left, groups.counts) if settings.drop_last and left else groups.counts
-        self.groups = _Shuffled(groups, kept, context.seed) if settings.shuffle else groups
+        kept = (
+            batch_lists.counts - apportion(left, batch_lists.counts)
+            if settings.drop_last and left
+            else batch_lists.counts
+        )
+        self.batch_lists = _Shuffled(batch_lists, kept, context.seed) if settings.shuffle else batch_lists
 
     def steps(self, rank: int) -> int:
         return len(self._full) + int(np.count_nonzero(self._short[:, rank]))
@@ -85,27 +93,27 @@ class _ListedDeal(Deal):
     def _share(self, rank: int, workers: int, worker: int) -> "_Share":
         sizes = np.concatenate([self._full, self._short[:, rank][self._short[:, rank] > 0]])
         start = self._rank_starts.item(rank) + sum(int(sizes[earlier::workers].sum()) for earlier in range(worker))
-        return _Share(self.context, self.groups, start, sizes[worker::workers], worker)
+        return _Share(self.context, self.batch_lists, start, sizes[worker::workers], worker)
 
     def _stored_order(self) -> "_Share":
         """All the batches as one share, from which the ranks take in turn."""
         sizes = np.concatenate([np.repeat(self._full, self.ranks), self._short[self._short > 0]])
-        return _Share(self.context, self.groups, 0, sizes, 0)
+        return _Share(self.context, self.batch_lists, 0, sizes, 0)
 
-    def feeds(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
-        if self.context.settings.has_shares:
-            return [self._share(rank, workers, step % workers).feed(step // workers, 1)]
-        return [self._stored_order().feed(step * self.ranks + rank, workers * self.ranks)]
+    def batch_iterators(self, rank: int, workers: int, step: int) -> list[Iterator[NextBatches]]:
+        if self.context.settings.has_own_buffers:
+            return [self._share(rank, workers, step % workers).batch_iterator(step // workers, 1)]
+        return [self._stored_order().batch_iterator(step * self.ranks + rank, workers * self.ranks)]
 
     def after(self, workers: int, steps: int, ranks: int) -> Deal:
-        if self.context.settings.has_shares:
-            taken, parts = turns(steps, workers).tolist(), []
+        if self.context.settings.has_own_buffers:
+            taken, parts = round_robin_counts(steps, workers).tolist(), []
             for rank, worker in np.ndindex(self.ranks, workers):
                 # With as many ranks as before, each keeps its own records, so ranks need not agree on their workers.
                 parts += self._share(rank, workers, worker).rest(taken[worker], rank if ranks == self.ranks else 0)
         else:
             parts = self._stored_order().rest(steps * self.ranks, 0)
-        rest = _Rest(self.groups, parts)
+        rest = _Rest(self.batch_lists, parts)
         return _ListedDeal(self.context.next_leg(), rest, self.sizes[steps:] or self.sizes[-1:], ranks)
 
 
@@ -116,78 +124,80 @@ def _full_steps(sizes: tuple[int, ...], records: int) -> Ints:
     return np.concatenate([listed, np.full(more, sizes[-1])])
 
 
-class _Shuffled(BatchGroups):
-    """`counts[i]` records of group i, drawn at random."""
+class _Shuffled(BatchesByBuffer):
+    """`counts[i]` records of list i, drawn at random."""
 
-    def __init__(self, parent: BatchGroups, counts: Ints, seed: Seed) -> None:
+    def __init__(self, parent: BatchesByBuffer, counts: Ints, seed: Seed) -> None:
         super().__init__(parent.buffers, counts, parent)
         self.parent, self.seed = parent, seed
 
-    def _make(self, group: int) -> Batches:
-        items = np.concatenate([NOTHING, *self.parent.batches(group)])
-        return [items[draw.permutation(len(items), (*self.seed, group))[: self.counts[group]]]]
+    def _make(self, list_index: int) -> Batches:
+        items = np.concatenate([NOTHING, *self.parent.batches(list_index)])
+        return [items[draw.permutation(len(items), (*self.seed, list_index))[: self.counts[list_index]]]]
 
 
 class _Share:
-    """Batches of given sizes, cut from consecutive records. Those that end in the same group are sorted as one part."""
+    """Batches of given sizes, cut from consecutive records. Those that end in the same list are sorted as one part."""
 
-    def __init__(self, context: DealContext, groups: BatchGroups, start: int, sizes: Ints, worker: int) -> None:
-        self.context, self.groups, self.sizes, self.worker = context, groups, sizes, worker
+    def __init__(
+        self, context: DealContext, batch_lists: BatchesByBuffer, start: int, sizes: Ints, worker: int
+    ) -> None:
+        self.context, self.batch_lists, self.sizes, self.worker = context, batch_lists, sizes, worker
         self.edges = start + edges_of(sizes)
-        self.first_turns = changes(np.searchsorted(groups.edges, self.edges[1:]))
+        self.first_indexes = changes(np.searchsorted(batch_lists.edges, self.edges[1:]))
 
-    def groups_of(self, part: int) -> range:
-        start, stop = self.edges[self.first_turns[part : part + 2]].tolist()
-        return range(run_of(self.groups.edges, start), run_of(self.groups.edges, stop - 1) + 1)
+    def lists_of(self, part: int) -> range:
+        start, stop = self.edges[self.first_indexes[part : part + 2]].tolist()
+        return range(run_of(self.batch_lists.edges, start), run_of(self.batch_lists.edges, stop - 1) + 1)
 
-    def batches(self, part: int, from_turn: int) -> Batches:
-        first, last = self.first_turns[part : part + 2].tolist()
-        groups, sizes, context = self.groups_of(part), self.sizes[first:last], self.context
-        items = np.concatenate([some for group in groups for some in self.groups.batches(group)])
-        offset = self.groups.edges[groups[0]]
+    def batches(self, part: int, from_index: int) -> Batches:
+        first, last = self.first_indexes[part : part + 2].tolist()
+        batch_lists, sizes, context = self.lists_of(part), self.sizes[first:last], self.context
+        items = np.concatenate([some for list_index in batch_lists for some in self.batch_lists.batches(list_index)])
+        offset = self.batch_lists.edges[batch_lists[0]]
         items = items[self.edges[first] - offset : self.edges[last] - offset]
         if context.settings.sorts:
             seed = (*context.seed, "window", self.edges.item(first)) if context.settings.shuffle else None
             items = items[Copies(context.records, items).by_length(len(items) // len(sizes), seed)]
         order = np.arange(len(sizes))
         if context.matches_lengths:
-            order = context.turns_by_length(self.worker, first, len(sizes))
+            order = context.indexes_by_length(self.worker, first, len(sizes))
         batches = split_by(items, sizes[order])
-        return [batches[number] for number in draw.stable_order(order)[from_turn - first :].tolist()]
+        return [batches[number] for number in draw.stable_order(order)[from_index - first :].tolist()]
 
-    def feed(self, turn: int, stride: int) -> Iterator[NextBatches]:
-        while turn < len(self.sizes):
-            batches = self.batches(run_of(self.first_turns, turn), turn)[::stride]
-            turn += len(batches) * stride
+    def batch_iterator(self, index: int, stride: int) -> Iterator[NextBatches]:
+        while index < len(self.sizes):
+            batches = self.batches(run_of(self.first_indexes, index), index)[::stride]
+            index += len(batches) * stride
             yield NextBatches(batches)
 
     def rest(self, taken: int, owner: int) -> list["_Part"]:
-        """The parts that are left, in whole or in part, after so many turns."""
-        parts = range(run_of(self.first_turns, taken), len(self.first_turns) - 1)
-        return [_Part(self, part, max(taken, self.first_turns.item(part)), owner) for part in parts]
+        """The parts that are left, in whole or in part, once so many batches have been taken."""
+        parts = range(run_of(self.first_indexes, taken), len(self.first_indexes) - 1)
+        return [_Part(self, part, max(taken, self.first_indexes.item(part)), owner) for part in parts]
 
 
 class _Part(NamedTuple):
     share: _Share
     number: int
-    from_turn: int
+    from_index: int
     owner: int
 
     @property
     def records(self) -> int:
-        return int(self.share.edges[self.share.first_turns[self.number + 1]] - self.share.edges[self.from_turn])
+        return int(self.share.edges[self.share.first_indexes[self.number + 1]] - self.share.edges[self.from_index])
 
 
-class _Rest(Undelivered):
-    def __init__(self, parent: BatchGroups, parts: list[_Part]) -> None:
+class _Rest(UndeliveredBatches):
+    def __init__(self, parent: BatchesByBuffer, parts: list[_Part]) -> None:
         self.parts = parts
-        buffers = np.array([parent.buffers[part.share.groups_of(part.number)[-1]] for part in parts], np.int64)
+        buffers = np.array([parent.buffers[part.share.lists_of(part.number)[-1]] for part in parts], np.int64)
         owners = np.array([part.owner for part in parts], np.int64)
         super().__init__(parent, buffers, owners, np.array([part.records for part in parts], np.int64))
 
     def _make_part(self, part: int) -> Batches:
-        share, number, from_turn, _ = self.parts[part]
-        return share.batches(number, from_turn)
+        share, number, from_index, _ = self.parts[part]
+        return share.batches(number, from_index)
 
-    def _part_needs(self, part: int) -> Iterable[int]:
-        return self.parts[part].share.groups_of(self.parts[part].number)
+    def _parent_lists_of_part(self, part: int) -> Iterable[int]:
+        return self.parts[part].share.lists_of(self.parts[part].number)

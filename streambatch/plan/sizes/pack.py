@@ -10,13 +10,13 @@ from streambatch.core.arguments import one_of, whole_number
 from streambatch.core.columns import Array, Ints
 from streambatch.core.ranges import ramps, reach_of_sums, split_by
 from streambatch.plan import draw
+from streambatch.plan.buffer_cutter import BufferCutter
 from streambatch.plan.draw import Seed
-from streambatch.plan.layout import Layout
 from streambatch.plan.pieces import spans_of
 from streambatch.plan.selected import Batches, SelectedRecords
 from streambatch.plan.settings import LengthField, Settings
 from streambatch.plan.sizes.base import SameAtEveryStep
-from streambatch.plan.sizes.cut import CutLayout
+from streambatch.plan.sizes.cut import FullRowCutter
 from streambatch.plan.sorting import histogram, sort
 
 
@@ -68,8 +68,8 @@ class Pack(SameAtEveryStep):
             return None
         return f', above a row of {self.length:,}; use longer rows, filter it out, or pass oversize="split"'
 
-    def lay_out(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> Layout:
-        return (CutLayout if self.cut else _PackLayout)(records, epoch, seed, self)
+    def new_cutter(self, records: SelectedRecords, epoch: int, seed: Seed, ranks: int) -> BufferCutter:
+        return (FullRowCutter if self.cut else _PackCutter)(records, epoch, seed, self)
 
     @property
     def may_split(self) -> bool:
@@ -105,7 +105,7 @@ class Pack(SameAtEveryStep):
         return np.full(len(records), self.rows * self.length)
 
 
-class _PackLayout(Layout):
+class _PackCutter(BufferCutter):
     """A batch lists its records row by row, so collating finds the rows again, also in a batch that was divided.
 
     The pieces of a record lie in neighbouring rows, so that it need be transformed only once.
@@ -158,7 +158,7 @@ class _PackLayout(Layout):
     def _all_pieces(self, items: Ints, full: Ints) -> tuple[Ints, Array]:
         """An item for each piece, and whether it is its record's last."""
         pieces = ramps(full + 1)
-        return items.repeat(full + 1) + pieces * self.records.piece_unit, pieces == full.repeat(full + 1)
+        return items.repeat(full + 1) + pieces * self.records.piece_stride, pieces == full.repeat(full + 1)
 
 
 def _pack_in_order(lengths: Array, width: int) -> Ints:

@@ -9,7 +9,7 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, expand, runs_of
 from streambatch.plan.draw import stable_order
-from streambatch.plan.planner import Feed, PlannedBatches
+from streambatch.plan.planner import PlannedBatches
 from streambatch.read.load import Load
 from streambatch.sources.base import BlockMap, Source
 from streambatch.sources.subset import Subsets
@@ -18,7 +18,7 @@ _LOADS_PER_BUFFER = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Need:
+class WantedRecords:
     """What one load needs of one source. Its records are held in a table with a row for each of `ids`.
 
     Attributes:
@@ -42,12 +42,12 @@ class Need:
     block_map: BlockMap
 
 
-Needs = dict[int, Need]
-"""A `Need` for each source that is read ahead, by its number in `Subsets.sources`."""
+WantedBySource = dict[int, WantedRecords]
+"""A `WantedRecords` for each source that is read ahead, by its number in `Subsets.sources`."""
 
 
-def size_of(needs: Needs) -> int:
-    return sum(need.size for need in needs.values())
+def size_of(by_source: WantedBySource) -> int:
+    return sum(wanted.size for wanted in by_source.values())
 
 
 @dataclass(frozen=True)
@@ -82,20 +82,20 @@ class LoadPlanner:
             return len(sizes) < 2
         return len(sizes) < (_LOADS_PER_BUFFER if self.subsets.is_remote else 3) and sum(sizes) < self.buffer_size
 
-    def loads(self, feed: Feed) -> Iterator[tuple[Load, Needs]]:
+    def loads(self, batch_iterator: Iterator[PlannedBatches]) -> Iterator[tuple[Load, WantedBySource]]:
         """Each load, still without its tables, and what it takes to fill them."""
-        needs: Needs = {}
-        for planned, following in pairwise(chain(feed, [None])):
+        by_source: WantedBySource = {}
+        for planned, following in pairwise(chain(batch_iterator, [None])):
             assert planned is not None
             sources, ids = self.subsets.identify(planned.places)
-            spans = list(starmap(slice, pairwise(edges_of(planned.sizes).tolist())))
+            batch_slices = list(starmap(slice, pairwise(edges_of(planned.sizes).tolist())))
             whole = Load(
-                planned.places, planned.pieces, self._repeats(planned), planned.lengths, sources, ids, spans, []
+                planned.places, planned.pieces, self._repeats(planned), planned.lengths, sources, ids, batch_slices, []
             )
             later = np.concatenate([planned.waiting, following.places if following else NOTHING])
             for load, upcoming in self._divided(whole, later) if self.on_demand else [(whole, later)]:
-                needs = self._needs(load, upcoming, needs)
-                yield load, needs
+                by_source = self._wanted_by_source(load, upcoming, by_source)
+                yield load, by_source
 
     def _repeats(self, planned: PlannedBatches) -> Ints:
         """A record that is selected twice has two places, which then tell its repeats apart."""
@@ -112,13 +112,13 @@ class LoadPlanner:
             numbers = blocks.holding(ids)
             sizes[where] = blocks.sizes[numbers] // blocks.counts[numbers]
             shares_block[where] = (blocks.counts[numbers] > 1) | (blocks.chains[numbers] >= 0)
-        bytes_before = edges_of(sizes)[[span.start for span in whole.spans]]
+        bytes_before = edges_of(sizes)[[batch_slice.start for batch_slice in whole.batch_slices]]
         for first, end in pairwise(changes(bytes_before // max(1, self.buffer_size // _LOADS_PER_BUFFER)).tolist()):
-            rest = slice(whole.spans[end - 1].stop, None)
+            rest = slice(whole.batch_slices[end - 1].stop, None)
             yield whole.part(first, end), places[rest][shares_block[rest]]
 
-    def _needs(self, load: Load, later: Ints, previous: Needs) -> Needs:
-        subsets, needs = self.subsets, {}
+    def _wanted_by_source(self, load: Load, later: Ints, previous: WantedBySource) -> WantedBySource:
+        subsets, by_source = self.subsets, {}
         due = {source: (where, ids) for source, where, ids in subsets.by_source(load.sources, load.ids)}
         upcoming = {source: ids for source, _, ids in subsets.by_source(*subsets.identify(later))}
         for source in sorted(due.keys() | upcoming.keys()):
@@ -128,11 +128,13 @@ class LoadPlanner:
             if source in previous:  # Looking ahead finds neither repeats nor large records, so any held one may serve.
                 held = previous[source].ids if self.repeats or self.on_demand else previous[source].kept
             where, ids = due.get(source, (NOTHING, NOTHING))
-            needs[source] = _need(subsets.sources[source], where, ids, upcoming.get(source, NOTHING), held)
-        return needs
+            by_source[source] = _wanted_records(
+                subsets.sources[source], where, ids, upcoming.get(source, NOTHING), held
+            )
+        return by_source
 
 
-def _need(source: Source, where: Ints, due: Ints, upcoming: Ints, held: Ints) -> Need:
+def _wanted_records(source: Source, where: Ints, due: Ints, upcoming: Ints, held: Ints) -> WantedRecords:
     """What it takes to have the ids `due` now and `upcoming` later, when the increasing ids `held` are at hand."""
     order, upcoming = stable_order(due), np.sort(upcoming)
     needed = due[order]
@@ -152,7 +154,7 @@ def _need(source: Source, where: Ints, due: Ints, upcoming: Ints, held: Ints) ->
     fetched = np.delete(np.arange(len(ids)), inherited)
     rows = np.empty_like(due)
     rows[order] = np.arange(len(needed)) if ids is needed else runs_of(ids, needed)
-    return Need(ids, int(size), fetched, numbers[fetched], inherited, kept, where, rows, blocks)
+    return WantedRecords(ids, int(size), fetched, numbers[fetched], inherited, kept, where, rows, blocks)
 
 
 def _between(starts: Ints, stops: Ints, ascending: Ints) -> Ints:

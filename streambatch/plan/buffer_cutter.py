@@ -18,8 +18,11 @@ _EMPTYINGS_PER_EPOCH = 16
 """How often a bucket that cannot fill a batch is emptied, where waiting until the end would make a trend."""
 
 
-class Layout(ABC):
-    """Each kind of batch size has a subclass. All buffers but the last hold a multiple of `multiple` records."""
+class BufferCutter(ABC):
+    """Cuts an epoch's buffers into batches. Each kind of batch size has a subclass.
+
+    All buffers but the last hold a multiple of `multiple` records.
+    """
 
     count_is_constant = False
     """Whether every other shuffle of the same records is known, or all but certain, to give as many batches."""
@@ -57,7 +60,7 @@ class Layout(ABC):
         return (*self._seed, "buffer", buffer) if self.settings.shuffle else None
 
 
-class BucketLayout(Layout):
+class BucketCutter(BufferCutter):
     """Exact or explicit buckets with a set size each. What does not fill a batch waits for the next buffer.
 
     `sizes_for` gives the batch size of the bucket that each of some records is in, from their lengths.
@@ -114,16 +117,16 @@ class BucketLayout(Layout):
     def _advance(self, buffer: int, waiting: Ints) -> tuple[Ints, Ints, Ints]:
         """Add a buffer to what waits. Returns the items that leave, the sizes of their batches, and what waits on."""
         settings, seed, last = self.settings, self.seed(buffer), buffer + 1 == len(self.buffers)
-        queue = np.concatenate([waiting, self.buffers.items(buffer)])
+        candidates = np.concatenate([waiting, self.buffers.items(buffer)])
         if last and seed is not None:
-            queue = queue[draw.permutation(len(queue), (*seed, "last"))]
-        lengths = self.records.lengths(queue)
+            candidates = candidates[draw.permutation(len(candidates), (*seed, "last"))]
+        lengths = self.records.lengths(candidates)
         order, edges = into_buckets(lengths, settings.bounds)
         size = self._sizes_for([length[order[edges[:-1]]] for length in lengths])
         full, spare = np.divmod(np.diff(edges), size)
 
         # The newest records stay. They lie in few blocks, which keeps it cheap for a consumer to start here.
-        emptied = spare > 0 if last else self._overdue(queue, order, edges[1:] - spare, spare)
+        emptied = spare > 0 if last else self._overdue(candidates, order, edges[1:] - spare, spare)
         if self._most_buffers_waited:  # The buckets take turns, so that each buffer has as many short batches.
             first_lengths = lengths[0][order[edges[:-1]]].astype(np.int64)
             rare = (spare > 0) & ((full == 0) | (self._most_buffers_waited == 1))
@@ -131,17 +134,17 @@ class BucketLayout(Layout):
         staying = np.where(emptied, 0, spare)
         has_short_batch = emptied & (not self._drops_short_batches)
         leaving = full * size + np.where(has_short_batch, spare, 0)
-        items = queue[order[expand(edges[:-1], leaving)]]
+        items = candidates[order[expand(edges[:-1], leaving)]]
         if seed is not None:
             items = items[draw.random_order(np.repeat(np.arange(len(size)), leaving), seed)]
         sizes = np.repeat(size, full + has_short_batch)
         sizes[np.cumsum(full + has_short_batch)[has_short_batch] - 1] = spare[has_short_batch]
-        return items, sizes, queue[np.sort(order[expand(edges[1:] - staying, staying)])]
+        return items, sizes, candidates[np.sort(order[expand(edges[1:] - staying, staying)])]
 
-    def _overdue(self, queue: Ints, order: Ints, starts: Ints, spare: Ints) -> np.typing.NDArray[np.bool_]:
+    def _overdue(self, candidates: Ints, order: Ints, starts: Ints, spare: Ints) -> np.typing.NDArray[np.bool_]:
         """The buckets that have waited longest, as many as must leave for the others' spare records to fit a buffer."""
         overdue, buckets = np.zeros(len(spare), bool), np.flatnonzero(spare)
-        room = self.records.room(queue[order[expand(starts, spare)]])
+        room = self.records.room(candidates[order[expand(starts, spare)]])
         if room.sum() > self.settings.buffer_size:
             newest_first = draw.stable_order(order[starts[buckets]])[::-1]
             per_bucket = np.add.reduceat(room, np.cumsum(spare[buckets]) - spare[buckets])

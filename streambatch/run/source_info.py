@@ -18,7 +18,7 @@ from streambatch.plan.blocks import SourceBlocks
 from streambatch.plan.length_sums import total_length
 from streambatch.plan.paged import is_huge
 from streambatch.plan.position import VERSION
-from streambatch.plan.recipe import Member
+from streambatch.plan.recipe import RecipeSource
 from streambatch.plan.settings import LengthField
 from streambatch.read.chain_copies import sources_to_copy
 from streambatch.run.length_fields import usable_lengths
@@ -47,13 +47,13 @@ class StoredSource(NamedTuple):
         return list(self if (self.first, self.step) != (0, 1) else self[:4] if self.sample else self[:3])
 
 
-class SourceCatalog:
+class StreamSourceInfo:
     """Answers for any of the first records of any sources, since earlier recipes may have had fewer of both."""
 
     def __init__(self, subsets: Subsets, may_copy: bool, has_steps: bool) -> None:
         self.subsets, self.names, self._may_copy, self._has_steps = subsets, subsets.names, may_copy, has_steps
         self.copied = sources_to_copy(subsets) if may_copy else {}
-        self.members = tuple(Member(source, source, len(part)) for source, part in enumerate(subsets.parts))
+        self.sources = tuple(RecipeSource(source, source, len(part)) for source, part in enumerate(subsets.parts))
         # They are read at once, since later a thread may be using the same dataset.
         self._samples = [_steady_sample(part) for part in subsets.parts]
         self._blocks: dict[tuple[int, int, int], SourceBlocks] = {}
@@ -86,24 +86,24 @@ class SourceCatalog:
 
     def blocks_of_pages(self, source: int, starts: Ints, stops: Ints) -> list[SourceBlocks]:
         part = self.subsets.parts[source]
-        blocks, spans = part.source.blocks_near(part.ids(starts)), zip(starts.tolist(), stops.tolist(), strict=True)
-        return [self._blocks_in(source, self._records(source, *span), blocks) for span in spans]
+        blocks, ranges = part.source.blocks_near(part.ids(starts)), zip(starts.tolist(), stops.tolist(), strict=True)
+        return [self._blocks_in(source, self._records(source, *one), blocks) for one in ranges]
 
-    def _has_huge(self, members: Sequence[Member]) -> bool:
-        return any(is_huge(self.pages(member.source, 0, member.records)) for member in members)
+    def _has_huge(self, sources: Sequence[RecipeSource]) -> bool:
+        return any(is_huge(self.pages(source.in_stream, 0, source.records)) for source in sources)
 
-    def lengths(self, members: Sequence[Member], name: str, axis: int, by_page: bool) -> LengthColumn:
-        by_page = by_page and self._has_huge(members)
-        key = tuple((member.source, member.records) for member in members), name, axis, by_page
+    def lengths(self, sources: Sequence[RecipeSource], name: str, axis: int, by_page: bool) -> LengthColumn:
+        by_page = by_page and self._has_huge(sources)
+        key = tuple((source.in_stream, source.records) for source in sources), name, axis, by_page
         if key not in self._lengths:
-            parts = [self._records(member.source, 0, member.records) for member in members]
-            subsets = Subsets(parts, [self.names[member.source] for member in members] if self.names else ())
+            parts = [self._records(source.in_stream, 0, source.records) for source in sources]
+            subsets = Subsets(parts, [self.names[source.in_stream] for source in sources] if self.names else ())
             paged = subsets.paged_lengths(name, axis) if by_page else None
             self._lengths[key] = paged or SharedArray(usable_lengths(subsets, name, axis))
         return self._lengths[key]
 
     def all_lengths(self, name: str, axis: int) -> Lengths:
-        return self.lengths(self.members, name, axis, self._has_steps).array
+        return self.lengths(self.sources, name, axis, self._has_steps).array
 
     def longest(self, name: str, axis: int) -> float:
         longest: float = self.all_lengths(name, axis).max().item()
@@ -111,17 +111,17 @@ class SourceCatalog:
 
     def identity(self, fields: Sequence[LengthField], version: int = VERSION) -> str:
         """Names all the records, with these lengths. Stored states have it, so it cannot change."""
-        if version > 1 and self._has_huge(self.members):  # Their total is known without fetching them.
+        if version > 1 and self._has_huge(self.sources):  # Their total is known without fetching them.
             lengths = [total_length(self.all_lengths(field.name, field.axis)) for field in fields]
         else:
-            columns = (self.lengths(self.members, field.name, field.axis, by_page=False).array for field in fields)
+            columns = (self.lengths(self.sources, field.name, field.axis, by_page=False).array for field in fields)
             lengths = [checksum(np.asarray(column).data) for column in columns]
         digests = [*(part.digest() for part in self.subsets.parts), *lengths]
         return f"{self.subsets.edges[-1]} records #{checksum(repr(digests).encode()):016x}"
 
     @cached_property
     def stored(self) -> list[StoredSource]:
-        names = self.names or [None] * len(self.members)
+        names = self.names or [None] * len(self.sources)
         stored = []
         for name, part, sample in zip(names, self.subsets.parts, self._samples, strict=True):
             ids = part.selection
@@ -138,7 +138,7 @@ class SourceCatalog:
         taken = {by_name[one.name] for one in stored if one.name in by_name}
         found = []
         for number, one in enumerate(stored):
-            free = (source for source in range(len(self.members)) if source not in taken)
+            free = (source for source in range(len(self.sources)) if source not in taken)
             candidates = [by_name[one.name]] if one.name in by_name else free
             source = next((source for source in candidates if starts_with(self.subsets.parts[source], one)), None)
             if source is None:

@@ -26,7 +26,7 @@ class Copy:
                 self.work = None
 
 
-class Arena:
+class ArrayMemory:
     """`size` can be generous, since only the pages in use take memory. One thread at a time may call its methods."""
 
     def __init__(self, size: int) -> None:
