@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ def whole_number(name: str, value: Any, least: int | None = 1) -> int:
 
 
 def one_of(name: str, value: T, choices: Collection[Any]) -> T:
+    """Return `value`, as a plain str if it is numpy's. Types must match otherwise, so that 1 does not pass for True."""
+    value = cast(T, str(value)) if isinstance(value, str) else value
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name}={value!r} is not one of {listed(choices)}{suggestion(value, choices)}")
     return value

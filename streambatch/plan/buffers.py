@@ -1,7 +1,7 @@
 """Fills an epoch's buffers: which records are shuffled and bucketed together."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,18 @@ class Cycle(NamedTuple):
     order: Ints
     edges: Ints
     room_before: Ints
+
+
+class RecordOrder(Protocol):
+    """What filling buffers asks of an order of records. `EndlessOrder` says what the members mean."""
+
+    records: int
+    blocks: DrawnBlocks
+    buffer_size: int
+
+    def places(self, start: int, stop: int) -> dict[int, Ints]: ...
+
+    def room_before(self, offsets: Ints) -> Ints: ...
 
 
 class EndlessOrder:
@@ -122,7 +134,7 @@ class Buffers:
 
     def __init__(
         self,
-        orders: Sequence[EndlessOrder],
+        orders: Sequence[RecordOrder],
         ranges: Sequence[OffsetRange],
         fewest: int,
         multiple: int,
@@ -184,7 +196,8 @@ class Buffers:
             edges = np.array([self.records * cut // fewest for cut in range(fewest + 1)])
             if np.diff(self._room_after(edges)).max() <= order.buffer_size:
                 return edges[1:-1]
-        if list(self.ranges) == [(0, order.records)]:  # one whole cycle can be cut between blocks
+        # One whole cycle can be cut between blocks.
+        if isinstance(order, EndlessOrder) and list(self.ranges) == [(0, order.records)]:
             _, possible, room = order.cycle(0)
         else:
             buffers = self._room_after(np.array([self.records])).item() // order.buffer_size + 1

@@ -117,8 +117,8 @@ class SourceQueue:
         return UndeliveredRecords((*left, *self.head(self.begun)), -(-self.offset // size), size, first)
 
 
-class JoinedParts(EndlessOrder):
-    """Parts that stand in for their source's `order`, between the two offsets in `offset_range`.
+class JoinedParts:
+    """A `RecordOrder` of parts that stand in for their source's `order`, between the two offsets in `offset_range`.
 
     That range is so placed that a cycle ends after `rest_of_cycle` records. The parts' cycles count from 0.
     """

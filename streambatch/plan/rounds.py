@@ -5,7 +5,7 @@ so that its weights hold exactly. Its size is limited, so that planning it takes
 """
 
 import math
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_right, insort
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -26,15 +26,11 @@ from streambatch.plan.pieces import Pieces
 from streambatch.plan.position import Leg, Legs, Phase, RoundStart, divided, steps_of
 from streambatch.plan.queues import SourceQueue
 from streambatch.plan.recipe import Recipe
+from streambatch.plan.round_limits import RoundLimits
 
 MOST_RECORDS = 1 << 23
 """In a round, unless one step needs more."""
 
-_RECORDS_TO_BUCKET = 4096
-_MOST_ENDS = 4
-"""How many cycles may end, on average, among as many records as are enough for a round."""
-
-_MANY_FILTERS = 4
 _TRIES_TO_FIT = 12
 _TRIES_TO_EVEN = 32
 _ROUNDS_KEPT = 3
@@ -124,6 +120,10 @@ class StepsPlan(PhasePlan):
         pairs = zip(self.queues, divide(start, self._weights), divide(stop, self._weights), strict=True)
         return {index: after - before for index, before, after in pairs}
 
+    @cached_property
+    def _limits(self) -> RoundLimits:
+        return RoundLimits(self.records, list(self.queues.values()), self._weights, self._ranks, MOST_RECORDS)
+
     def _queues_at(self, drawn: int) -> dict[int, SourceQueue]:
         return advanced(self.queues, self._counts(0, drawn))
 
@@ -132,53 +132,6 @@ class StepsPlan(PhasePlan):
         queues, counts = self._queues_at(start.drawn), self._counts(start.drawn, start.drawn + records)
         make_room_for_appends(queues.values(), self.records.length_columns)
         return self._single_round(queues, counts, number, self.phase_start.step + start.step, batches=batches)
-
-    @cached_property
-    def _periods(self) -> list[int]:
-        """For each queue, how many records the phase takes while that one goes round once."""
-        pairs, total = zip(self.queues.values(), self._weights, strict=True), sum(self._weights)
-        return [queue.order.records * total // weight for queue, weight in pairs]
-
-    @cached_property
-    def _held(self) -> float:
-        """How many records fit into the buffers that are open at once."""
-        rooms = [queue.order.room_before(np.array([queue.order.records])).item() for queue in self.queues.values()]
-        room_per_record = math.fsum(room / period for room, period in zip(rooms, self._periods, strict=True))
-        return max(1, int(self._ranks * self.settings.buffer_size / room_per_record)) if room_per_record else math.inf
-
-    @cached_property
-    def _limits(self) -> tuple[set[int], int]:
-        """The queues whose cycle's end also ends a round, by their index in `_weights`, and a round's most records.
-
-        They are those that take longest to go round, as long as rounds stay large enough to mix and to bucket well.
-        The cycles of the others end within a round, which then fits into the buffers that are open at once.
-        """
-        records, periods, held = sum(queue.order.records for queue in self.queues.values()), self._periods, self._held
-        enough = min(max(records // 8, _RECORDS_TO_BUCKET if self.settings.length_fields else 0), held, MOST_RECORDS)
-
-        ending: set[int] = set()
-        ends_per_record, most = 0.0, min(max(records, 4 * enough), MOST_RECORDS)
-        for number in sorted(range(len(periods)), key=lambda number: -periods[number]):
-            ends_per_record += 1 / periods[number]
-            if not ending or ends_per_record * enough <= _MOST_ENDS:
-                ending.add(number)
-            elif periods[number] > held:
-                most = min(most, held)
-        return ending, int(most)
-
-    def _until_a_cycle_ends(self, drawn: int) -> int:
-        """How many records a round may take after the phase's first `drawn`."""
-        if self.records.shares_blocks and len(self.queues) >= _MANY_FILTERS:  # each round reads all their blocks
-            return min(sum(queue.order.records for queue in self.queues.values()), MOST_RECORDS)
-        (ending, most), before = self._limits, divide(drawn, self._weights)
-        queues = enumerate(self.queues.values())
-        limits = [(n, before[n] + queue.after(before[n]).rest_of_cycle) for n, queue in queues if n in ending]
-
-        def overruns(records: int) -> bool:
-            after = divide(drawn + records, self._weights)
-            return any(after[n] > limit for n, limit in limits)
-
-        return bisect_left(range(1, most + 1), True, key=overruns)
 
     # Steps whose records are known without counting batches
 
@@ -193,10 +146,10 @@ class StepsPlan(PhasePlan):
         sums = DrawnSums(self.records, self.queues.values(), partial(divide, weights=self._weights), added=added)
         longest = max(1, int(self.settings.length_fields[0].longest)) + added
         positions = self._ranks * pack.rows * pack.length
-        known = StepsOfTokens(sums, positions, longest, min(4 * self._limits[1], MOST_RECORDS))
+        known = StepsOfTokens(sums, positions, longest, min(4 * self._limits.most_records, MOST_RECORDS))
         # A cycle may end anywhere in the steps that go together. That is worth it only where counting would be slow.
         is_huge = any(isinstance(queue.order, PagedOrder) for queue in self.queues.values())
-        is_open_at_once = known.records_together <= min(self._held, MOST_RECORDS)
+        is_open_at_once = known.records_together <= min(self._limits.records_in_memory, MOST_RECORDS)
         return known if known.together == 1 or (is_huge and is_open_at_once) else None
 
     def _known_end(self, start: RoundStart) -> RoundStart | None:
@@ -208,7 +161,7 @@ class StepsPlan(PhasePlan):
         known, steps = self._known, max(self._steps, start.step + 1)  # a state at the very end names one more step
         if known is None or start.step + known.together > steps:
             return None
-        most, step = start.drawn + self._until_a_cycle_ends(start.drawn), (start.step // known.most + 1) * known.most
+        most, step = start.drawn + self._limits.records_after(start.drawn), (start.step // known.most + 1) * known.most
         if known.records_in(step) > most:
             step = max(known.steps_within(most), start.step + known.together)
         if shortened := step > steps:
@@ -255,7 +208,7 @@ class StepsPlan(PhasePlan):
         leaves that step to the next.
         """
         ranks, steps_left = self._ranks, self._steps - start.step
-        records = self._until_a_cycle_ends(start.drawn)
+        records = self._limits.records_after(start.drawn)
         current, batches = self._count(start, records)
         if self.settings.drop_last:  # its batches must stay whole, so those of an incomplete step are dropped
             while batches < ranks:
@@ -307,7 +260,11 @@ class StepsPlan(PhasePlan):
         return max(low, records if batches <= wanted else 1)
 
     def _refuse_if_never_even(self, batches: list[int]) -> None:
-        """`batches` are the counts with one more record each. If every record adds whole steps, none will help."""
+        """End the search for a number of records that fills the last step, where it would go on for ever.
+
+        `batches` are the counts so far, each with one more record. The case is rows of one token, which cannot be
+        halved, and records that all add whole steps.
+        """
         added = np.diff(batches).tolist()
         if len(added) >= _TRIES_TO_EVEN and all(added) and batches[-1] % math.gcd(self._ranks, *added):
             raise ValueError(

@@ -11,7 +11,7 @@ from streambatch.core.columns import Array, Ints
 from streambatch.core.paged_lengths import LengthColumn, PagedLengths
 from streambatch.core.ranges import edges_of
 from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
-from streambatch.plan.buffers import Buffers, EndlessOrder, OffsetRange
+from streambatch.plan.buffers import Buffers, EndlessOrder, OffsetRange, RecordOrder
 from streambatch.plan.draw import Seed
 from streambatch.plan.length_sums import total_length
 from streambatch.plan.mixing import MixtureWeights
@@ -20,7 +20,7 @@ from streambatch.plan.settings import Settings
 from streambatch.plan.sharing import BufferSharing
 from streambatch.plan.together import StoredBlocks
 
-OrderRanges: TypeAlias = list[tuple[EndlessOrder, OffsetRange]]
+OrderRanges: TypeAlias = list[tuple[RecordOrder, OffsetRange]]
 """The records of a round: some orders, and the two offsets between which it takes each."""
 
 Batches: TypeAlias = list[Ints]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 import numpy as np
 
@@ -128,9 +128,9 @@ class Settings:
 
 def buckets_of(buckets: Any, size: "BatchSize") -> Buckets:
     """The `buckets=` argument in plain form. There is always a bucket above the last bound, so `inf` is left out."""
-    plain: Buckets = buckets
+    plain: Buckets
     if buckets is None or isinstance(buckets, str):
-        one_of("buckets", buckets, ("auto", "exact", None))
+        plain = cast(Buckets, one_of("buckets", buckets, ("auto", "exact", None)))
     elif isinstance(buckets, Iterable):
         plain = bounds = tuple(upper_bound(bound) for bound in buckets)
         if not bounds or any(low >= high for low, high in pairwise(bounds)):

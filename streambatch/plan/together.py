@@ -14,7 +14,7 @@ import numpy as np
 from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, runs_of
 from streambatch.plan.blocks import DrawnBlocks, SourceBlocks
-from streambatch.plan.buffers import EndlessOrder, OffsetRange
+from streambatch.plan.buffers import EndlessOrder, OffsetRange, RecordOrder
 from streambatch.plan.draw import Seed
 
 _MANY_SOURCES = 4
@@ -63,8 +63,8 @@ class StoredBlocks:
         return stored if len(np.unique(stored.numbers)) + len(sources) < len(stored.numbers) else None
 
     def join(
-        self, orders: Sequence[EndlessOrder], ranges: Sequence[OffsetRange], seed: Seed, repeat_stride: int
-    ) -> tuple[list[EndlessOrder], list[OffsetRange]]:
+        self, orders: Sequence[RecordOrder], ranges: Sequence[OffsetRange], seed: Seed, repeat_stride: int
+    ) -> tuple[list[RecordOrder], list[OffsetRange]]:
         """The arguments for `Buffers`, with one order in place of those that are better read together."""
         parts, buffer_size = dict(enumerate(zip(orders, ranges, strict=True))), orders[0].buffer_size
         rooms = [int(np.ptp(order.room_before(np.array(offset_range)))) for order, offset_range in parts.values()]
@@ -86,12 +86,12 @@ class StoredBlocks:
                 parts[min(of_dataset)] = order, (0, order.records)
         return [order for order, _ in parts.values()], [offset_range for _, offset_range in parts.values()]
 
-    def _runs(self, order: EndlessOrder, start: int, stop: int) -> Iterator[_Runs]:
+    def _runs(self, order: RecordOrder, start: int, stop: int) -> Iterator[_Runs]:
         """The records between two offsets. Whole cycles have the same records, so the first stands for all."""
         size, offset = order.records, start
         while offset < stop:
             cycle, within = divmod(offset, size)
-            times = 1 if within or not isinstance(order, EndlessOrder) else max(1, (stop - offset) // size)
+            times = 1 if within else max(1, (stop - offset) // size)
             end = min(stop, (cycle + 1) * size)
             for number, found in order.places(offset, end).items():  # what a change has left may be of several cycles
                 places = np.sort(found)

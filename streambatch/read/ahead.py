@@ -124,7 +124,7 @@ class ReadAhead:
         sources = [source for source in self._sources if source.random_access]
         if any(source.runs_user_code for source in sources):
             return 1
-        record_size = max(source.blocks.sizes.sum() // len(source) for source in sources if len(source))
+        record_size = max(source.mean_record_size() for source in sources)
         return max(1, int(_BYTES_AT_ONCE * len(load.batch_slices) // max(1, record_size * len(load.places))))
 
     def completed(self, load: Load) -> Load:

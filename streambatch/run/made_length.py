@@ -47,16 +47,16 @@ class MadeLength(LengthFunction):
 
     @cached_property
     def digest(self) -> str:
-        return function_digest((self._function, self.name, self.axis, self.skip))
+        return function_digest((self.function, self.name, self.axis, self.skip))
 
-    def _not_repeatable(self) -> ValueError:
+    def not_repeatable(self) -> ValueError:
         return ValueError(
             f"the transform gives {self.name!r} another length each time for the same record, or drops records at "
             "random, so batches cannot be planned by it; keep random draws from deciding that, or give the greatest "
             f"lengths with Records(lengths={{{self.name!r}: function}})"
         )
 
-    def _measure_all(self, source: Source, ranges: Sequence[range], indexing: Indexing) -> list[Array]:
+    def measure_all(self, source: Source, ranges: Sequence[range], indexing: Indexing) -> list[Array]:
         # Each task reads its blocks whole, so it takes a block at least, unless that would leave cores idle.
         even_size = math.ceil(sum(map(len, ranges)) / (16 * usable_cores()))
         block = 1 if source.random_access else int(source.blocks.counts.max())
@@ -75,14 +75,14 @@ class MadeLength(LengthFunction):
         """A process keeps its reader, which would otherwise read a chain from its start for every task."""
         if os.getpid() not in self._readers:
             self._readers[os.getpid()] = source.open(Meter())
-        return self._lengths_with(self._readers[os.getpid()], source, reads(source, ids))
+        return self.lengths_with(self._readers[os.getpid()], source, reads(source, ids))
 
-    def _lengths_with(self, reader: Reader, source: Source, amounts: Iterable[Ints]) -> Array:
+    def lengths_with(self, reader: Reader, source: Source, amounts: Iterable[Ints]) -> Array:
         return narrowed(np.array([one for ids in amounts for one in self._read(reader, source, ids)], np.float64))
 
     def _read(self, reader: Reader, source: Source, ids: Ints) -> Iterable[float]:
         try:
-            return self._apply(source, reader.read(ids), ids)
+            return self.lengths_in(source, reader.read(ids), ids)
         except DataError:
             if not self.skip:
                 raise
@@ -93,7 +93,7 @@ class MadeLength(LengthFunction):
         parts = np.split(ids, np.flatnonzero(np.diff(read_together)) + 1)
         return [one for part in parts for one in self._read(reader, source, part)]
 
-    def _apply(self, source: Source, table: Table, ids: Ints) -> Iterator[float]:
+    def lengths_in(self, source: Source, table: Table, ids: Ints) -> Iterator[float]:
         paths = paths_of(source.fields)
         for record_id, *row in zip(ids.tolist(), *(column.values() for column in table.values()), strict=True):
             describe = partial(source.describe, record_id)
@@ -101,13 +101,13 @@ class MadeLength(LengthFunction):
             pairs = [zip(table, row, strict=True) for _ in range(2 if self._rng else 1)]
             lengths = {self._length(fields, paths, describe) for fields in pairs}
             if len(lengths) > 1:
-                raise self._not_repeatable()
+                raise self.not_repeatable()
             yield math.nan if (length := lengths.pop()) is None else length
 
     def _length(self, fields: Iterable[tuple[str, Any]], paths: Paths, describe: Callable[[], str]) -> float | None:
         try:
             record = nest(to_record(fields), paths)
-            made = self._function(record, rng=self._rng) if self._rng else self._function(record)
+            made = self.function(record, rng=self._rng) if self._rng else self.function(record)
         except Exception as error:
             if self.skip and is_damage(error):
                 return 0

@@ -52,10 +52,9 @@ class Pipeline:
         """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""
         if not self.assembler.is_vectorised or any(source.runs_user_code for source in self.subsets.sources):
             return 1
-        samples = [source.some_blocks() for source in self.subsets.sources]
-        record = max(blocks.sizes.sum() // max(1, blocks.counts.sum()) for blocks in samples)
+        record_size = max(source.mean_record_size() for source in self.subsets.sources)
         records, batches = self.planner.records_and_batches(position)
-        size = _MESSAGE_BYTES * batches // max(1, int(record) * records)
+        size = _MESSAGE_BYTES * batches // max(1, record_size * records)
         if self.planner.timeline.steps:  # a larger message would wait until several rounds have been planned
             ranks, workers, _ = position.legs[-1]
             size = min(size, MOST_RECORDS * batches // max(1, records * ranks * workers))

@@ -117,6 +117,11 @@ class Source(ABC):
         """Like `blocks`, but the pages that hold none of these records may be lumped together as huge blocks."""
         return self.blocks
 
+    def mean_record_size(self) -> int:
+        """About how many bytes a record has."""
+        blocks = self.some_blocks()
+        return int(blocks.sizes.sum() // max(1, blocks.counts.sum()))
+
     def some_blocks(self) -> BlockMap:
         """Blocks that stand for all in an estimate: those of the first page, or all if there are few pages."""
         if self.pages is None or len(self.pages) <= 8:

@@ -37,12 +37,17 @@ _RECORDS_PER_READ = 256
 
 
 class LengthFunction:
+    """A function of a record, and the name of the length that it gives.
+
+    A subclass may override `digest`, `not_repeatable`, `measure_all`, `lengths_with` and `lengths_in`.
+    """
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self._function = name, function
+        self.name, self.function = name, function
 
     @cached_property
     def digest(self) -> str:
-        return function_digest(self._function)
+        return function_digest(self.function)
 
     def try_first(self, source: Source) -> None:
         """Call the function on a few records, so that its errors come before any long work."""
@@ -62,18 +67,18 @@ class LengthFunction:
     def measure(self, source: Source, ranges: NamedRanges, known: Results, indexing: Indexing) -> Results:
         """The results for all ranges. Only those that are not `known` are read."""
         missing = {name: ids for name, ids in ranges if name not in known}
-        fresh = dict(zip(missing, self._measure_all(source, list(missing.values()), indexing), strict=True))
+        fresh = dict(zip(missing, self.measure_all(source, list(missing.values()), indexing), strict=True))
         if not self._still_gives(source, ranges, fresh):
-            raise self._not_repeatable()
+            raise self.not_repeatable()
         return {**known, **fresh}
 
-    def _not_repeatable(self) -> ValueError:
+    def not_repeatable(self) -> ValueError:
         return ValueError(
             f"the length function {self.name!r} gives different results for the same record; make it repeatable, "
             "and leave random changes of the records to the stream's transform"
         )
 
-    def _measure_all(self, source: Source, ranges: Sequence[range], indexing: Indexing) -> list[Array]:
+    def measure_all(self, source: Source, ranges: Sequence[range], indexing: Indexing) -> list[Array]:
         step = max(1, math.ceil(len(ranges) / _MOST_CALLS))
         calls = [ranges[first : first + step] for first in range(0, len(ranges), step)]
         size = stored_bytes(source)
@@ -83,7 +88,7 @@ class LengthFunction:
         return list(chain.from_iterable(parts))
 
     def _check_limit(self, source: Source, size: int, indexing: Indexing) -> None:
-        module, name = getattr(self._function, "__module__", None), getattr(self._function, "__qualname__", "<")
+        module, name = getattr(self.function, "__module__", None), getattr(self.function, "__qualname__", "<")
         importable = "MODULE:FUNCTION" if module in (None, "__main__") or "<" in name else f"{module}:{name}"
         try:
             indexing.check_limit(size, f" --length {shlex.quote(f'{self.name}={importable}')}")
@@ -114,19 +119,19 @@ class LengthFunction:
 
     def _lengths_of(self, source: Source, amounts: Iterable[Ints]) -> Array:
         with closing(source.open(Meter())) as reader:
-            return self._lengths_with(reader, source, amounts)
+            return self.lengths_with(reader, source, amounts)
 
-    def _lengths_with(self, reader: Reader, source: Source, amounts: Iterable[Ints]) -> Array:
-        parts = [narrowed(np.fromiter(self._apply(source, reader.read(ids), ids), float)) for ids in amounts]
+    def lengths_with(self, reader: Reader, source: Source, amounts: Iterable[Ints]) -> Array:
+        parts = [narrowed(np.fromiter(self.lengths_in(source, reader.read(ids), ids), float)) for ids in amounts]
         return np.concatenate(parts) if parts else np.empty(0, np.uint8)
 
-    def _apply(self, source: Source, table: Table, ids: Ints) -> Iterator[float]:
+    def lengths_in(self, source: Source, table: Table, ids: Ints) -> Iterator[float]:
         paths = paths_of(source.fields)
         for record_id, *row in zip(ids.tolist(), *(column.values() for column in table.values()), strict=True):
             record: dict[str, Any] = {}
             try:
                 record = only_fields(to_record(zip(table, row, strict=True)), source.fields)
-                length = self._function(nest(record, paths))
+                length = self.function(nest(record, paths))
             except Exception as error:
                 raise ValueError(
                     f"the length function {self.name!r} failed on {source.describe(record_id)} with "

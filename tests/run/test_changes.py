@@ -159,3 +159,23 @@ def test_the_loader_lists_the_steps_of_a_filter_as_the_command_advises(data, tmp
     one.load_state_dict(state)
     assert [listed(one.records_at(step)) for step in range(12)] == steps
     assert one.state_dict() == state
+
+
+def test_a_rest_that_can_never_fill_a_step_is_refused_with_a_remedy_that_works():
+    """An odd number of tokens is left, every further record adds two, and a row of one token cannot be halved."""
+    source, options = MadeUp([[2] * 50]), {"length": "a", "steps": 20}
+    first = loader(source, sb.Pack(1, cut=True), **options)
+    assert len(list(islice(first, 3))) == 3
+    options |= {"state": first.state_dict(), "rank": 0, "world_size": 2}
+    with pytest.raises(ValueError, match="pass rows=2 or more"):
+        list(loader(source, sb.Pack(1, cut=True), **options))
+    assert len(list(loader(source, sb.Pack(1, rows=2, cut=True), **options))) == 17
+
+
+def test_options_given_as_numpy_strings_make_the_same_state():
+    def state(text):
+        mixture = sb.mix([MadeUp([[3, 9] * 10])] * 2, [1, 2], by=text("length"))
+        size = sb.TokenBudget(8, oversize=text("alone"))
+        return loader(mixture, size, length="a", buckets=text("exact")).state_dict()
+
+    assert repr(state(np.str_)) == repr(state(str))

@@ -60,7 +60,7 @@ class TokenBudget(SameAtEveryStep):
             object.__setattr__(self, "max_records", whole_number("max_records", self.max_records))
         if self.quadratic is not None:
             object.__setattr__(self, "quadratic", positive("quadratic", self.quadratic))
-        one_of("oversize", self.oversize, ("error", "alone"))
+        object.__setattr__(self, "oversize", one_of("oversize", self.oversize, ("error", "alone")))
 
     def limit(self, field: str) -> float:
         return self.n.get(field, math.inf) if isinstance(self.n, Mapping) else self.n

@@ -43,7 +43,7 @@ class Pack(SameAtEveryStep):
     def __post_init__(self) -> None:
         object.__setattr__(self, "length", whole_number("a Pack's length", self.length))
         object.__setattr__(self, "rows", whole_number("rows", self.rows))
-        one_of("oversize", self.oversize, ("error", "split"))
+        object.__setattr__(self, "oversize", one_of("oversize", self.oversize, ("error", "split")))
         one_of("cut", self.cut, (True, False))
         if self.eos is not None:
             object.__setattr__(self, "eos", whole_number("eos", self.eos, least=0))
