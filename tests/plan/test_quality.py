@@ -102,8 +102,8 @@ def test_drop_last_drops_a_random_sample(size):
 
 def buffers(plan, epoch=0):
     """The places of a sole consumer, buffer by buffer."""
-    (feed,) = plan.feeds(Position(epoch).on(1, 1), 0, 0)
-    return [some.places for some in feed]
+    (iterator,) = plan.batch_iterators(Position(epoch).on(1, 1), 0, 0)
+    return [some.places for some in iterator]
 
 
 def test_a_mixture_has_one_length_and_its_shares_in_every_buffer():

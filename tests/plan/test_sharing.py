@@ -73,7 +73,7 @@ def test_30_gb_of_sorted_streams_come_in_no_order_and_are_copied_only_if_that_ta
     stream = sb.BatchStream(sb.Records(MadeUp([np.ones(30_000)], 1, 30_000 // streams, 1_000_000)), 10)
     places = np.concatenate(planned(stream.pipeline.planner)[0])
     assert abs(np.corrcoef(places, np.arange(len(places)))[0, 1]) < 0.1
-    assert bool(stream.pipeline.catalog.copied) == is_copied
+    assert bool(stream.pipeline.source_info.copied) == is_copied
 
 
 @pytest.mark.parametrize("options", [{}, {"length": "a"}, {"size": [8, 16]}], ids=str)

@@ -60,13 +60,13 @@ class WorkersInTurn(PassRunner):
     def planned(self, start, rank, worker, meter):
         planner, subsets = self.pipeline.planner, self.pipeline.subsets
 
-        def batches_of(feed):
-            for some in feed:
+        def batches_of(iterator):
+            for some in iterator:
                 yield from zip(split_by(some.places, some.sizes), split_by(some.pieces, some.sizes), strict=True)
 
-        feeds = cycle([batches_of(feed) for feed in planner.feeds(start, rank, worker)])
+        iterators = cycle([batches_of(iterator) for iterator in planner.batch_iterators(start, rank, worker)])
         for step in range(start.steps + worker, planner.steps(start, rank), self.workers):
-            places, pieces = next(next(feeds))
+            places, pieces = next(next(iterators))
             size, lengths = self.pipeline.assemblers[step].maker.shaper.settings.size, planner.lengths[0].take(places)
             starts, sizes = size.piece_spans(lengths, pieces)
             assert len(places) and (not size.packed_shape or sizes.sum() <= math.prod(size.packed_shape))

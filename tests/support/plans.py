@@ -74,10 +74,12 @@ def planned(planner, ranks=1, workers=1, position=Position(), values=lambda some
         here = position.on(ranks, count)
         steps, consumers = planner.steps_left(here, rank), []
         for worker in range(count):
-            feeds = planner.feeds(here, rank, worker)
-            feeds = [[batch for some in feed for batch in split_by(values(some), some.sizes)] for feed in feeds]
-            assert sum(map(len, feeds)) == len(range(worker, steps, count))
-            consumers.append(map(next, cycle(map(iter, feeds))))
+            iterators = planner.batch_iterators(here, rank, worker)
+            iterators = [
+                [batch for some in iterator for batch in split_by(values(some), some.sizes)] for iterator in iterators
+            ]
+            assert sum(map(len, iterators)) == len(range(worker, steps, count))
+            consumers.append(map(next, cycle(map(iter, iterators))))
         by_rank.append([next(consumer).tolist() for consumer in islice(cycle(consumers), steps)])
     return by_rank
 
