@@ -123,8 +123,10 @@ class Delivered:
         """What is left of the parts that the round took from one source."""
         left: list[QueuePart] = []
         for whole_part in parts:
-            # In two halves at least, since an order shuffles a block only when it is asked for some of it.
-            size = min(_AT_ONCE, -(-whole_part.records // 2))
+            # In two halves at least, since a source's order shuffles a block only when it is asked for some of it.
+            # What an earlier change left is shuffled already, and halving that would double the parts with each change.
+            fewest = 1 if isinstance(whole_part.order, LeftPlaces) else 2
+            size = min(_AT_ONCE, -(-whole_part.records // fewest))
             for part in (whole_part.between(start, start + size) for start in range(0, whole_part.records, size)):
                 left += self._rest_of(part, (part.cycle - parts[0].cycle) * self._records.repeat_stride)
         return left

@@ -11,6 +11,7 @@ from support.plans import MadeUp
 
 import streambatch as sb
 from streambatch.cli import main
+from streambatch.plan import rest
 
 SPLITTING = [{"cut": True}, {"oversize": "split"}]
 
@@ -119,6 +120,20 @@ def test_data_in_memory_may_grow_but_not_change(form):
     for other in (numbers(70, first=300), numbers(20, first=300) + numbers(50), numbers(40)):
         with pytest.raises(ValueError, match="not among today's"):
             loader(form(other), state=state)
+
+
+def test_what_is_left_does_not_fall_into_more_parts_with_each_change(monkeypatch):
+    made, make = [], rest.LeftPlaces.__init__
+    monkeypatch.setattr(rest.LeftPlaces, "__init__", lambda *arguments: made.append(make(*arguments)))
+    source, state, seen = sb.Records({"x": np.arange(2000)}), None, []
+    for size in range(2, 12):
+        made.clear()
+        one = loader(source, size, state)
+        seen += islice(one, 2)
+        state = one.state_dict()
+    assert 9 <= len(made) <= 2 * 9
+    seen += loader(source, 500, state)
+    assert sorted(number for batch in seen for number in batch.record_ids.tolist()) == list(range(2000))
 
 
 def test_a_dataset_that_is_never_the_same_has_one_state_on_all_ranks():
