@@ -114,7 +114,9 @@ def _read_history(
 ) -> tuple[Position, Recipe]:
     sizes, data = [recipe.settings.size for recipe in pipeline.planner.timeline.recipes], changes.get("data")
     position, recipe = phases_of(saved, pipeline.source_info, sizes, f"{data}; " if data else "")
-    is_same_data = sources_of(saved) == pipeline.source_info.stored == _by_number(position, pipeline)
+    # A Dataset's digest leaves out its contents, so another of the same size differs only in its sample and lengths.
+    then, now = ([one.digest for one in some] for some in (sources_of(saved), pipeline.source_info.stored))
+    is_same_data = then == now and not position.numbers
     was_in_order = all(source.in_stream == index for index, source in enumerate(recipe.sources))
     # With `steps=`, the lengths of a large source go into the identity in another way.
     if data and is_same_data and was_in_order and not changes.keys() & {"length", "steps"}:

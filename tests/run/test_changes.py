@@ -122,6 +122,14 @@ def test_data_in_memory_may_grow_but_not_change(form):
             loader(form(other), state=state)
 
 
+def test_a_dataset_of_the_same_size_with_other_lengths_is_refused():
+    first, other = (Own([{"x": np.ones(1 + number * step % 7)} for number in range(50)]) for step in (1, 2))
+    one = loader(first, length="x")
+    list(one)
+    with pytest.raises(ValueError, match="lengths differ"):
+        loader(other, state=one.state_dict(), length="x")
+
+
 def test_what_is_left_does_not_fall_into_more_parts_with_each_change(monkeypatch):
     made, make = [], rest.LeftPlaces.__init__
     monkeypatch.setattr(rest.LeftPlaces, "__init__", lambda *arguments: made.append(make(*arguments)))
