@@ -164,7 +164,8 @@ def starts_with(subset: Subset, stored: StoredSource) -> bool:
     versions = chain([subset.source.fingerprint], subset.source.earlier_fingerprints(needed))
     if any(_short(version + selection) == stored.digest for version in versions):
         return True
-    return stored.sample is not None and stored.sample == _sample(subset)
+    # A sample has fewer records than a fingerprint, so it decides only where the dataset may have grown.
+    return len(subset.source) > needed and stored.sample is not None and stored.sample == _sample(subset)
 
 
 def _sample(subset: Subset) -> str | None:

@@ -130,6 +130,14 @@ def test_a_dataset_of_the_same_size_with_other_lengths_is_refused():
         loader(other, state=one.state_dict(), length="x")
 
 
+def test_a_list_that_has_not_grown_is_checked_at_all_records_of_its_fingerprint():
+    state = loader(numbers(50)).state_dict()
+    for changed in range(0, 50, 7):
+        other = numbers(changed) + numbers(1, first=300) + numbers(50)[changed + 1 :]
+        with pytest.raises(ValueError, match="not among today's"):
+            loader(other, state=state)
+
+
 def test_what_is_left_does_not_fall_into_more_parts_with_each_change(monkeypatch):
     made, make = [], rest.LeftPlaces.__init__
     monkeypatch.setattr(rest.LeftPlaces, "__init__", lambda *arguments: made.append(make(*arguments)))
