@@ -53,7 +53,7 @@ def test_both_loaders_agree_under_every_start_method(data, context):
     assert checked_ids(epochs[0]) != checked_ids(epochs[1])
 
 
-def test_batches_in_parcels_keep_torchs_order(data):
+def test_batches_sent_together_keep_torchs_order(data):
     stream = sb.BatchStream(data, 2, length="tokens", buffer_size="200KB")
     theirs = list(TorchLoader(stream, batch_size=None, num_workers=3))
     stream.set_epoch(0)
