@@ -10,7 +10,7 @@ from support.tars import npy
 import streambatch as sb
 from streambatch import TokenFile
 from streambatch.cli import main
-from streambatch.index import scan, work
+from streambatch.index import indexing, scan
 
 EOS = 50256
 DOCUMENTS = [[1000 + number] * (number * 7 % 60) + [EOS] for number in range(200)] + [[5, 6]]
@@ -117,7 +117,7 @@ def test_a_flipped_bit_among_megatron_s_tokens_is_noticed_and_the_advice_works(t
 
 def test_megatron_s_tokens_count_towards_the_limit_of_a_first_use(tmp_path, monkeypatch):
     path = megatron(tmp_path / "corpus.idx", DOCUMENTS)
-    monkeypatch.setattr(work, "FIRST_USE_LIMIT", path.stat().st_size + 100)
+    monkeypatch.setattr(indexing, "FIRST_USE_LIMIT", path.stat().st_size + 100)
     with pytest.raises(ValueError, match="run `streambatch index"):
         sb.Records(path)
     assert CliRunner().invoke(main, ["index", str(path)]).exit_code == 0
