@@ -28,6 +28,7 @@ class Extents(NamedTuple):
 
 def stacks(column: Ragged, batch_slices: list[slice], extents: Extents, fill: Any, left: bool) -> Iterator[Array]:
     """For each of these consecutive spans, an array `[records, *padded]` in the dtype of `fill`."""
+    # Listing the gaps beforehand pays only where many batches share the work.
     gaps = (
         _gaps(column, batch_slices, extents, left)
         if isinstance(column, Arrays) and len(batch_slices) > 8
