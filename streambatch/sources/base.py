@@ -85,6 +85,16 @@ class Reader(ABC):
         """Let go of files and connections."""
 
 
+class FetchingReader(Reader):
+    """A reader that starts to fetch in `request`, so that `read` has only to wait for the result."""
+
+    @abstractmethod
+    def request(self, ids: Ints) -> Request: ...
+
+    def read(self, ids: Ints) -> Table:
+        return self.request(ids).result()
+
+
 class Source(ABC):
     """Records numbered from 0, each by its *id*. A source can be pickled, and only its readers hold open files.
 

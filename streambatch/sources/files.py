@@ -18,7 +18,7 @@ from streambatch.index.file_names import is_media
 from streambatch.index.file_records import FileRecords
 from streambatch.index.indexing import Indexing
 from streambatch.index.listing import folder_of, name_of
-from streambatch.sources.base import BlockMap, Reader, Request, Source
+from streambatch.sources.base import BlockMap, FetchingReader, Reader, Request, Source
 from streambatch.sources.file_reading import FileFetch, Wanted, file_column
 from streambatch.storage import BlockCache
 
@@ -121,14 +121,11 @@ class FileSource(Source):
         return np.lexsort((np.diff(records.path_starts.array), is_label, owners))[records.first_files.array[:-1]]
 
 
-class _FileReader(Reader):
+class _FileReader(FetchingReader):
     def __init__(self, source: FileSource, meter: Meter) -> None:
         self._source, self._meter = source, meter
         self._names = list(source.records.codecs)
         self._is_wanted = np.array([name in source.fields for name in self._names])
-
-    def read(self, ids: Ints) -> Table:
-        return self.request(ids).result()
 
     def request(self, ids: Ints) -> Request:
         records = self._source.records

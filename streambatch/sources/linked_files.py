@@ -19,7 +19,7 @@ from streambatch.formats.decoding import Decoding
 from streambatch.index.file_records import FileEntry, FileRecords, Folder
 from streambatch.index.indexing import Indexing
 from streambatch.index.listing import map_requests
-from streambatch.sources.base import BlockMap, Reader, Request, Source
+from streambatch.sources.base import BlockMap, FetchingReader, Reader, Request, Source
 from streambatch.sources.file_reading import FileFetch, Wanted, file_column
 from streambatch.sources.files import MeasuredFiles
 from streambatch.sources.linked_paths import Homes, PathRule
@@ -211,19 +211,15 @@ class _Rows(Reader):
             self._base.close()
 
 
-class _LinkedFilesReader(_Rows):
+class _LinkedFilesReader(FetchingReader):
     def __init__(self, view: _LinkedFiles, meter: Meter) -> None:
-        super().__init__(view)
-        self._view, self._meter = view, meter
+        self._view, self._meter, self._rows = view, meter, _Rows(view)
         self._columns = {name: rule.columns for name, rule in view.rules.items() if name in view.fields}
         for name in self._columns.keys() & view.segments:
             self._columns[name] += view.segments[name].columns
 
-    def read(self, ids: Ints) -> Table:
-        return self.request(ids).result()
-
     def request(self, ids: Ints) -> Request:
-        view, table = self._view, super().read(ids)
+        view, table = self._view, self._rows.read(ids)
         places = {name: view.wanted(name, ids, _only(table, columns)) for name, columns in self._columns.items()}
         fetch = FileFetch([file for some in places.values() for file in some if file], view.cache, self._meter)
 
@@ -235,6 +231,9 @@ class _LinkedFilesReader(_Rows):
             return {name: table[name] for name in view.fields if name in table}
 
         return Request(result, fetch.cancel)
+
+    def close(self) -> None:
+        self._rows.close()
 
 
 def _check_columns(names: list[str], fields: Collection[str]) -> None:

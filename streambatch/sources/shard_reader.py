@@ -15,7 +15,7 @@ from streambatch.formats.base import SEEKABLE
 from streambatch.formats.chains import Copying
 from streambatch.formats.reader import BlockReader, Fetch
 from streambatch.sources import shard_pages
-from streambatch.sources.base import BlockMap, Reader, Request
+from streambatch.sources.base import BlockMap, FetchingReader, Request
 from streambatch.sources.shard_pages import LoadedPage
 
 
@@ -27,7 +27,7 @@ class _Wanted(NamedTuple):
     first_ids: Ints
 
 
-class ShardReader(Reader):
+class ShardReader(FetchingReader):
     """`edges` has each page's first id, and `page` loads one. An index that is held whole counts as one page."""
 
     def __init__(
@@ -37,9 +37,6 @@ class ShardReader(Reader):
         self._open: dict[int, tuple[BlockMap, BlockReader]] = {}
         self._lock = threading.RLock()
         self._copying: Copying | None = None
-
-    def read(self, ids: Ints) -> Table:
-        return self.request(ids).result()
 
     def request(self, ids: Ints) -> Request:
         pages = runs_of(self._edges, ids)
