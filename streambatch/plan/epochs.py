@@ -6,7 +6,7 @@ from functools import cached_property
 
 from streambatch.plan.batches_by_buffer import UnevenError
 from streambatch.plan.deal import Deal
-from streambatch.plan.mixed_epochs import MixedEpochs
+from streambatch.plan.mixed_epochs import MixedEpochs, mixed_epochs_class
 from streambatch.plan.orders import Orders
 from streambatch.plan.phase_plan import PhasePlan, PhaseStart, Round, advanced
 from streambatch.plan.position import Legs, Phase, RoundStart
@@ -33,7 +33,7 @@ class EpochsPlan(PhasePlan):
                 if phase_start.step and not phase_start.finished
                 else 0
             )
-            self._mixed = MixedEpochs(self.records, self.queues, rest, self._ranges)
+            self._mixed = mixed_epochs_class(self.settings)(self.records, self.queues, rest, self._ranges)
             self.records = self._mixed.records
 
     @cached_property

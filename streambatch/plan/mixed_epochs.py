@@ -1,12 +1,10 @@
-"""Where the epochs of a weighted mixture start and stop, so that all have the same number of batches.
-
-An epoch usually has `epoch_size` records, and is brought to its number of batches by splitting some. If they make too
-many, it stops early, and what does not fit stays at the head of its source's queue for the next.
-"""
+"""Where the epochs of a weighted mixture start and stop, so that all have the same number of batches."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,12 +17,15 @@ from streambatch.plan.phase_plan import Round, advanced
 from streambatch.plan.queues import QueuePart, SourceQueue
 from streambatch.plan.rest import LeftPieces
 from streambatch.plan.selected import OrderRanges, SelectedRecords
+from streambatch.plan.settings import Settings
 
 _RECORDS_COUNTED_BACK = 1 << 28
 _EPOCHS_COUNTED_BACK = 1024
 
+_RangesOf: TypeAlias = Callable[[Mapping[int, SourceQueue], Mapping[int, int]], OrderRanges]
 
-class MixedEpochs:
+
+class MixedEpochs(ABC):
     """A phase's whole epochs are numbered from 0. Starts and stops are the `DrawnAmount` since the phase began.
 
     Args:
@@ -33,11 +34,7 @@ class MixedEpochs:
     """
 
     def __init__(
-        self,
-        records: SelectedRecords,
-        queues: Mapping[int, SourceQueue],
-        rest: int,
-        ranges_of: Callable[[Mapping[int, SourceQueue], Mapping[int, int]], OrderRanges],
+        self, records: SelectedRecords, queues: Mapping[int, SourceQueue], rest: int, ranges_of: _RangesOf
     ) -> None:
         assert records.mixture is not None
         self._queues, self._rest, self._ranges_of = queues, rest, ranges_of
@@ -52,8 +49,6 @@ class MixedEpochs:
             self._divide, self._weights = partial(divide, weights=quotas), list(quotas)
         self._drawn = DrawnAmount(records, queues, self._divide)
         self.records = records.with_epochs(self._usual_ranges)
-        self._is_counted = self._settings.version > 1 and self._settings.size.step_sizes(self._settings) is None
-        self._stops: dict[tuple[int, int, int], int] = {}
         self._latest: tuple[object, Round] | None = None
 
     # Which records lie between two points
@@ -103,12 +98,6 @@ class MixedEpochs:
             self._latest = (number, start, stop, batches), Round(records, self._settings.size.dealer(records), number)
         return self._latest[1]
 
-    # How many batches an epoch has
-
-    @cached_property
-    def _dealer(self) -> Callable[[int, int], Deal]:
-        return self._settings.size.dealer(self.records)
-
     @cached_property
     def _usual_amount(self) -> int:
         """The amount in an average epoch."""
@@ -117,32 +106,73 @@ class MixedEpochs:
         amount = math.fsum(weight * mean for weight, mean in zip(self._weights, means, strict=True))
         return round(self._epoch_size * amount / math.fsum(self._weights))
 
-    @cached_property
-    def _tokens_per_batch(self) -> int | None:
-        """Where all batches are full, an epoch is simply the tokens of a whole number of them."""
-        size = self._settings.size
-        return math.prod(size.packed_shape) if size.packed_shape and size.fills_batches else None
-
-    def _batches(self, ranks: int) -> int:
-        if self._tokens_per_batch:
-            return max(1, round(self._usual_amount / self._tokens_per_batch))
-        assert isinstance(self._dealer, Dealer)
-        return min(self._dealer.target(ranks), self._usual_amount)
-
     # Where an epoch starts and stops
 
     def usual_start(self, number: int) -> int:
-        if self._tokens_per_batch:
-            return self._drawn.amount_of(self._rest) + number * self._batches(1) * self._tokens_per_batch
+        """Where an epoch starts if all before it had the usual size."""
         return self._drawn.amount_of(self._rest + number * self._epoch_size)
 
     def start(self, number: int, ranks: int, known: tuple[int, int] | None) -> int:
-        """Where an epoch starts. It is found by going on from an earlier one, whose number and start are `known`.
+        """Where an epoch starts. The number and start of another may be `known`."""
+        return self.usual_start(number)
 
-        Counting takes time, so after passing over very many epochs, one that is nearer starts in its usual place.
-        """
-        if self._tokens_per_batch or not self._is_counted:
-            return self.usual_start(number)
+    def stop(self, number: int, start: int, ranks: int) -> int:
+        return self.usual_start(number + 1)
+
+    @abstractmethod
+    def round(self, number: int, start: int, ranks: int) -> Round: ...
+
+
+class _EpochsOfRecords(MixedEpochs):
+    """Each has `epoch_size` records: where batches have a set number of records, and in version 1."""
+
+    @cached_property
+    def _dealer(self) -> Callable[[int, int], Deal]:
+        return self._settings.size.dealer(self.records)
+
+    def round(self, number: int, start: int, ranks: int) -> Round:
+        return Round(self.records, self._dealer, number)
+
+
+class _EpochsOfTokens(MixedEpochs):
+    """Where all batches are full, each is the tokens of a whole number of batches."""
+
+    @cached_property
+    def _tokens_per_batch(self) -> int:
+        assert self._settings.size.packed_shape
+        return math.prod(self._settings.size.packed_shape)
+
+    @cached_property
+    def _batches(self) -> int:
+        return max(1, round(self._usual_amount / self._tokens_per_batch))
+
+    def usual_start(self, number: int) -> int:
+        return self._drawn.amount_of(self._rest) + number * self._batches * self._tokens_per_batch
+
+    def round(self, number: int, start: int, ranks: int) -> Round:
+        return self._round(number, start, self.stop(number, start, ranks), self._batches)
+
+
+class _CountedEpochs(MixedEpochs):
+    """Each usually has `epoch_size` records, and is brought to its number of batches by splitting some.
+
+    If its records make too many, it stops early, and what does not fit stays at the head of its source's queue for the
+    next. So an epoch's start is found by counting the batches of the epochs before it.
+    """
+
+    def __init__(
+        self, records: SelectedRecords, queues: Mapping[int, SourceQueue], rest: int, ranges_of: _RangesOf
+    ) -> None:
+        super().__init__(records, queues, rest, ranges_of)
+        self._dealer = self._settings.size.dealer(self.records)
+        self._stops: dict[tuple[int, int, int], int] = {}
+
+    def _batches(self, ranks: int) -> int:
+        assert isinstance(self._dealer, Dealer)
+        return min(self._dealer.target(ranks), self._usual_amount)
+
+    def start(self, number: int, ranks: int, known: tuple[int, int] | None) -> int:
+        """Counting takes time, so after passing over very many epochs, one that is nearer starts in its usual place."""
         first, start = known if known and 0 <= known[0] <= number else (0, self.usual_start(0))
         most = min(max(_RECORDS_COUNTED_BACK // self._epoch_size, 1), _EPOCHS_COUNTED_BACK)
         if number - first > most:
@@ -153,8 +183,6 @@ class MixedEpochs:
         return start
 
     def stop(self, number: int, start: int, ranks: int) -> int:
-        if self._tokens_per_batch or not self._is_counted:
-            return self.usual_start(number + 1)
         if (number, start, ranks) not in self._stops:
             self._stops[number, start, ranks] = start + self._amount_that_fits(number, start, ranks)
         return self._stops[number, start, ranks]
@@ -182,6 +210,10 @@ class MixedEpochs:
         return amount
 
     def round(self, number: int, start: int, ranks: int) -> Round:
-        if not self._is_counted:
-            return Round(self.records, self._dealer, number)
         return self._round(number, start, self.stop(number, start, ranks), self._batches(ranks))
+
+
+def mixed_epochs_class(settings: Settings) -> type[MixedEpochs]:
+    if settings.version == 1 or settings.size.step_sizes(settings) is not None:
+        return _EpochsOfRecords
+    return _EpochsOfTokens if settings.size.fills_batches else _CountedEpochs
