@@ -9,7 +9,7 @@ from streambatch.plan.deal import Deal
 from streambatch.plan.mixed_epochs import MixedEpochs, mixed_epochs_class
 from streambatch.plan.orders import Orders
 from streambatch.plan.phase_plan import PhasePlan, PhaseStart, Round, advanced
-from streambatch.plan.position import Legs, Phase, RoundStart
+from streambatch.plan.position import Legs, Phase, RoundStart, ranks_before, ranks_in
 from streambatch.plan.queues import JoinedParts, SourceQueue
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.selected import OrderRanges, SelectedRecords
@@ -19,13 +19,14 @@ class EpochsPlan(PhasePlan):
     """If the phase starts within an epoch, its first round is the rest of that, and whole epochs follow.
 
     Where an epoch of a weighted mixture stops may depend on the ranks that began it. So the position stores where its
-    epoch starts, as a `RoundStart`.
+    epoch starts and the ranks of the earlier epochs, as a `RoundStart`.
     """
 
     def __init__(self, orders: Orders, recipe: Recipe, phase_start: PhaseStart) -> None:
         super().__init__(orders, recipe, phase_start)
         self._first_whole = phase_start.epoch + (phase_start.step > 0 or phase_start.finished)
         self._latest: tuple[object, Round] | None = None
+        self._starts: dict[tuple[int, int, RoundStart | None], int] = {}
         self._mixed: MixedEpochs | None = None
         if mixture := recipe.mixture:
             rest = (
@@ -43,8 +44,13 @@ class EpochsPlan(PhasePlan):
     def _start(self, epoch: int, ranks: int, round_start: RoundStart | None) -> int:
         """Where this phase's round in an epoch of a mixture starts."""
         assert self._mixed is not None
-        known = round_start and (round_start.step - self._first_whole, round_start.drawn)
-        return self._mixed.start(epoch - self._first_whole, ranks, known) if epoch >= self._first_whole else 0
+        if epoch < (first := self._first_whole):
+            return 0
+        if (key := (epoch, ranks, round_start)) not in self._starts:
+            known = round_start and (round_start.step - first, round_start.drawn)
+            earlier = round_start.epoch_ranks if round_start else ()
+            self._starts[key] = self._mixed.start(epoch - first, lambda n: ranks_in(earlier, first + n, ranks), known)
+        return self._starts[key]
 
     def _stop(self, epoch: int, ranks: int, round_start: RoundStart | None) -> int:
         assert self._mixed is not None
@@ -52,9 +58,19 @@ class EpochsPlan(PhasePlan):
             return self._mixed.usual_start(0)
         return self._mixed.stop(epoch - self._first_whole, self._start(epoch, ranks, round_start), ranks)
 
-    def next_round_start(self, epoch: int, ranks: int, round_start: RoundStart | None) -> RoundStart | None:
-        """Where the next epoch starts, if this one was begun on so many ranks. Only a mixture needs to know."""
-        return RoundStart(epoch + 1, self._stop(epoch, ranks, round_start)) if self._mixed else None
+    def round_start(self, epoch: int, ranks: int, known: RoundStart | None) -> RoundStart | None:
+        """Where an epoch starts that was begun on so many ranks. Only a mixture needs to know."""
+        if not self._mixed:
+            return None
+        epoch_ranks = ranks_before(known.epoch_ranks if known else (), epoch, ranks)
+        return RoundStart(epoch, self._start(epoch, ranks, known), epoch_ranks=epoch_ranks)
+
+    def next_round_start(self, epoch: int, ranks: int, known: RoundStart | None) -> RoundStart | None:
+        """Where the epoch after it starts."""
+        if not (start := self.round_start(epoch, ranks, known)):
+            return None
+        epoch_ranks = ranks_before(start.epoch_ranks, epoch + 1, ranks)
+        return RoundStart(epoch + 1, self._stop(epoch, ranks, start), epoch_ranks=epoch_ranks)
 
     def _draw(
         self, epoch: int, ranks: int, round_start: RoundStart | None
@@ -71,7 +87,7 @@ class EpochsPlan(PhasePlan):
 
     def _round(self, epoch: int, ranks: int, round_start: RoundStart | None) -> Round | None:
         """This phase's round in an epoch, or None if an earlier phase has left nothing of that epoch."""
-        key = epoch, self._mixed and (ranks, round_start)
+        key = epoch, self._mixed and (ranks, self._start(epoch, ranks, round_start))
         if self._latest is None or self._latest[0] != key:
             if epoch < self._first_whole:
                 queues, counts = self._draw(epoch, ranks, round_start)

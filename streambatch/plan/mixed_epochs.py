@@ -1,5 +1,6 @@
 """Where the epochs of a weighted mixture start and stop, so that all have the same number of batches."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -19,8 +20,13 @@ from streambatch.plan.rest import LeftPieces
 from streambatch.plan.selected import OrderRanges, SelectedRecords
 from streambatch.plan.settings import Settings
 
-_RECORDS_COUNTED_BACK = 1 << 28
-_EPOCHS_COUNTED_BACK = 1024
+logger = logging.getLogger("streambatch")
+
+_QUICK_EPOCHS, _QUICK_RECORDS = 100, 100_000_000
+"""The batches of up to so many epochs and records can be counted within seconds."""
+
+_LONGEST_RUN = 1000
+"""No run is expected to have more than so many times those epochs or records."""
 
 _RangesOf: TypeAlias = Callable[[Mapping[int, SourceQueue], Mapping[int, int]], OrderRanges]
 
@@ -112,8 +118,8 @@ class MixedEpochs(ABC):
         """Where an epoch starts if all before it had the usual size."""
         return self._drawn.amount_of(self._rest + number * self._epoch_size)
 
-    def start(self, number: int, ranks: int, known: tuple[int, int] | None) -> int:
-        """Where an epoch starts. The number and start of another may be `known`."""
+    def start(self, number: int, ranks_in: Callable[[int], int], known: tuple[int, int] | None) -> int:
+        """Where an epoch starts, given the ranks that began the earlier ones. `known` is an epoch and its start."""
         return self.usual_start(number)
 
     def stop(self, number: int, start: int, ranks: int) -> int:
@@ -165,22 +171,33 @@ class _CountedEpochs(MixedEpochs):
     ) -> None:
         super().__init__(records, queues, rest, ranges_of)
         self._dealer = self._settings.size.dealer(self.records)
+        self._quick_to_count = min(_QUICK_EPOCHS, math.ceil(_QUICK_RECORDS / self._epoch_size))
         self._stops: dict[tuple[int, int, int], int] = {}
 
     def _batches(self, ranks: int) -> int:
         assert isinstance(self._dealer, Dealer)
         return min(self._dealer.target(ranks), self._usual_amount)
 
-    def start(self, number: int, ranks: int, known: tuple[int, int] | None) -> int:
-        """Counting takes time, so after passing over very many epochs, one that is nearer starts in its usual place."""
-        first, start = known if known and 0 <= known[0] <= number else (0, self.usual_start(0))
-        most = min(max(_RECORDS_COUNTED_BACK // self._epoch_size, 1), _EPOCHS_COUNTED_BACK)
-        if number - first > most:
-            first = number - number % most
-            start = self.usual_start(first)
+    def start(self, number: int, ranks_in: Callable[[int], int], known: tuple[int, int] | None) -> int:
+        first = self._counted_from(number)
+        first, start = known if known and first < known[0] <= number else (first, self.usual_start(first))
+        if number - first > self._quick_to_count:
+            logger.warning(
+                "counting the batches of %s earlier epochs to find where this epoch of the mixture starts, which can "
+                "take long; load_state_dict() resumes without that, and BatchStream(seed=) gives another order",
+                f"{number - first:,}",
+            )
         for earlier in range(first, number):
-            start = self.stop(earlier, start, ranks)
+            start = self.stop(earlier, start, ranks_in(earlier))
         return start
+
+    def _counted_from(self, number: int) -> int:
+        """The latest epoch up to this one that starts in its usual place, whatever came before it.
+
+        For an epoch that a run can reach, that is the first. Far larger numbers are seeds, and must not take days to
+        reach, so there it is every few epochs. That holds in an unbroken run too, or `set_epoch` would differ from it.
+        """
+        return 0 if number < _LONGEST_RUN * self._quick_to_count else number - number % self._quick_to_count
 
     def stop(self, number: int, start: int, ranks: int) -> int:
         if (number, start, ranks) not in self._stops:

@@ -182,8 +182,11 @@ class Planner:
         if any(phase.recipe.until and phase.round_start is None for phase in phases):
             round_starts = self._phase_start(phases).round_starts
             phases = tuple(replace(phase, round_start=found) for phase, found in zip(phases, round_starts, strict=True))
-        if legs and isinstance(phase_plan := self._phase_plan(position, legs[0].ranks), StepsPlan):
+        phase_plan = self._phase_plan(position, legs[0].ranks) if legs else None
+        if isinstance(phase_plan, StepsPlan):
             round_start = phase_plan.start_at(steps_of(phase_plan.legs_in(legs)), position.round_start)
+        elif isinstance(phase_plan, EpochsPlan):
+            round_start = phase_plan.round_start(position.epoch, legs[0].ranks, position.round_start)
         return replace(position, phases=phases, legs=legs, round_start=round_start)
 
     def resumed(self, position: Position, recipe: Recipe, finished: bool = False) -> Position:

@@ -21,6 +21,10 @@ class Leg(NamedTuple):
 Legs: TypeAlias = tuple[Leg, ...]
 
 
+EpochRanks: TypeAlias = tuple[tuple[int, int], ...]
+"""For each run of epochs that were begun on one number of ranks: the epoch after it, and that number."""
+
+
 class RoundStart(NamedTuple):
     """Where a round starts in its phase, which saves counting all the rounds before.
 
@@ -28,11 +32,13 @@ class RoundStart(NamedTuple):
         step: The steps of the earlier rounds, or with `lanes` their batches. Without `steps=`, the round's epoch.
         drawn: The records of the earlier rounds. Without `steps=`, their `DrawnAmount`.
         shortened: Whether one of them was made shorter so as to end with its recipe.
+        epoch_ranks: Without `steps=`, what it takes to find the start of an earlier epoch again.
     """
 
     step: int = 0
     drawn: int = 0
     shortened: bool = False
+    epoch_ranks: EpochRanks = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,18 @@ class Position:
     def advanced(self, steps: int) -> Self:
         *earlier, last = self.legs
         return replace(self, legs=(*earlier, last._replace(steps=last.steps + steps)))
+
+
+def ranks_in(epoch_ranks: EpochRanks, epoch: int, otherwise: int) -> int:
+    return next((ranks for end, ranks in epoch_ranks if epoch < end), otherwise)
+
+
+def ranks_before(epoch_ranks: EpochRanks, epoch: int, otherwise: int) -> EpochRanks:
+    """Cut short or extended, so as to cover just the epochs before this one."""
+    earlier, last = [run for run in epoch_ranks if run[0] < epoch], ranks_in(epoch_ranks, epoch - 1, otherwise)
+    if earlier and earlier[-1][1] == last:
+        earlier.pop()
+    return (*earlier, (epoch, last))
 
 
 def steps_of(legs: Legs) -> int:

@@ -75,7 +75,7 @@ def phases_to_json(phases: Sequence[Phase], records: Sequence[int]) -> dict[str,
             one.epoch,
             [list(leg) for leg in one.legs],
             one.finished,
-            one.round_start and list(one.round_start),
+            one.round_start and [*one.round_start[:3], [list(run) for run in one.round_start.epoch_ranks]],
         ]
         for one in phases
     ]
@@ -111,7 +111,11 @@ def legs_from_json(legs: Any) -> Legs:
 
 
 def _round_start(saved: Any) -> RoundStart | None:
-    return saved and RoundStart(whole_number("step", saved[0], 0), whole_number("drawn", saved[1], 0), bool(saved[2]))
+    if saved is None:
+        return None
+    step, drawn, shortened, runs = saved
+    epoch_ranks = tuple((whole_number("epoch", epoch, 0), whole_number("ranks", ranks)) for epoch, ranks in runs)
+    return RoundStart(whole_number("step", step, 0), whole_number("drawn", drawn, 0), bool(shortened), epoch_ranks)
 
 
 def _recipe_to_json(recipe: Recipe, records: Sequence[int]) -> dict[str, Any]:

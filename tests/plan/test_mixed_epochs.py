@@ -47,9 +47,8 @@ def test_steps_never_vary_and_no_token_is_lost(seed):
     mix = {"weights": [5, 1], "epoch_size": random.choice([6, 12]), "by": ["records", "length"][seed % 3 == 0]}
     options = {"shuffle": bool(random.random() < 0.3), "lanes": random.choice([None, None, 2]), "seed": seed}
     with pytest.MonkeyPatch.context() as patch:
-        # As in a very large epoch, few epochs are counted, and none is looked back on.
+        # As in a very large epoch, few epochs are counted.
         patch.setattr("streambatch.plan.dealer.Dealer._epochs_to_count", lambda _: 2)
-        patch.setattr(mixed_epochs, "_RECORDS_COUNTED_BACK", 1)
         planner = stream(lengths, size, sources=[70, 9], mix=mix, **options).pipeline.planner
         position, seen, steps = Position(), np.zeros(lengths.sum(), np.int64), {}
         for epoch in range(1, 16):
@@ -77,3 +76,56 @@ def test_a_record_longer_than_an_epoch_goes_on_in_the_next_and_through_a_state(h
         state = one.state_dict()
     assert len(steps) == 1 and len(tokens) == 12 * 8 * steps.pop() > 1200
     assert tokens == expand(np.zeros_like(lengths), lengths)[: len(tokens)].tolist()
+
+
+def loader_that_falls_behind(ranks=1):
+    """Long records follow the short ones from which the number of steps is taken, so epochs end early."""
+    lengths = np.r_[np.full(400, 16), np.random.default_rng(0).integers(20, 65, 400)]
+    options = {"sources": [800], "mix": {"weights": [1], "epoch_size": 12}, "shuffle": False, "buckets": None}
+    return sb.DataLoader(stream(lengths, sb.TokenBudget(64), rank=0, world_size=ranks, **options))
+
+
+def ids_in(loader, epoch=None):
+    if epoch is not None:
+        loader.set_epoch(epoch)
+    return [batch.record_ids.tolist() for batch in loader]
+
+
+def resumed(loader, ranks):
+    other = loader_that_falls_behind(ranks)
+    other.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    return other
+
+
+def test_set_epoch_far_ahead_gives_the_epoch_of_an_unbroken_run(monkeypatch, caplog):
+    monkeypatch.setattr(mixed_epochs, "_QUICK_RECORDS", 1)  # as if an epoch were huge
+    unbroken, jumped = loader_that_falls_behind(), loader_that_falls_behind()
+    epochs = [ids_in(unbroken) for _ in range(42)]
+    assert epochs[40][0][0] < 40 * 12 and not caplog.text
+
+    jumped.set_epoch(40)
+    batches = iter(jumped)
+    assert [next(batches).record_ids.tolist() for _ in range(2)] == epochs[40][:2]
+    assert caplog.text.count("40 earlier epochs") == 1
+    again = resumed(jumped, 1)
+    assert [ids_in(again), ids_in(again)] == [epochs[40][2:], epochs[41]]
+    assert caplog.text.count("earlier epochs") == 1  # the state says where the epoch starts
+
+
+def test_a_seed_for_an_epoch_is_quick_and_as_exact():
+    first, unbroken = 10**9 + 97, loader_that_falls_behind()
+    unbroken.set_epoch(first)
+    for epoch in range(first, first + 5):
+        assert ids_in(unbroken) == ids_in(loader_that_falls_behind(), epoch)
+
+
+def test_an_earlier_epoch_starts_where_it_did_before_the_ranks_changed():
+    loader, epochs = loader_that_falls_behind(), []
+    for ranks, count in (1, 37), (5, 4), (3, 4):
+        loader = resumed(loader, ranks)
+        epochs += [ids_in(loader) for _ in range(count)]
+    assert epochs[42] != ids_in(loader_that_falls_behind(3), 42)
+    for epoch in 35, 39:
+        assert ids_in(resumed(loader, 3), epoch)[0][0] == epochs[epoch][0][0]
+    assert ids_in(resumed(loader, 5), 38) == epochs[38]
+    assert [ids_in(loader, 42), ids_in(loader), ids_in(loader, 41)] == [epochs[42], epochs[43], epochs[41]]
