@@ -9,10 +9,11 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 
 from streambatch.core.arguments import listed, whole_number
-from streambatch.core.columns import Array, Ints
+from streambatch.core.columns import KEY, Array, Ints
 from streambatch.core.default_device import on_cpu
 from streambatch.core.schema import Field
 from streambatch.core.spawning import holds_user_code
+from streambatch.formats.decoding import Decoding
 from streambatch.index.base import Index
 from streambatch.index.discover import discover
 from streambatch.index.names import NamedData
@@ -41,7 +42,7 @@ class Records:
             map-style dataset, DataFrame, Arrow table, or dict of arrays.
         split: Which split of a folder, Hub repository or `DatasetDict` to read.
         format: The files' format, where their names do not tell it: a name such as `"files"`, or a `TokenFile`.
-        fields: The fields to read. `"__key__"` is the WebDataset key.
+        fields: The fields to read. `"__key__"` is the record's key, in tars and other data that has one.
         names: Names for the values of records that are tuples, which makes dicts of them.
         files: For rows that point to files: the fields to add, each with the column that has its path or URL.
         decode: `False` leaves media and a tar's members as bytes. A dict gives fields decoders of their own.
@@ -82,13 +83,16 @@ class Records:
             unused = {} if files else {"storage_options": storage_options, "cache": cache}
             _refuse_unused(f"a {type(source).__name__}", format=format, **unused)
 
+        def rows(decoding: Decoding) -> Source:
+            if in_files:
+                return source_of(discover(named), named, decoding, block_cache)
+            return with_only(with_names(source_of_object(source, split), names), decoding)
+
         def opened(wanted: Iterable[str] | None) -> Source:
             decoding = decoders.decoding(wanted)
-            of_rows = decoding if files is None else replace(decoding, fields=None, unpickle=())
-            if in_files:
-                found = source_of(discover(named), named, of_rows, block_cache)
-            else:
-                found = with_only(with_names(source_of_object(source, split), names), of_rows)
+            found = rows(decoding if files is None else replace(decoding, fields=None, unpickle=()))
+            if files and KEY in (decoding.fields or ()) and KEY not in found.fields:  # it comes only when named
+                found = rows(replace(decoding, fields=(KEY, *found.fields), unpickle=()))
             found = with_files(found, files, decoding=decoding, cache=block_cache, storage_options=storage_options)
             return decoded(found, decoders, decoding.fields)
 

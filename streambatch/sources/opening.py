@@ -8,7 +8,7 @@ import numpy as np
 
 from streambatch import formats
 from streambatch.core.arguments import listed
-from streambatch.core.columns import KEY
+from streambatch.core.columns import KEY, to_records
 from streambatch.core.errors import unknown_field
 from streambatch.core.schema import Field
 from streambatch.formats.decoding import Decoding
@@ -22,6 +22,7 @@ from streambatch.index.listing import folder_of, name_of
 from streambatch.index.names import WILDCARD, NamedData, common_folder, path_of
 from streambatch.sources.base import Source
 from streambatch.sources.files import FOLDER, PATH, FileSource
+from streambatch.sources.in_memory import sample_ids
 from streambatch.sources.partitions import Partitioned, partition_columns
 from streambatch.sources.shards import ShardSource
 from streambatch.sources.view import View
@@ -29,6 +30,11 @@ from streambatch.storage import BlockCache
 
 _Runs = list[tuple[str, int]]
 """For each run of records, the folders between the dataset's root and its file, and how many records it has."""
+
+_NO_KEY = (
+    "Only tars, folders of files and data with a field of that name have keys; leave it out, and tell records apart by "
+    "batch.record_ids"
+)
 
 
 def source_of(found: FoundData, named: NamedData, decoding: Decoding, cache: BlockCache | None = None) -> Source:
@@ -43,15 +49,16 @@ def source_of(found: FoundData, named: NamedData, decoding: Decoding, cache: Blo
             )
         return _with_partitions(
             lambda chosen: FileSource(records, name_of(found.root), indexing, chosen, cache),
-            [*records.codecs, PATH, FOLDER],
+            [*records.codecs, PATH, FOLDER, KEY],
             _runs_by_folder(records),
             decoding,
         )
     index = index_of(found, named, indexing)
     decoding = _with_nested(decoding, index.fields)
-    return _with_partitions(
-        lambda chosen: ShardSource(index, chosen, cache), index.fields, _runs(index, found), decoding
-    )
+    stored = list(index.fields)
+    if KEY in (decoding.fields or ()) and KEY not in stored and _has_keys(index, cache):
+        stored.append(KEY)
+    return _with_partitions(lambda chosen: ShardSource(index, chosen, cache), stored, _runs(index, found), decoding)
 
 
 def shards_behind(source: Source) -> ShardSource | None:
@@ -61,16 +68,25 @@ def shards_behind(source: Source) -> ShardSource | None:
     return source if isinstance(source, ShardSource) else None
 
 
-def checked(decoding: Decoding, fields: Collection[str], *, has_keys: bool = True) -> Decoding:
+def checked(decoding: Decoding, fields: Collection[str]) -> Decoding:
     """Refuse `fields=` or `unpickle=` if it names a field that the records lack, and settle its alternatives."""
     decoding = decoding.among(fields)
     if decoding.fields == ():
         raise ValueError(f"fields is empty; name some of {listed(fields)}, or pass None for all")
     for argument, names in (("fields", decoding.fields or ()), ("unpickle", decoding.unpickle)):
         for name in names:
-            if name not in fields and not (has_keys and name == KEY):
-                raise unknown_field(argument, name, fields)
+            if name not in fields:
+                error = unknown_field(argument, name, fields)
+                raise ValueError(f"{error}. {_NO_KEY}") if (argument, name) == ("fields", KEY) else error
     return decoding
+
+
+def _has_keys(index: Index, cache: BlockCache | None) -> bool:
+    """An index does not list a table's column of keys, so the first records of a few shards have to show it."""
+    if formats.class_of(index.format).has_keys:
+        return True
+    keys, firsts = ShardSource(index, Decoding(fields=(KEY,)), cache), np.unique(index.first_records())[:-1]
+    return any(KEY in to_records(keys.read_once(firsts[[shard]]))[0] for shard in sample_ids(len(firsts)))
 
 
 def _with_nested(decoding: Decoding, fields: Mapping[str, Field]) -> Decoding:

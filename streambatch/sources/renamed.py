@@ -105,7 +105,7 @@ def with_names(source: Source, names: Sequence[str] | None) -> Source:
 
 def with_only(source: Source, decoding: Decoding) -> Source:
     """Keep the fields that `decoding` asks for, and what is nested in them."""
-    names = checked(decoding, dict.fromkeys([*_top_level_names(source.fields), *source.fields]), has_keys=False).fields
+    names = checked(decoding, dict.fromkeys([*_top_level_names(source.fields), *source.fields])).fields
     if names is None:
         return source
     paths = {name: _path(name, field) for name, field in source.fields.items()}
