@@ -8,7 +8,7 @@ from time import perf_counter
 import numpy as np
 
 from streambatch.core.checksum import checksum
-from streambatch.core.columns import Array, Ints, Table
+from streambatch.core.columns import Array, Ints, Table, to_records
 from streambatch.core.errors import DataError
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
@@ -67,7 +67,8 @@ class InMemory(Source):
             if field is None or field.kind not in ("text", "other") or field.codec:
                 raise
         # Long text and times are kept in no index, but here they can be read.
-        values = [value for table in self._tables({name: field}) for value in table[name].values()]
+        tables = self._tables({name: field})
+        values = [record.get(name) for table in tables for record in to_records({name: table[name]})]
         if not all(value is None or isinstance(value, str | date | np.datetime64) for value in values):
             raise ValueError(f"{name!r} holds other things than numbers, bools, text or times, so it is no column")
         return np.array(values, object)

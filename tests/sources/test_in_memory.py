@@ -213,3 +213,9 @@ def test_masked_values_are_not_read_as_data():
 def test_an_option_that_names_no_field_is_refused(option, name):
     with pytest.raises(ValueError, match=f"{option} names '{name}', but the records have only 'blob'"):
         sb.Records([{"blob": b"x"}], **{option: [name]})
+
+
+def test_long_text_in_an_arrow_table_is_a_column():
+    texts = ["a" * 5000, None, "b"]
+    assert sb.Records(pa.table({"text": texts})).column("text").tolist() == texts
+    assert sb.Records(pa.table({"text": texts[::2]})).column("text").tolist() == texts[::2]
