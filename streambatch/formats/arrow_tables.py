@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from streambatch.core.arguments import listed
-from streambatch.core.columns import ABSENT, KEY, Objects, Table
+from streambatch.core.columns import ABSENT, Objects, Table
 from streambatch.core.errors import DataError
 from streambatch.core.paths import name_of
 from streambatch.core.schema import Field, FieldPath
@@ -63,7 +63,7 @@ def fields_of(rows: Any) -> dict[str, Field]:
     check_names(rows.schema.names)
     media = media_codecs(rows.schema)
     fields = {name: replace(field_of(array), path=path, codec=media.get(name)) for name, path, array in leaves(rows)}
-    return {name: field for name, field in without_pandas_index(fields).items() if name != KEY}
+    return without_pandas_index(fields)
 
 
 def to_table(rows: Any, fields: Mapping[str, Field]) -> Table:

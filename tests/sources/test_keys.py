@@ -48,3 +48,10 @@ def test_text_and_tokens_have_no_keys(tmp_path, format):
     (tmp_path / "data").write_bytes(b"ab\n\n")
     with pytest.raises(ValueError, match=NO_KEY):
         sb.Records(tmp_path / "data", format=format, fields=["__key__"])
+
+
+def test_in_memory_the_key_is_a_field_like_any_other():
+    table = pa.table({"__key__": ["a", "b"], "x": [1, 2]})
+    for data in table, table.to_pylist():
+        assert sb.Records(data)[1] == {"__key__": "b", "x": 2}
+        assert sb.Records(data, fields=["__key__"])[1] == {"__key__": "b"}
