@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from streambatch.core import memory
-from streambatch.core.columns import Array, Arrays, Ints, Ragged
+from streambatch.core.columns import Array, Arrays, Ints, Loose, Ragged
 from streambatch.core.ranges import edges_of, expand
 
 _COPY_SINGLY = 16_384
@@ -40,7 +40,9 @@ def stacks(column: Ragged, batch_slices: list[slice], extents: Extents, fill: An
         by_first_axis = low[1:] == shape[1:]
         out = _overread(column, batch_slice, high, left) if by_first_axis and isinstance(column, Arrays) else None
         if out is None:
-            yield _row_by_row(column.take(batch_slice), low, shape, fill, left)
+            part = column.take(batch_slice)
+            out = None if left else _padded_where_it_lies(part, shape, fill)
+            yield _row_by_row(part, low, shape, fill, left) if out is None else out
             continue
         out, width = out.astype(fill.dtype, copy=False), high[0]
         if gap is not None:
@@ -88,6 +90,18 @@ def _gaps(column: Arrays, batch_slices: list[slice], extents: Extents, left: boo
     elements = expand(starts if left else starts + width[rows] - missing[rows], missing[rows])
     ranges = zip(pairwise(edges_of(totals * few).tolist()), few.tolist(), strict=True)
     return (elements[start:stop] if listed else None for (start, stop), listed in ranges)
+
+
+def _padded_where_it_lies(column: Ragged, shape: Shape, fill: Any) -> Array | None:
+    """The batch that these records were read into, if it has the shape and dtype that are wanted."""
+    if not (isinstance(column, Loose) and column.batches and column.batches[0] is column.batches[-1]):
+        return None
+    out = column.batches[0]
+    if out.shape != (len(column), *shape) or out.dtype != fill.dtype:
+        return None
+    for row, length in enumerate(column.shapes[:, 0].tolist()):
+        out[row, length:] = fill
+    return out
 
 
 def _row_by_row(column: Ragged, low: Shape, shape: Shape, fill: Any, left: bool) -> Array:

@@ -128,12 +128,16 @@ class Arrays(Column):
 
 @dataclass(slots=True)
 class Loose(Column):
-    """Like `Arrays`, but each array lies in memory of its own, and may have yet to be cast to `dtype`."""
+    """Like `Arrays`, but each array lies in memory of its own, and may have yet to be cast to `dtype`.
+
+    If the arrays were read into the rows of their batches, `batches` has each one's. Their padding is not filled yet.
+    """
 
     arrays: list[Array]
     shapes: Ints
     dtype: np.dtype[Any]
     tensor: str | None = None
+    batches: list[Array] | None = None
 
     @classmethod
     def of(cls, arrays: list[Array], dtype: np.dtype[Any], tensor: str | None = None) -> Self:
@@ -143,11 +147,13 @@ class Loose(Column):
         return len(self.arrays)
 
     def take(self, rows: Ints | slice) -> Self:
-        arrays = self.arrays[rows] if isinstance(rows, slice) else [self.arrays[row] for row in rows.tolist()]
-        return type(self)(arrays, self.shapes[rows], self.dtype, self.tensor)
+        if isinstance(rows, slice):
+            batches = self.batches and self.batches[rows]
+            return type(self)(self.arrays[rows], self.shapes[rows], self.dtype, self.tensor, batches)
+        return type(self)([self.arrays[row] for row in rows.tolist()], self.shapes[rows], self.dtype, self.tensor)
 
     def detached(self) -> Self:
-        return replace(self, shapes=self.shapes.copy())
+        return replace(self, shapes=self.shapes.copy(), batches=None)
 
     def flat_views(self) -> list[Array]:
         return [array.ravel() for array in self.arrays]

@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 _LARGE = 1 << 20
 _PAGE = 1 << 21
 _HUGE = 1 << 23
-_MOST_SPARE = 1 << 26
+_LARGEST_SPARE = 1 << 26
 
-_spare: deque[mmap.mmap] = deque(maxlen=8)
+MOST_SPARE = 16
+"""How many borrowed buffers are kept for use again."""
+
+_spare: deque[mmap.mmap] = deque(maxlen=MOST_SPARE)
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
@@ -21,9 +24,17 @@ def reserve(size: int) -> NDArray[np.uint8]:
     return np.empty(size, np.uint8) if size < _LARGE else np.frombuffer(_mapped(size), np.uint8, size)
 
 
+def sparse(size: int) -> NDArray[np.uint8]:
+    """Zeros of which only a few, far apart, will be written. Huge pages would make all of them take memory."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
 def borrow(size: int) -> NDArray[np.uint8]:
     """Bytes that are used again once the array and its views are dropped: fresh pages cost as much as a copy."""
-    if not _LARGE <= size <= _MOST_SPARE:
+    if not _LARGE <= size <= _LARGEST_SPARE:
         return reserve(size)
     array = np.frombuffer(memory := _spare_of(size) or _mapped(size + size // 4), np.uint8, size)
     weakref.finalize(array, _spare.append, memory).atexit = False
@@ -34,7 +45,7 @@ def release_spare() -> None:
     """Let go of the spare memory, and of what is still borrowed once all of that has been dropped."""
     global _spare
     _spare.clear()
-    _spare = deque(maxlen=_spare.maxlen)
+    _spare = deque(maxlen=MOST_SPARE)
 
 
 def _spare_of(size: int) -> mmap.mmap | None:

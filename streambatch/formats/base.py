@@ -80,6 +80,10 @@ class Blocks:
     def take(self, numbers: Ints) -> Self:
         return type(self)(*(column[numbers] for column in vars(self).values()))
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
     def chain_around(self, number: int) -> range:
         """The blocks of the chain that this block is in."""
 
@@ -183,6 +187,13 @@ class Format(ABC):
     def decode_copy(self, shard: Shard, block: Block, data: NDArray[np.uint8]) -> Table:
         """The records in what `Cursor.copy` gave for a block."""
         raise NotImplementedError
+
+    def array_starts(self, name: str, sizes: Ints, raw_sizes: Ints) -> Ints | None:
+        """Where a field's arrays of `sizes` bytes probably start, in blocks of one record each. The guess is checked.
+
+        A format may answer only if `decode` reads none of those bytes, and gives `Arrays` over all of `fetched.data`.
+        """
+        return None
 
     def copied_fields(self) -> list[str] | None:
         """The fields that `Cursor.copy` keeps, or None if it keeps all."""

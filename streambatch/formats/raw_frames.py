@@ -1,11 +1,10 @@
 """Zstd frames that hold their content as it is, for blocks that compression would hardly shrink."""
 
 import struct
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Sequence
 
 from streambatch.core.checksum import checksum_of_parts
-from streambatch.formats.base import Blocks, FetchedBlocks
+from streambatch.formats.base import Blocks, Shard
 from streambatch.storage.open_files import LocalFile
 
 _STEP = 128 << 10
@@ -21,27 +20,39 @@ def frame(raw: bytes) -> bytes:
     return b"".join(parts)
 
 
-def are_all(blocks: Blocks) -> bool:
-    """Whether all these blocks of our own zstd shards are such frames. The size tells: a compressed one is smaller."""
-    steps = -(-blocks.raw_size // _STEP)
-    return bool(((steps <= _MOST_STEPS) & (blocks.size == _HEADER.size + 3 * steps + blocks.raw_size)).all())
+def hold_raw_content(shards: Iterable[Shard], blocks: Blocks) -> bool:
+    """Whether these blocks are all such frames, or all uncompressed. The size tells: a compressed one is smaller."""
+    compressions, steps = {shard.compression for shard in shards}, -(-blocks.raw_size // _STEP)
+    if compressions == {"zstd"}:
+        return bool(((steps <= _MOST_STEPS) & (blocks.size == _HEADER.size + 3 * steps + blocks.raw_size)).all())
+    return compressions == {None} and bool(((steps <= _MOST_STEPS) & (blocks.size == blocks.raw_size)).all())
 
 
-def read_contents(fetched: FetchedBlocks, file: Callable[[int], LocalFile]) -> bool:
-    """Read frames' content straight into `fetched.data` and their framing elsewhere, which saves copying it once more.
+def read_contents(blocks: Blocks, contents: Sequence[Sequence[memoryview]], file: Callable[[int], LocalFile]) -> bool:
+    """Read each block's content straight into some parts, and any framing elsewhere, which saves a copy.
 
     `file` opens a shard by its number. Returns whether every block matches its checksum. All the views are made
     before the first read, because Python runs slowly once a large copy has emptied the processor's caches.
     """
-    blocks, data = fetched.blocks, fetched.data.data
-    framing = [memoryview(bytearray(3 if at else _HEADER.size + 3)) for at in range(0, blocks.raw_size.max(), _STEP)]
-    frames = []
-    for start, stop in pairwise(fetched.edges.tolist()):
-        content = data[start:stop]
-        parts: list[memoryview] = []
-        for before, step in zip(framing, range(0, stop - start, _STEP), strict=False):
-            parts += before, content[step : step + _STEP]
-        frames.append(parts)
-    sizes = map(LocalFile.scatter, map(file, blocks.shard.tolist()), frames, blocks.offset.tolist())
-    found = list(zip(sizes, map(checksum_of_parts, frames), strict=True))
+    if blocks.size[0] > blocks.raw_size[0]:
+        steps = range(0, blocks.raw_size.max(), _STEP)
+        framing = [memoryview(bytearray(3 if step else _HEADER.size + 3)) for step in steps]
+        contents = [_with_framing(parts, framing) for parts in contents]
+    try:
+        sizes = map(LocalFile.scatter, map(file, blocks.shard.tolist()), contents, blocks.offset.tolist())
+        found = list(zip(sizes, map(checksum_of_parts, contents), strict=True))
+    except FileNotFoundError:
+        return False
     return found == list(zip(blocks.size.tolist(), blocks.checksum.tolist(), strict=True))
+
+
+def _with_framing(parts: Sequence[memoryview], framing: list[memoryview]) -> list[memoryview]:
+    """The parts of a frame's content, divided wherever a step of it starts, with that step's framing between."""
+    framed, room, step = [framing[0]], _STEP, 1
+    for part in parts:
+        while len(part) > room:
+            framed += part[:room], framing[step]
+            part, room, step = part[room:], _STEP, step + 1
+        framed.append(part)
+        room -= len(part)
+    return framed

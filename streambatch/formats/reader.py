@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from streambatch.core.stats import Meter
 from streambatch.formats import raw_frames
 from streambatch.formats.base import SEEKABLE, Block, Blocks, FetchedBlocks, Format, Shard
 from streambatch.formats.chains import ChainCopies, Chains
+from streambatch.formats.targets import Targets, expected_starts, read_to_targets
 from streambatch.storage import BlockCache, Location
 from streambatch.storage.open_files import LocalFile
 
@@ -34,8 +36,7 @@ class Fetch:
         self._reader = reader = wanted[0][0]
         self._shards: dict[int, Shard] = {}
         self._openers: list[Callable[[], LocalFile]] = []
-        parts = [vars(self._renumbered(one, one.blocks.take(numbers))) for one, numbers in wanted]
-        self._blocks = Blocks(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        self._blocks = Blocks.joined([self._renumbered(one, one.blocks.take(numbers)) for one, numbers in wanted])
         # By a range's first block, the bytes that do not come from a local file: those in the cache, or a request.
         self._elsewhere: dict[int, bytes | Future[bytes]] = {}
         if reader.cache:
@@ -80,7 +81,10 @@ class Fetch:
         columns = firsts, ends, blocks.shard[firsts], blocks.offset[firsts], stops[ends - 1]
         return zip(*(column.tolist() for column in columns), strict=True)
 
-    def table(self) -> Table:
+    def table(self, targets: Targets | None = None) -> Table:
+        """The blocks' records. `targets` are for all of them, and are used where that is possible."""
+        if targets and (table := self._in_targets(targets)):
+            return table
         try:
             with self._reader.meter.timing("fetch"):
                 fetched = self._unframed() or self._stored()
@@ -96,17 +100,31 @@ class Fetch:
             if isinstance(found, Future):
                 found.cancel()
 
+    def _are_local_and_raw(self) -> bool:
+        elsewhere = self._elsewhere or self._reader.cache
+        return not elsewhere and raw_frames.hold_raw_content(self._shards.values(), self._blocks)
+
+    def _in_targets(self, targets: Targets) -> Table | None:
+        reader, blocks = self._reader, self._blocks
+        if reader.missed_targets or not self._are_local_and_raw():
+            return None
+        if (starts := expected_starts(targets, reader.format, blocks)) is None:
+            return None
+        with reader.meter.timing("fetch"):
+            table = read_to_targets(targets, starts, reader.format, self._shards, blocks, self._file)
+        reader.meter.add("bytes_read", int(blocks.size.sum()))
+        reader.missed_targets = table is None
+        return table
+
     def _unframed(self) -> FetchedBlocks | None:
         """The raw bytes, if all blocks are local frames of raw content. `_stored` reports any damage."""
         reader, blocks = self._reader, self._blocks
-        framed = all(shard.compression == "zstd" for shard in self._shards.values())
-        if self._elsewhere or reader.cache or not framed or not raw_frames.are_all(blocks):
+        if blocks.size[0] <= blocks.raw_size[0] or not self._are_local_and_raw():
             return None
         fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
-        try:
-            if not raw_frames.read_contents(fetched, self._file):
-                return None
-        except FileNotFoundError:
+        data = fetched.data.data
+        contents = [[data[start:stop]] for start, stop in pairwise(fetched.edges.tolist())]
+        if not raw_frames.read_contents(blocks, contents, self._file):
             return None
         reader.meter.add("bytes_read", int(blocks.size.sum()))
         return fetched
@@ -170,6 +188,7 @@ class BlockReader:
         self.file = lru_cache(_SHARDS_REMEMBERED)(lambda number: shard(number).location.local_file())
         self._chains = Chains(format, shard, blocks, self.meter)
         self.copies = ChainCopies(format, shard, blocks, self.meter)
+        self.missed_targets = False  # After one miss they are not tried again, since a miss costs a second read.
 
     def fetch(self, numbers: Ints) -> Fetch:
         """Start on several blocks that are not in chains."""

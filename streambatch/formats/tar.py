@@ -21,6 +21,7 @@ MAX_PADDING = 16 << 20
 _LOOK_AHEAD = 4 << 20
 _LONGEST_GAP = 16 << 20
 """After this many bytes of members that are not data, the record before them is taken to be complete."""
+_BYTES_PER_STEP = 500_000
 _OTHER_CONTAINERS = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x04\x22\x4d\x18": "lz4", b"PK\x03\x04": "zip"}
 
 
@@ -37,13 +38,17 @@ class Tar(ByteFormat):
 
     def parse(self, fetched: FetchedBlocks) -> Table:
         try:
-            listing = list_members(fetched.data, verify=False)
+            listing = list_members(fetched.data, False, fetched.edges if self._has_few_members(fetched) else None)
             if listing.end != len(fetched.data):
                 raise changed(*block_at(fetched, listing.end)[:2])
             return self.parse_members(listing.members, fetched)
         except BadTarError as error:
             shard, offset, start = block_at(fetched, error.offset or 0)
             raise _located(error, shard, offset - start) from None
+
+    def _has_few_members(self, fetched: FetchedBlocks) -> bool:
+        """Whether going from header to header is quicker than looking at every sector for them."""
+        return fetched.blocks.records.max() == 1 and len(self.fields) * _BYTES_PER_STEP <= len(fetched.data)
 
     def cut(self, ahead: Lookahead, block_size: int) -> Iterator[Cut]:
         survey = Survey()

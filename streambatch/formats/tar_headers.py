@@ -6,7 +6,7 @@ them one by one; it defines what is accepted, and says what is wrong with the re
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,9 @@ _USUAL = np.isin(np.arange(256), list(b"0\x00125xL"))
 _EMPTY = np.isin(np.arange(256), list(_WITHOUT_DATA))
 _EXTENDS = np.isin(np.arange(256), list(_EXTENSIONS))
 _PAX_LENGTH = re.compile(rb"(\d{1,8}) ")
+
+_Headers: TypeAlias = tuple[Ints, Ints, Ints]
+"""For each header: its offset, the size of its payload, and where that ends with its padding."""
 
 
 class BadTarError(Exception):
@@ -105,14 +108,17 @@ class MemberList(NamedTuple):
     needed: int
 
 
-def list_members(raw: Bytes, verify: bool) -> MemberList:
-    """List a buffer that starts with a header. Headers' own checksums may go unchecked unless `verify` is set."""
+def list_members(raw: Bytes, verify: bool, edges: Ints | None = None) -> MemberList:
+    """List a buffer that starts with a header. Headers' own checksums may go unchecked unless `verify` is set.
+
+    `edges` may divide it into runs of a few large members. No payload is then looked at.
+    """
     raw = raw[: len(raw) & -SECTOR]
-    return _list_at_once(raw, verify) or _list_in_turn(raw)
+    found = _linked_headers(raw) if edges is None else _followed_headers(raw, edges)
+    return _list_at_once(raw, found, verify) or _list_in_turn(raw)
 
 
-def _list_at_once(raw: Bytes, verify: bool) -> MemberList | None:
-    found = _linked_headers(raw)
+def _list_at_once(raw: Bytes, found: _Headers | None, verify: bool) -> MemberList | None:
     if found is None:
         return None
     headers, sizes, ends = found
@@ -133,14 +139,36 @@ def _list_at_once(raw: Bytes, verify: bool) -> MemberList | None:
     return MemberList(members, end, marked, last if last > len(raw) else last + SECTOR)
 
 
-def _linked_headers(raw: Bytes) -> tuple[Ints, Ints, Ints] | None:
-    """Offsets, sizes and ends of the sectors that look like headers, for as long as each leads to the next."""
+def _linked_headers(raw: Bytes) -> _Headers | None:
+    """The sectors that look like headers, for as long as each leads to the next."""
     if not len(raw):
         return None
     magics = np.ndarray((len(raw) // SECTOR,), "<u4", raw, _MAGIC, (SECTOR,))
     headers = np.flatnonzero(magics == word(b"usta")) * SECTOR
     if not len(headers) or headers[0]:
         return None
+    sizes, ends, odd = _sizes_and_ends(raw, headers)
+    breaks = np.flatnonzero(ends[:-1] != headers[1:])
+    count = breaks[0] + 1 if len(breaks) else len(headers)
+    return None if odd[:count].any() else (headers[:count], sizes[:count], ends[:count])
+
+
+def _followed_headers(raw: Bytes, edges: Ints) -> _Headers | None:
+    """Go from header to header, in all runs side by side."""
+    headers, stops, found = edges[:-1], edges[1:], []
+    while len(headers):
+        sizes, ends, odd = _sizes_and_ends(raw, headers)
+        if odd.any() or (ends > stops).any() or (load(raw, headers + _MAGIC, "<u4") != word(b"usta")).any():
+            return None
+        found.append((headers, sizes, ends))
+        headers, stops = ends[ends < stops], stops[ends < stops]
+    headers, sizes, ends = map(np.concatenate, zip(*found, strict=True))
+    order = headers.argsort()
+    return headers[order], sizes[order], ends[order]
+
+
+def _sizes_and_ends(raw: Bytes, headers: Ints) -> tuple[Ints, Ints, Ints]:
+    """Each member's size and end, and a number that is not 0 if its size is not written in the usual way."""
     # A size is eleven octal digits and a terminator, in two aligned words: four digits in one, seven in the next.
     high = words_at(raw, headers + (_SIZE - 4)) >> 32 ^ word(b"0" * 4)
     low = words_at(raw, headers + (_SIZE + 4)) ^ word(b"0" * 7)
@@ -148,10 +176,7 @@ def _linked_headers(raw: Bytes) -> tuple[Ints, Ints, Ints] | None:
     sizes = joined_digits(low << 8, 8)
     if high.any():
         sizes += joined_digits(high << 32, 8) << 21
-    ends = headers + (sizes + (2 * SECTOR - 1) & -SECTOR)
-    breaks = np.flatnonzero(ends[:-1] != headers[1:])
-    count = breaks[0] + 1 if len(breaks) else len(headers)
-    return None if odd[:count].any() else (headers[:count], sizes[:count], ends[:count])
+    return sizes, headers + (sizes + (2 * SECTOR - 1) & -SECTOR), odd
 
 
 def _checksums_hold(raw: Bytes, headers: Ints) -> bool:

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.core.columns import KEY, Array, Arrays, Column, Scalars, Table
+from streambatch.core.columns import KEY, Array, Arrays, Column, Ints, Scalars, Table
 from streambatch.core.schema import Field
 from streambatch.formats.base import FetchedBlocks, Shard
 from streambatch.formats.streams import check_counts
 from streambatch.formats.tar import Tar
 from streambatch.formats.tar_bytes import load
 from streambatch.formats.tar_columns import ArrayLayout, encoded, npy_arrays, numbers, read_npy, scattered, with_rows
-from streambatch.formats.tar_headers import BadTarError, Members
+from streambatch.formats.tar_headers import SECTOR, BadTarError, Members
 from streambatch.formats.tar_records import Names, TarRecords, key_column
+
+_USUAL_NPY_HEADER = 128
 
 
 class OwnTar(Tar):
@@ -27,6 +29,16 @@ class OwnTar(Tar):
     def parse_members(self, members: Members, fetched: FetchedBlocks) -> Table:
         check_counts(members.begins, fetched, len(self.fields))
         return self._table(members)
+
+    def array_starts(self, name: str, sizes: Ints, raw_sizes: Ints) -> Ints | None:
+        """A number takes two sectors, so the place is known from the end of a record if only numbers follow it."""
+        is_number = [field.kind == "number" for field in self.fields.values()]
+        place = list(self.fields).index(name)
+        before, after = is_number[:place], is_number[place + 1 :]
+        if all(after):
+            padded = _USUAL_NPY_HEADER + sizes + (SECTOR - 1) & -SECTOR
+            return raw_sizes - len(after) * 2 * SECTOR - padded + _USUAL_NPY_HEADER
+        return np.full(len(sizes), len(before) * 2 * SECTOR + SECTOR + _USUAL_NPY_HEADER) if all(before) else None
 
     def _table(self, members: Members) -> Table:
         wanted, step = self.decoding.fields, len(self.fields)

@@ -14,6 +14,7 @@ from streambatch.core.ranges import changes, edges_of
 from streambatch.core.stats import Meter
 from streambatch.formats.chains import Copying
 from streambatch.plan.planner import PlannedBatches
+from streambatch.read.batch_memory import BatchMemory
 from streambatch.read.load import Load
 from streambatch.read.load_planner import LoadPlanner, WantedBySource, WantedRecords, size_of
 from streambatch.read.once import ReadOnce
@@ -30,6 +31,7 @@ class _LoadUnderWay:
     by_source: WantedBySource
     tables: dict[int, TableBuilder]
     tasks: list[ReadTask]
+    batch_memory: BatchMemory | None
 
     def take_over(self, previous: "_LoadUnderWay") -> None:
         """Fill in the records that the previous load has read for this one."""
@@ -48,7 +50,8 @@ class _LoadUnderWay:
             if table.lost.any():
                 where, rows = where[~table.lost[rows]], rows[~table.lost[rows]]
             if len(rows):
-                tables.append((where, table.take(rows)))
+                records = table.take(rows)
+                tables.append((where, self.batch_memory.noted_in(records) if self.batch_memory else records))
         return replace(self.load, tables=tables)
 
 
@@ -100,8 +103,12 @@ class ReadAhead:
         loose = self._planner.on_demand
         tables = {source: TableBuilder(len(wanted.ids), wanted.size, loose) for source, wanted in by_source.items()}
         tasks = [task for source, wanted in by_source.items() for task in self._tasks(source, wanted, tables[source])]
+        if batch_memory := self._planner.batch_memory(load, by_source):
+            positions = load.ids.argsort()  # of the table's rows in the load
+            for task in tasks:
+                task.targets = batch_memory.targets(positions[task.rows])
         self._threads.submit(tasks)
-        return _LoadUnderWay(load, by_source, tables, tasks)
+        return _LoadUnderWay(load, by_source, tables, tasks, batch_memory)
 
     def _tasks(self, source: int, wanted: WantedRecords, table: TableBuilder) -> Iterator[ReadTask]:
         """A task for each chain, and for each few megabytes of other blocks."""

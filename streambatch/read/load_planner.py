@@ -10,6 +10,8 @@ from streambatch.core.columns import Ints
 from streambatch.core.ranges import NOTHING, changes, edges_of, expand, runs_of
 from streambatch.plan.draw import stable_order
 from streambatch.plan.planner import PlannedBatches
+from streambatch.plan.settings import LengthField
+from streambatch.read.batch_memory import BatchMemory
 from streambatch.read.load import Load
 from streambatch.sources.base import BlockMap, Source
 from streambatch.sources.subset import Subsets
@@ -65,6 +67,7 @@ class LoadPlanner:
     on_demand: bool
     repeats: bool
     too_few_chains: Mapping[int, int] = field(default_factory=dict)
+    length_fields: Sequence[LengthField] = ()
 
     @property
     def copied(self) -> Collection[int]:
@@ -97,6 +100,15 @@ class LoadPlanner:
                 by_source = self._wanted_by_source(load, upcoming, by_source)
                 yield load, by_source
 
+    def batch_memory(self, load: Load, by_source: WantedBySource) -> BatchMemory | None:
+        """Only for large records that one batch alone needs, because the user may change a batch in place."""
+        if not self.on_demand or self.repeats or len(by_source) != 1:
+            return None
+        ((source, wanted),) = by_source.items()
+        if len(wanted.kept) or not len(wanted.fetched) == len(wanted.ids) == len(wanted.where) == len(load.ids):
+            return None
+        return BatchMemory.of(load, self.subsets.sources[source].fields, self.length_fields)
+
     def _repeats(self, planned: PlannedBatches) -> Ints:
         """A record that is selected twice has two places, which then tell its repeats apart."""
         if any(part.has_repeats for part in self.subsets.parts):
@@ -125,8 +137,8 @@ class LoadPlanner:
             if subsets.sources[source].random_access:
                 continue
             held = NOTHING
-            if source in previous:  # Looking ahead finds neither repeats nor large records, so any held one may serve.
-                held = previous[source].ids if self.repeats or self.on_demand else previous[source].kept
+            if source in previous:  # Looking ahead does not find all repeats, so any held record may serve.
+                held = previous[source].ids if self.repeats else previous[source].kept
             where, ids = due.get(source, (NOTHING, NOTHING))
             by_source[source] = _wanted_records(
                 subsets.sources[source], where, ids, upcoming.get(source, NOTHING), held

@@ -11,6 +11,7 @@ from streambatch.core.columns import Ints, Table
 from streambatch.core.errors import DataError
 from streambatch.core.ranges import changes
 from streambatch.core.stats import Meter
+from streambatch.formats.targets import Targets
 from streambatch.read.load_planner import LoadPlanner
 from streambatch.read.table_builder import TableBuilder
 from streambatch.sources.base import BlockMap, Reader, Request
@@ -36,6 +37,7 @@ class ReadTask:
     table: TableBuilder
     rows: Ints
     meter: Meter
+    targets: Targets | None = None
     request: Request | None = None
     earlier_in_chain: Future[None] | None = None
     begun: threading.Lock = field(default_factory=threading.Lock)
@@ -48,6 +50,9 @@ class ReadTask:
     @property
     def stored_size(self) -> int:
         return int(self.blocks.fetched_sizes[self.numbers].sum())
+
+    def requested(self) -> Request:
+        return self.reader.request_into(self.ids, self.targets) if self.targets else self.reader.request(self.ids)
 
     def keep(self, records: Table, part: slice) -> None:
         """Records that share a block are copied out of it, or they would keep the whole block in memory."""
@@ -145,7 +150,7 @@ class ReadingThreads:
                 if not has_room and (needed is None or needed.request):
                     return
                 task = self._unrequested[0]
-                task.request = task.reader.request(task.ids)
+                task.request = task.requested()
                 self._requested.add(self._unrequested.popleft())
                 self._bytes_ahead += task.stored_size
                 self._blocks_ahead += len(task.numbers)

@@ -44,9 +44,8 @@ class Pipeline:
     def loads(self, position: Position) -> LoadPlanner:
         planner, shared = self.planner, len(self.subsets.sources) < len(self.subsets.parts)
         repeats = planner.mixture is not None or shared or bool(position.phases)
-        return LoadPlanner(
-            self.subsets, planner.settings.buffer_size, planner.on_demand, repeats, self.source_info.copied
-        )
+        size, length_fields = planner.settings.buffer_size, planner.settings.length_fields
+        return LoadPlanner(self.subsets, size, planner.on_demand, repeats, self.source_info.copied, length_fields)
 
     def batches_per_message(self, position: Position) -> int:
         """How many batches a worker sends at once. It is 1 where their size or cost is unknown: with a user's code."""

@@ -15,6 +15,7 @@ from streambatch.core.ranges import edges_of
 from streambatch.core.schema import Field
 from streambatch.core.stats import Meter
 from streambatch.formats.chains import Copying
+from streambatch.formats.targets import Targets
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,10 @@ class Reader(ABC):
     def request(self, ids: Ints) -> Request:
         """Like `read`, but returns at once. A remote source starts fetching here, well before the result is needed."""
         return Request(partial(self.read, ids))
+
+    def request_into(self, ids: Ints, targets: Targets) -> Request:
+        """Like `request`. A reader that can read a field's arrays into `targets` gives those in its `Loose` column."""
+        return self.request(ids)
 
     def use_copies(self, copying: Copying | None) -> None:  # noqa: B027
         """From now on, read these chains through a seekable copy, or none. A reader that wraps another passes it on."""

@@ -14,6 +14,7 @@ from streambatch.core.ranges import changes, edges_of, runs_of
 from streambatch.formats.base import SEEKABLE
 from streambatch.formats.chains import Copying
 from streambatch.formats.reader import BlockReader, Fetch
+from streambatch.formats.targets import Targets
 from streambatch.sources import shard_pages
 from streambatch.sources.base import BlockMap, FetchingReader, Request
 from streambatch.sources.shard_pages import LoadedPage
@@ -39,13 +40,16 @@ class ShardReader(FetchingReader):
         self._copying: Copying | None = None
 
     def request(self, ids: Ints) -> Request:
+        return self.request_into(ids, None)
+
+    def request_into(self, ids: Ints, targets: Targets | None) -> Request:
         pages = runs_of(self._edges, ids)
         runs = pairwise(changes(pages).tolist())
         wanted = [self._wanted(pages.item(start), ids[start:stop]) for start, stop in runs]
         if any((reader.blocks.chain[numbers] != SEEKABLE).any() for reader, numbers, _ in wanted):
             return Request(partial(_read_in_turn, wanted, ids))
         fetch = Fetch([(reader, numbers) for reader, numbers, _ in wanted])
-        return Request(lambda: _pick(fetch.table(), wanted, ids), fetch.cancel)
+        return Request(lambda: _pick(fetch.table(targets), wanted, ids), fetch.cancel)
 
     def _wanted(self, page: int, ids: Ints) -> _Wanted:
         blocks, reader = self._opened(page)

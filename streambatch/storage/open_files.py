@@ -12,6 +12,7 @@ import itertools
 import os
 import weakref
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from stat import S_ISDIR, S_ISREG
 
@@ -118,7 +119,7 @@ class LocalFile:
         if done < len(out):
             raise cut_short(self._file, start + len(out))
 
-    def scatter(self, parts: list[memoryview], start: int) -> int:
+    def scatter(self, parts: Sequence[memoryview], start: int) -> int:
         """One read into several buffers. Returns the number of bytes, which may fall short."""
         descriptor = self._descriptor()
         return system.scatter_at(descriptor.number, parts, start)

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import reduction
 from typing import Any, BinaryIO
@@ -37,7 +37,7 @@ def read_at(descriptor: int, size: int, start: int) -> bytes:
         return os.read(descriptor, size)
 
 
-def scatter_at(descriptor: int, parts: list[memoryview], start: int) -> int:
+def scatter_at(descriptor: int, parts: Sequence[memoryview], start: int) -> int:
     """Like `read_at`, but into several buffers. Returns the number of bytes."""
     if hasattr(os, "preadv"):
         return os.preadv(descriptor, parts, start)

@@ -64,7 +64,10 @@ def files_of(listing):
 
 def check_listings_agree(data):
     raw = np.frombuffer(data[: len(data) & -512], np.uint8)
-    if at_once := tar_headers._list_at_once(raw, verify=True):
+    followed = tar_headers._followed_headers(raw, np.array([0, len(raw)])) if len(raw) else None
+    for found in (followed, tar_headers._linked_headers(raw)):
+        if not (at_once := tar_headers._list_at_once(raw, found, verify=True)):
+            continue
         try:
             in_turn = tar_headers._list_in_turn(raw)
         except BadTarError as error:

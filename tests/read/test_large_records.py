@@ -22,7 +22,8 @@ def record(number, dtype="float32"):
 @pytest.fixture(scope="module")
 def noise(tmp_path_factory):
     folder = write(tmp_path_factory.mktemp("noise") / "data", map(record, range(COUNT)), shard_size="3MB")
-    assert raw_frames.are_all(sb.Records(folder).index.blocks)
+    index = sb.Records(folder).index
+    assert raw_frames.hold_raw_content(index.shards, index.blocks)
     return folder
 
 
