@@ -1,7 +1,7 @@
 """The `tokens` field that `streambatch write --tokenizer` adds."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,16 +62,19 @@ class Tokenising:
             raise ValueError(f"the text that starts with {text[:40]!r} {error}") from None
         return text
 
-    def encoded(self, texts: list[str]) -> list[Array]:
-        """A tokenizer works on many texts at once on all cores, and lets Python's other threads run meanwhile."""
+    def encoded(self, texts: list[str]) -> Iterator[Array]:
+        """A tokenizer works on many texts at once on all cores, and lets Python's other threads run meanwhile.
+
+        The arrays are made only as they are asked for, since that takes one core and would keep the others waiting.
+        """
         if self._tokenizer is None:
-            arrays = [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+            arrays = (np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts)
         else:
-            arrays = [np.array(encoding.ids, np.int32) for encoding in self._tokenizer.encode_batch_fast(texts)]
+            arrays = (np.fromiter(one.ids, np.int32, len(one)) for one in self._tokenizer.encode_batch_fast(texts))
         if self._eos is None:
             return arrays
         eos = np.array([self._eos], np.int32)
-        return [ids if len(ids) and ids[-1] == self._eos else np.concatenate([ids, eos]) for ids in arrays]
+        return (ids if len(ids) and ids[-1] == self._eos else np.concatenate([ids, eos]) for ids in arrays)
 
 
 def _load(name: str) -> Any:
