@@ -56,7 +56,7 @@ def source_of(found: FoundData, named: NamedData, decoding: Decoding, cache: Blo
     index = index_of(found, named, indexing)
     decoding = _with_nested(decoding, index.fields)
     stored = list(index.fields)
-    if KEY in (decoding.fields or ()) and KEY not in stored and _has_keys(index, cache):
+    if KEY in (decoding.fields or ()) and KEY not in stored and has_keys(index, cache):
         stored.append(KEY)
     return _with_partitions(lambda chosen: ShardSource(index, chosen, cache), stored, _runs(index, found), decoding)
 
@@ -81,7 +81,7 @@ def checked(decoding: Decoding, fields: Collection[str]) -> Decoding:
     return decoding
 
 
-def _has_keys(index: Index, cache: BlockCache | None) -> bool:
+def has_keys(index: Index, cache: BlockCache | None = None) -> bool:
     """An index does not list a table's column of keys, so the first records of a few shards have to show it."""
     if formats.class_of(index.format).has_keys:
         return True

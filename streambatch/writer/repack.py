@@ -25,6 +25,7 @@ from streambatch.index.names import names_in
 from streambatch.records import Records
 from streambatch.sources.base import BlockMap, Source
 from streambatch.sources.length_function import reads
+from streambatch.sources.opening import has_keys
 from streambatch.storage import Location
 from streambatch.writer.convert import Converter, file_codecs
 from streambatch.writer.output import Append, Output
@@ -174,7 +175,7 @@ def _job_for(
 ) -> _Job:
     whole = open_records()
     for name in fields or ():
-        one_of("--field", name, [*whole.fields, *([TOKENS] if tokens else [])])
+        one_of("--field", name, [*whole.fields, *([TOKENS] if tokens else []), KEY])
     # Among the named fields, "tokens" stands for the new ones.
     kept = [name for name in whole.fields if fields is None or (name in fields and not (tokens and name == TOKENS))]
     if tokens:
@@ -183,9 +184,11 @@ def _job_for(
     if not names:
         raise ValueError("the records of the input have no fields; check that it is the right one")
     index: Index | None = getattr(whole, "index", None)
-    has_keys = index is not None and (formats.class_of(index.format).has_keys or KEY in index.fields)
+    # A tar's keys are the names of its records. Elsewhere they are a column, which --field can leave out.
+    wants_keys = index is not None and (formats.class_of(index.format).has_keys or fields is None or KEY in fields)
+    keeps_keys = wants_keys and index is not None and has_keys(index)
     files = file_codecs({name: whole.fields[name] for name in names})
-    records = open_records(fields=[KEY, *names] if has_keys else names, decode=dict.fromkeys(files, False))
+    records = open_records(fields=[KEY, *names] if keeps_keys else names, decode=dict.fromkeys(files, False))
     # Files that are added to a field of plain bytes must be plain bytes too.
     plain = [name for name, field in previous.fields.items() if not field.codec] if previous else []
     convert = Converter(

@@ -8,6 +8,9 @@ import sys
 import tarfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from support.media import noise, picture, save_media, sound, tone
@@ -132,9 +135,6 @@ def test_absolute_keys_become_relative():
 
 
 def test_parquet_types_that_json_lacks():
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     row = {"day": datetime.date(2020, 1, 2), "in": {"price": decimal.Decimal("1.10")}, "image": {"bytes": b"x"}}
     row["blobs"] = [b"y"]
     pq.write_table(pa.Table.from_pylist([row, {}]), "in.parquet")
@@ -283,3 +283,17 @@ def test_the_script_to_copy(request):
     script = request.config.rootpath / "scripts" / "write_shards.py"
     subprocess.run([sys.executable, script, "out"], check=True, capture_output=True)
     assert index_of("out").lengths("tokens").sum() > 100_000
+
+
+@pytest.mark.parametrize("name", ["in.parquet", "in.csv", "in.jsonl"])
+def test_a_column_of_keys_is_kept_like_any_other(name):
+    records = [{"__key__": "d/a", "x": 1}, {"__key__": "b", "x": 2}]
+    table = pa.Table.from_pylist(records)
+    pq.write_table(table, "in.parquet")
+    pyarrow.csv.write_csv(table, "in.csv")
+    save_lines("in.jsonl", records)
+    for fields in ([], ["--field", "x", "--field", "__key__"]):
+        run("write", name, "out", "--overwrite", *fields)
+        assert read_back("out", keys=True) == records
+    run("write", name, "out", "--overwrite", "--field", "x")
+    assert [record["__key__"] for record in read_back("out", keys=True)] == ["000000000", "000000001"]
