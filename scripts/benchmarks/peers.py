@@ -36,9 +36,9 @@ class Bucketer:
 
     def pairs(self, ids: Any, lists: Any) -> Iterator[Pair]:
         """The records in two Arrow arrays."""
-        flat, spans = lists.values.to_numpy(), pairwise(lists.offsets.to_numpy().tolist())
-        arrays = (flat[start:stop].reshape(-1, *self.workload.row) for start, stop in spans)
-        return zip(ids.to_numpy().tolist(), arrays, strict=True)
+        flat = lists.values.to_numpy().reshape(-1, *self.workload.row)
+        edges = (lists.offsets.to_numpy() // flat[0].size).tolist()
+        return zip(ids.to_numpy().tolist(), [flat[start:stop] for start, stop in pairwise(edges)], strict=True)
 
     def pools(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
         remaining = iter(pairs)
