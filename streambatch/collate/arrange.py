@@ -53,7 +53,8 @@ def checked_axis(name: str, option: str, axis: int, dimensions: int) -> int:
     return axis % dimensions
 
 
-ValuesAndPlacements = Iterator[tuple[Any, Placement | None]]
+ValuesAndPlacements = tuple[Iterable[Any], Iterable[Placement] | None]
+"""A field's value in each batch and, for arrays, how its records lie there."""
 
 
 class Endings(NamedTuple):
@@ -92,9 +93,7 @@ class Arranger:
     def scalars(self) -> ValuesAndPlacements:
         column = self._part(slice(None))
         values = np.array(column.arrays, column.dtype) if isinstance(column, Loose) else column.data[column.starts]
-        return zip(
-            self._tensors(values[batch_slice].astype(self.dtype) for batch_slice in self.batch_slices), repeat(None)
-        )
+        return self._tensors(values[batch_slice].astype(self.dtype) for batch_slice in self.batch_slices), None
 
     def stacked(self, axis: int, at_least: int) -> ValuesAndPlacements:
         shapes, side, multiple = self.column.shapes, self.options.pad_side, self.options.pad_to_multiple
@@ -114,14 +113,14 @@ class Arranger:
             arrays = gather.stacks(self.column, self.batch_slices, extents, fill, left)
         placements = self._placements(side, shapes[:, axis], self._counts(), padded[:, axis].tolist())
         placed = map(self._batch_axis_placed, arrays) if self.options.axis else arrays
-        return zip(self._tensors(placed), placements, strict=True)
+        return self._tensors(placed), placements
 
     def concatenated(self, axis: int) -> ValuesAndPlacements:
         self._check_joinable(axis)
         arrays = (gather.concat(self._part(batch_slice), axis, self.dtype) for batch_slice in self.batch_slices)
         widths = np.maximum.reduceat(self.column.shapes[:, axis], self._firsts).tolist()
         placements = self._placements("concat", self.column.shapes[:, axis], self._counts(), widths)
-        return zip(self._tensors(arrays), placements, strict=True)
+        return self._tensors(arrays), placements
 
     def packed(self, axis: int, rows: int, width: int, endings: Endings | None = None) -> ValuesAndPlacements:
         self._check_joinable(axis)
@@ -143,7 +142,7 @@ class Arranger:
         placements = self._placements(
             "pack", lengths, repeat(rows), repeat(width), each_slice(starts, self.batch_slices)
         )
-        return zip(self._tensors(map(pack, self.batch_slices)), placements, strict=True)
+        return self._tensors(map(pack, self.batch_slices)), placements
 
     def _starts_in_rows(self, lengths: Ints, rows: int, width: int) -> Ints:
         """Rows are filled in the order of the records, which gives the rows that were planned, or fewer."""
@@ -171,9 +170,8 @@ class Arranger:
         starts: Iterable[bytes] = repeat(b""),
     ) -> Iterator[Placement]:
         totals = np.add.reduceat(lengths, self._firsts).tolist()
-        return map(
-            Placement._make, zip(repeat(mode), rows, widths, totals, each_slice(lengths, self.batch_slices), starts)
-        )
+        columns = zip(repeat(mode), rows, widths, totals, each_slice(lengths, self.batch_slices), starts)
+        return map(tuple.__new__, repeat(Placement), columns)  # `Placement._make`, without Python for each
 
     def _part(self, batch_slice: slice) -> Ragged:
         """Some of the records. A cast must start from values, so those held as bits become floats first."""

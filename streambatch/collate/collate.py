@@ -1,20 +1,22 @@
 """`Collate`: pads, stacks, concatenates or packs a batch's fields."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import repeat
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 
 from streambatch.collate.arrange import Arranger, Endings, ValuesAndPlacements, checked_axis, unpadded
-from streambatch.collate.batch import Batch, Placement, nested, with_placements
+from streambatch.collate.batch import Batch, nested
 from streambatch.collate.options import Options, bare_name, for_arrays
 from streambatch.collate.values import Describe, Prepared, Stacked, by_field, flattened, prepare
 from streambatch.core.arguments import listed, suggestion
 from streambatch.core.columns import Arrays, Ints, Scalars
+
+T = TypeVar("T")
 
 stream_axis: ContextVar[Callable[[str, Ints], int | None]] = ContextVar("stream_axis")
 """While a stream runs a user's collate function: the length axis that it knows for a field of these shapes."""
@@ -138,21 +140,16 @@ class Collate:
         self, columns: Mapping[str, Prepared], batch_slices: list[slice], hints: CollateHints
     ) -> Iterator[Batch]:
         """A flat batch for each span of the columns' rows."""
-        makers = [
-            (name, self._values_and_placements(name, column, batch_slices, hints)) for name, column in columns.items()
-        ]
-        for _ in batch_slices:
-            placements: dict[str, Placement] = {}
-            batch = with_placements((), placements, Batch)
-            for name, maker in makers:
-                batch[name], placement = next(maker)
-                if placement:
-                    placements[name] = placement
+        made = {name: self._values_and_placements(name, one, batch_slices, hints) for name, one in columns.items()}
+        values = _side_by_side(Batch, {name: each for name, (each, _) in made.items()})
+        placements = _side_by_side(dict, {name: each for name, (_, each) in made.items() if each})
+        for _, batch, placed in zip(batch_slices, values, placements, strict=False):
+            vars(batch)["_placements"] = placed
             for name, method, of in self._added:
                 if name in batch:
                     raise ValueError(f"Collate is to add {name!r}, but the records already have a field of that name")
-                made = getattr(batch, method)(of)
-                batch[name] = made.int() if method == "offsets" else made
+                added = getattr(batch, method)(of)
+                batch[name] = added.int() if method == "offsets" else added
             yield batch
 
     def _values_and_placements(
@@ -166,9 +163,9 @@ class Collate:
                 and column.shapes.size
                 and bare_name(name) != "labels"
             ):
-                return iter([(column.whole, unpadded(len(column), column.shapes.item(0, hints.axes.get(name, 0))))])
+                return [column.whole], [unpadded(len(column), column.shapes.item(0, hints.axes.get(name, 0)))]
             if type(column) is Scalars:
-                return iter([(torch.from_numpy(column.data[batch_slices[0]].copy()), None)])
+                return [torch.from_numpy(column.data[batch_slices[0]].copy())], None
         cast = options.dtype if "dtype" in options.named else None
         if isinstance(column, list):
             if options.named and any(value is not None for value in column):
@@ -176,13 +173,10 @@ class Collate:
                     f"Collate has options for {name!r}, whose values are not arrays or numbers and so stay in a list; "
                     "make arrays of them with a transform, or drop those options"
                 )
-            return ((column[batch_slice], None) for batch_slice in batch_slices)
+            return map(column.__getitem__, batch_slices), None
         if isinstance(column, Scalars):
             if cast is None:
-                return zip(
-                    map(torch.from_numpy, map(np.ndarray.copy, map(column.data.__getitem__, batch_slices))),
-                    repeat(None),
-                )
+                return map(torch.from_numpy, map(np.ndarray.copy, map(column.data.__getitem__, batch_slices))), None
             rows = len(column)
             column = Arrays(np.ascontiguousarray(column.data), np.arange(rows), np.empty((rows, 0), np.int64))
         dimensions = column.shapes.shape[1]
@@ -208,6 +202,12 @@ class Collate:
         if options.length_axis is not None:
             return checked_axis(name, "length_axis", options.length_axis, dimensions)
         return checked_axis(name, "axis", options.axis, dimensions) if options.mode == "concat" else None
+
+
+def _side_by_side(kind: Callable[[Any], T], columns: Mapping[str, Iterable[Any]]) -> Iterator[T]:
+    """Dicts with the next value of each column. It runs no Python for each, which counts when batches are small."""
+    rows = zip(*columns.values(), strict=True) if columns else repeat(())
+    return map(kind, map(zip, repeat(tuple(columns)), rows))
 
 
 def _by_name(option: str, given: Any, example: str) -> dict[str, Any]:

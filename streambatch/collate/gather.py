@@ -1,7 +1,7 @@
 """Copies many arrays into one: padded side by side, or joined end to end."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +14,7 @@ from streambatch.core.ranges import edges_of, expand
 _COPY_SINGLY = 16_384
 _STEPS = np.arange(_COPY_SINGLY)
 _BYTES_PER_GAP = 128
+_MANY = 8
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -28,68 +29,87 @@ class Extents(NamedTuple):
 
 def stacks(column: Ragged, batch_slices: list[slice], extents: Extents, fill: Any, left: bool) -> Iterator[Array]:
     """For each of these consecutive spans, an array `[records, *padded]` in the dtype of `fill`."""
-    # Listing the gaps beforehand pays only where many batches share the work.
-    gaps = (
-        _gaps(column, batch_slices, extents, left)
-        if isinstance(column, Arrays) and len(batch_slices) > 8
-        else [None] * len(batch_slices)
-    )
-    # Tuples made one by one: thousands of lists at once would set off the garbage collector.
-    shapes = (zip(*sizes.T.tolist(), strict=True) for sizes in extents)
-    for batch_slice, gap, low, high, shape in zip(batch_slices, gaps, *shapes, strict=True):
-        by_first_axis = low[1:] == shape[1:]
-        out = _overread(column, batch_slice, high, left) if by_first_axis and isinstance(column, Arrays) else None
-        if out is None:
-            part = column.take(batch_slice)
-            out = None if left else _padded_where_it_lies(part, shape, fill)
-            yield _row_by_row(part, low, shape, fill, left) if out is None else out
+
+    def stack(number: int) -> Array:
+        low, high, shape = (tuple(sizes[number].tolist()) for sizes in extents)
+        return _stack(column, batch_slices[number], low, high, shape, fill, left)
+
+    if isinstance(column, Arrays) and len(batch_slices) > _MANY:
+        return _many_stacks(column, batch_slices, extents, fill, left, stack)
+    return map(stack, range(len(batch_slices)))
+
+
+def _many_stacks(
+    column: Arrays, batch_slices: list[slice], extents: Extents, fill: Any, left: bool, stack: Callable[[int], Array]
+) -> Iterator[Array]:
+    """Does `_overread` for small batches with little padding, deciding for all at once. `stack` makes the others."""
+    data, item, (low, _, padded) = column.data, column.data.itemsize, extents
+    firsts, counts = np.array([one.start for one in batch_slices]), np.array([b.stop - b.start for b in batch_slices])
+    widths = padded.prod(axis=1)
+    widest = min(int(widths.max()), _COPY_SINGLY // item, len(data))
+    missing = widths.repeat(counts) - column.sizes()
+    starts, padding = column.starts - missing if left else column.starts, np.add.reduceat(missing, firsts)
+    is_quick = (widths > 0) & (widths <= widest) & (padding * _BYTES_PER_GAP <= counts * widths * item)
+    is_quick &= (low[:, 1:] == padded[:, 1:]).all(axis=1)
+    is_quick &= (np.minimum.reduceat(starts, firsts) >= 0) & (np.maximum.reduceat(starts, firsts) <= len(data) - widest)
+
+    # The elements of each batch that are read from beyond its records.
+    short = np.flatnonzero(is_quick.repeat(counts) & (missing > 0))
+    owners = firsts.searchsorted(short, "right") - 1
+    rows, width = short - firsts[owners], widths[owners]
+    gaps = expand(rows * width if left else (rows + 1) * width - missing[short], missing[short])
+    gap_edges = pairwise(edges_of(padding * is_quick).tolist())
+
+    every_row, is_flat, dtype = _every_row(data, widest), padded.shape[1] == 1, fill.dtype
+    batches = zip(batch_slices, (widths * is_quick).tolist(), gap_edges, strict=True)
+    for number, (batch_slice, size, (first_gap, end_gap)) in enumerate(batches):
+        if not size:
+            yield stack(number)
             continue
-        out, width = out.astype(fill.dtype, copy=False), high[0]
-        if gap is not None:
-            out.put(gap, fill)
-        elif low[0] < width and left:
-            out[:, : width - low[0]][_STEPS[: width - low[0]] < width - column.shapes[batch_slice, :1]] = fill
-        elif low[0] < width:
-            out[:, low[0] :][_STEPS[low[0] : width] >= column.shapes[batch_slice, :1]] = fill
-        if width < shape[0]:
-            out, narrow = np.full((len(out), *shape), fill), out
-            out[:, slice(shape[0] - width, None) if left else slice(width)] = narrow
-        yield out
+        out = every_row[starts[batch_slice], :size].astype(dtype, copy=False)
+        if first_gap < end_gap:
+            out.put(gaps[first_gap:end_gap], fill)
+        yield out if is_flat else out.reshape(len(out), *padded[number].tolist())
+
+
+def _stack(column: Ragged, batch_slice: slice, low: Shape, high: Shape, shape: Shape, fill: Any, left: bool) -> Array:
+    by_first_axis = low[1:] == shape[1:]
+    out = _overread(column, batch_slice, high, left) if by_first_axis and isinstance(column, Arrays) else None
+    if out is None:
+        part = column.take(batch_slice)
+        out = None if left else _padded_where_it_lies(part, shape, fill)
+        return _row_by_row(part, low, shape, fill, left) if out is None else out
+    out, width = out.astype(fill.dtype, copy=False), high[0]
+    if low[0] < width and left:
+        out[:, : width - low[0]][_STEPS[: width - low[0]] < width - column.shapes[batch_slice, :1]] = fill
+    elif low[0] < width:
+        out[:, low[0] :][_STEPS[low[0] : width] >= column.shapes[batch_slice, :1]] = fill
+    if width < shape[0]:
+        out, narrow = np.full((len(out), *shape), fill), out
+        out[:, slice(shape[0] - width, None) if left else slice(width)] = narrow
+    return out
 
 
 def _overread(column: Arrays, batch_slice: slice, high: Shape, left: bool) -> Array | None:
-    """One gather that reads every record at the longest one's size, if that is small and stays inside the memory.
-
-    Numpy lets go of the GIL for a gather of rows, which is when the reading threads get their turn.
-    """
+    """One gather that reads every record at the longest one's size, if that is small and stays inside the memory."""
     data, starts, size = column.data, column.starts[batch_slice], math.prod(high)
-    item = data.itemsize
-    if not 0 < size * item <= _COPY_SINGLY or size > len(data):
+    if not 0 < size * data.itemsize <= _COPY_SINGLY or size > len(data):
         return None
     if left and (starts := starts - size + column.take(batch_slice).sizes()).min() < 0:
         return None
     try:
-        rows = np.ndarray((len(data) - size + 1, size), data.dtype, data, 0, (item, item))[starts]
+        rows = _every_row(data, size)[starts]
     except IndexError:
         return None
     return rows if len(high) == 1 else rows.reshape(len(starts), *high)
 
 
-def _gaps(column: Arrays, batch_slices: list[slice], extents: Extents, left: bool) -> Iterator[Ints | None]:
-    """For each batch with little padding, the elements that `_overread` reads beyond its records."""
-    counts, widths = (
-        np.array([batch_slice.stop - batch_slice.start for batch_slice in batch_slices]),
-        extents.high.prod(axis=1),
-    )
-    edges, width = edges_of(counts), widths.repeat(counts)
-    missing = width - column.sizes()
-    totals = np.add.reduceat(missing, edges[:-1])
-    few = totals * _BYTES_PER_GAP <= counts * widths * column.data.itemsize
-    rows = np.flatnonzero(few.repeat(counts) & (missing > 0))
-    starts = (rows - edges[:-1].repeat(counts)[rows]) * width[rows]
-    elements = expand(starts if left else starts + width[rows] - missing[rows], missing[rows])
-    ranges = zip(pairwise(edges_of(totals * few).tolist()), few.tolist(), strict=True)
-    return (elements[start:stop] if listed else None for (start, stop), listed in ranges)
+def _every_row(data: Array, size: int) -> Array:
+    """A view with a row of `size` elements from every start.
+
+    Numpy lets go of the GIL for a gather of such rows, which is when the reading threads get their turn.
+    """
+    return np.ndarray((len(data) - size + 1, size), data.dtype, data, 0, (data.itemsize, data.itemsize))
 
 
 def _padded_where_it_lies(column: Ragged, shape: Shape, fill: Any) -> Array | None:
