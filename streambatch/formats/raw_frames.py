@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from streambatch.core.checksum import checksum_of_parts
 from streambatch.formats.base import Blocks, Shard
@@ -28,22 +29,22 @@ def hold_raw_content(shards: Iterable[Shard], blocks: Blocks) -> bool:
     return compressions == {None} and bool(((steps <= _MOST_STEPS) & (blocks.size == blocks.raw_size)).all())
 
 
-def read_contents(blocks: Blocks, contents: Sequence[Sequence[memoryview]], file: Callable[[int], LocalFile]) -> bool:
+def read_contents(blocks: Blocks, contents: Iterable[Sequence[memoryview]], file: Callable[[int], LocalFile]) -> bool:
     """Read each block's content straight into some parts, and any framing elsewhere, which saves a copy.
 
-    `file` opens a shard by its number. Returns whether every block matches its checksum. All the views are made
-    before the first read, because Python runs slowly once a large copy has emptied the processor's caches.
+    `file` opens a shard by its number. Returns whether every block matches its checksum. `contents` should make its
+    views as they are needed: thousands at once would set off the garbage collector.
     """
-    if blocks.size[0] > blocks.raw_size[0]:
-        steps = range(0, blocks.raw_size.max(), _STEP)
-        framing = [memoryview(bytearray(3 if step else _HEADER.size + 3)) for step in steps]
-        contents = [_with_framing(parts, framing) for parts in contents]
-    try:
-        sizes = map(LocalFile.scatter, map(file, blocks.shard.tolist()), contents, blocks.offset.tolist())
-        found = list(zip(sizes, map(checksum_of_parts, contents), strict=True))
-    except FileNotFoundError:
-        return False
-    return found == list(zip(blocks.size.tolist(), blocks.checksum.tolist(), strict=True))
+    framing = [memoryview(bytearray(3 if at else _HEADER.size + 3)) for at in range(0, blocks.raw_size.max(), _STEP)]
+    is_framed = blocks.size.item(0) > blocks.raw_size.item(0)
+    columns = (column.tolist() for column in (blocks.shard, blocks.offset, blocks.size, blocks.checksum))
+    with suppress(FileNotFoundError):
+        for content, shard, offset, size, expected in zip(contents, *columns, strict=True):
+            parts = _with_framing(content, framing) if is_framed else content
+            if file(shard).scatter(parts, offset) != size or checksum_of_parts(parts) != expected:
+                return False
+        return True
+    return False
 
 
 def _with_framing(parts: Sequence[memoryview], framing: list[memoryview]) -> list[memoryview]:

@@ -123,7 +123,7 @@ class Fetch:
             return None
         fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
         data = fetched.data.data
-        contents = [[data[start:stop]] for start, stop in pairwise(fetched.edges.tolist())]
+        contents = ([data[start:stop]] for start, stop in pairwise(fetched.edges.tolist()))
         if not raw_frames.read_contents(blocks, contents, self._file):
             return None
         reader.meter.add("bytes_read", int(blocks.size.sum()))

@@ -46,10 +46,10 @@ def read_to_targets(
     """
     fetched = FetchedBlocks(shards, blocks, memory.sparse(int(blocks.raw_size.sum())), raw=True)
     data, arrays, gaps = fetched.data.data, targets.arrays(), fetched.edges[:-1] + starts
-    contents = [
+    contents = (
         (data[start:gap], array.reshape(-1).view(np.uint8).data, data[gap + array.nbytes : stop])
         for (start, stop), gap, array in zip(pairwise(fetched.edges.tolist()), gaps.tolist(), arrays, strict=True)
-    ]
+    )
     if not raw_frames.read_contents(blocks, contents, file):
         return None
     try:
