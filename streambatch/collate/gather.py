@@ -44,8 +44,8 @@ def _many_stacks(
 ) -> Iterator[Array]:
     """Does `_overread` for small batches with little padding, deciding for all at once. `stack` makes the others."""
     data, item, (low, _, padded) = column.data, column.data.itemsize, extents
-    firsts, counts = np.array([one.start for one in batch_slices]), np.array([b.stop - b.start for b in batch_slices])
-    widths = padded.prod(axis=1)
+    firsts = np.array([batch_slice.start for batch_slice in batch_slices])
+    counts, widths = np.diff(firsts, append=batch_slices[-1].stop), padded.prod(axis=1)
     widest = min(int(widths.max()), _COPY_SINGLY // item, len(data))
     missing = widths.repeat(counts) - column.sizes()
     starts, padding = column.starts - missing if left else column.starts, np.add.reduceat(missing, firsts)

@@ -197,16 +197,16 @@ def _fill_rows(lengths: Array, width: int, seed: Seed | None) -> tuple[int, Ints
     rows = 0
     while distinct:
         # Fill one row with the longest records that fit, and then as many more rows like it as there are records for.
-        pattern, space, pick = [], width, len(distinct) - 1
+        pattern, space, pick, alike = [], width, len(distinct) - 1, len(lengths)
         while pick >= 0:
             length = distinct[pick]
             per_row = min(space // length, left[length])
             pattern.append((pick, length, per_row))
             space -= length * per_row
+            alike = min(alike, left[length] // per_row)
             pick = bisect_right(distinct, space, 0, pick) - 1
             if luck and len(pattern) == 1 and pick > 0:
                 pick -= (pick + 2) * luck[rows] // 512
-        alike = min(left[length] // per_row for _, length, per_row in pattern)
         for pick, length, per_row in pattern:
             fills.append((length, rows, alike, per_row))
             left[length] -= alike * per_row
