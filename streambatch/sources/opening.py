@@ -82,8 +82,8 @@ def checked(decoding: Decoding, fields: Collection[str]) -> Decoding:
 
 
 def has_keys(index: Index, cache: BlockCache | None = None) -> bool:
-    """An index does not list a table's column of keys, so the first records of a few shards have to show it."""
-    if formats.class_of(index.format).has_keys:
+    """Where the index does not list a column of keys, the first records of a few shards have to show it."""
+    if formats.class_of(index.format).has_keys or KEY in index.fields:
         return True
     keys, firsts = ShardSource(index, Decoding(fields=(KEY,)), cache), np.unique(index.first_records())[:-1]
     return any(KEY in to_records(keys.read_once(firsts[[shard]]))[0] for shard in sample_ids(len(firsts)))

@@ -28,6 +28,7 @@ from streambatch.sources.length_function import reads
 from streambatch.sources.opening import has_keys
 from streambatch.storage import Location
 from streambatch.writer.convert import Converter, file_codecs
+from streambatch.writer.members import checked_key
 from streambatch.writer.output import Append, Output
 from streambatch.writer.parallel import write_parts
 from streambatch.writer.shard_writer import ShardWriter, checked_layout
@@ -81,7 +82,7 @@ def repack(
 
 class _Converted(NamedTuple):
     position: int
-    key: Any
+    key: str
     record: dict[str, Any]
     text: str
 
@@ -135,15 +136,15 @@ class _Job:
             try:
                 writer.write({KEY: key, **nest(record, paths)})
             except (TypeError, ValueError) as error:
+                self._check_key(position, key)
                 raise self._not_copied(position, error) from None
             last_key = key
             report()
 
     def _converted(self, run: range) -> Iterator[_Converted]:
         for position, found in zip(run, _flat(self.records.subset.source, run), strict=True):
-            key = found.get(KEY, f"{self.first_key + position:09d}")
-            if isinstance(key, str):
-                key = key.lstrip("/")  # as tar does
+            key = found.get(KEY)
+            key = f"{self.first_key + position:09d}" if key is None else str(key).lstrip("/")  # as tar does
             try:
                 record = self.convert(found)
                 text = self.tokens.text_of(record) if self.tokens else ""
@@ -152,6 +153,15 @@ class _Job:
             for name in self.only_tokenised:
                 del record[name]
             yield _Converted(position, key, record, text)
+
+    def _check_key(self, position: int, key: str) -> None:
+        """A column of keys can be left out, which the writer's own message does not know."""
+        try:
+            checked_key(key)
+        except ValueError as error:
+            if self.index is not None and not formats.class_of(self.index.format).has_keys:
+                advice = "To number the records instead, name each of the other fields with --field"
+                raise ValueError(f"{self._not_copied(position, error)}. {advice}") from None
 
     def _not_copied(self, position: int, error: Exception) -> ValueError:
         cause = error.__cause__ if type(error.__cause__) is type(error) else error
@@ -174,8 +184,15 @@ def _job_for(
     previous: Index | None,
 ) -> _Job:
     whole = open_records()
+    index: Index | None = getattr(whole, "index", None)
+    # A tar's keys are the names of its records. Elsewhere they are a column, which --field can leave out.
+    keeps_keys = (
+        index is not None
+        and (formats.class_of(index.format).has_keys or fields is None or KEY in fields)
+        and has_keys(index)
+    )
     for name in fields or ():
-        one_of("--field", name, [*whole.fields, *([TOKENS] if tokens else []), KEY])
+        one_of("--field", name, [*whole.fields, *([TOKENS] if tokens else []), *([KEY] if keeps_keys else [])])
     # Among the named fields, "tokens" stands for the new ones.
     kept = [name for name in whole.fields if fields is None or (name in fields and not (tokens and name == TOKENS))]
     if tokens:
@@ -183,10 +200,6 @@ def _job_for(
     names = list(dict.fromkeys([*kept, *(tokens.text_fields if tokens else ())]))
     if not names:
         raise ValueError("the records of the input have no fields; check that it is the right one")
-    index: Index | None = getattr(whole, "index", None)
-    # A tar's keys are the names of its records. Elsewhere they are a column, which --field can leave out.
-    wants_keys = index is not None and (formats.class_of(index.format).has_keys or fields is None or KEY in fields)
-    keeps_keys = wants_keys and index is not None and has_keys(index)
     files = file_codecs({name: whole.fields[name] for name in names})
     records = open_records(fields=[KEY, *names] if keeps_keys else names, decode=dict.fromkeys(files, False))
     # Files that are added to a field of plain bytes must be plain bytes too.

@@ -297,3 +297,23 @@ def test_a_column_of_keys_is_kept_like_any_other(name):
         assert read_back("out", keys=True) == records
     run("write", name, "out", "--overwrite", "--field", "x")
     assert [record["__key__"] for record in read_back("out", keys=True)] == ["000000000", "000000001"]
+
+
+@pytest.mark.parametrize("name", ["in.parquet", "in.jsonl"])
+def test_keys_that_are_missing_or_numbers_or_no_names(name):
+    def save(*keys):
+        pq.write_table(pa.table({"__key__": keys, "x": range(len(keys))}), "in.parquet")
+        save_lines("in.jsonl", [{"x": x} | ({"__key__": key} if key else {}) for x, key in enumerate(keys)])
+
+    save(None, 17)
+    run("write", name, "out")
+    assert [record["__key__"] for record in read_back("out", keys=True)] == ["000000000", "17"]
+    save("a.jpg")
+    assert "with --field" in refusal("write", name, "numbered")
+    run("write", name, "numbered", "--field", "x")
+    assert read_back("numbered", keys=True) == [{"__key__": "000000000", "x": 0}]
+
+
+def test_keys_that_the_input_lacks_cannot_be_named():
+    save_lines("in.jsonl", [{"x": 1}])
+    assert "'__key__' is not one of 'x'" in refusal("write", "in.jsonl", "out", "--field", "x", "--field", "__key__")
