@@ -41,6 +41,13 @@ def borrow(size: int) -> NDArray[np.uint8]:
     return array
 
 
+def trim_spare(most: int) -> None:
+    """Let go of the spare memory that has been unused longest, until it has no more than so many bytes."""
+    with suppress(IndexError):  # another thread was quicker
+        while sum(map(len, _spare.copy())) > most:
+            _spare.popleft()
+
+
 def release_spare() -> None:
     """Let go of the spare memory, and of what is still borrowed once all of that has been dropped."""
     global _spare

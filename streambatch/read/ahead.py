@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from streambatch.core import memory
 from streambatch.core.columns import Ints, Table, join_tables
 from streambatch.core.errors import DataError
 from streambatch.core.ranges import changes, edges_of
@@ -101,10 +102,12 @@ class ReadAhead:
 
     def _start(self, load: Load, by_source: WantedBySource) -> _LoadUnderWay:
         loose = self._planner.on_demand
+        if loose:  # Batches of very different sizes cannot use each other's memory, which would then pile up.
+            memory.trim_spare(self._planner.buffer_size)
         tables = {source: TableBuilder(len(wanted.ids), wanted.size, loose) for source, wanted in by_source.items()}
         tasks = [task for source, wanted in by_source.items() for task in self._tasks(source, wanted, tables[source])]
         if batch_memory := self._planner.batch_memory(load, by_source):
-            positions = load.ids.argsort()  # of the table's rows in the load
+            positions = load.ids.argsort()  # for each row of the table, its record's position in the load
             for task in tasks:
                 task.targets = batch_memory.targets(positions[task.rows])
         self._threads.submit(tasks)

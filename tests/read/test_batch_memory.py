@@ -11,6 +11,7 @@ from support.samples import write
 
 import streambatch as sb
 from streambatch.collate import gather
+from streambatch.core import memory
 from streambatch.formats import raw_frames
 
 COUNT = 40
@@ -73,11 +74,7 @@ def checked_ids(batches, record, collate=None):
 def test_they_are_not_copied_again(tmp_path, copied, kind):
     compression = None if kind in ("bfloat16", "first") else "zstd"
     write(tmp_path, map(RECORDS[kind], range(COUNT)), compression=compression, shard_size="3MB")
-    loader = sb.DataLoader(
-        stream_of(
-            tmp_path,
-        )
-    )
+    loader = sb.DataLoader(stream_of(tmp_path))
     batches = list(loader)
     assert not copied
     assert checked_ids(batches, RECORDS[kind]) == list(range(COUNT))
@@ -114,6 +111,16 @@ def test_a_record_that_comes_again_is_not_spoiled_by_its_first_batch(data):
     assert checked_ids(again, RECORDS["last"]) == sorted([*range(8)] * 10)
     twice = stream_of(records[[0, 1, 2, 3] * 5], buffer_size="3MB", shuffle=False)
     assert checked_ids(twice, RECORDS["last"]) == sorted([0, 1, 2, 3] * 5)
+
+
+def test_spare_memory_does_not_pile_up_beyond_a_buffer(data):
+    batches = iter(stream_of(data, buffer_size="6MB"))
+    next(batches)
+    of_no_use = [memory.borrow(30_000_000) for _ in range(4)]
+    del of_no_use
+    for _ in range(5):
+        next(batches)
+    assert sum(map(len, memory._spare.copy())) < 30_000_000
 
 
 @pytest.mark.parametrize("place", [4, 700, 17 + 131_072, 200_000, -1])
