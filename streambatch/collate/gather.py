@@ -14,7 +14,8 @@ from streambatch.core.ranges import edges_of, expand
 _COPY_SINGLY = 16_384
 _STEPS = np.arange(_COPY_SINGLY)
 _BYTES_PER_GAP = 128
-_MANY = 8
+"""A batch has little padding if it has at least so many bytes for each element of that."""
+_MANY_BATCHES = 8
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -34,7 +35,7 @@ def stacks(column: Ragged, batch_slices: list[slice], extents: Extents, fill: An
         low, high, shape = (tuple(sizes[number].tolist()) for sizes in extents)
         return _stack(column, batch_slices[number], low, high, shape, fill, left)
 
-    if isinstance(column, Arrays) and len(batch_slices) > _MANY:
+    if isinstance(column, Arrays) and len(batch_slices) > _MANY_BATCHES:
         return _many_stacks(column, batch_slices, extents, fill, left, stack)
     return map(stack, range(len(batch_slices)))
 
@@ -53,7 +54,7 @@ def _many_stacks(
     is_quick &= (low[:, 1:] == padded[:, 1:]).all(axis=1)
     is_quick &= (np.minimum.reduceat(starts, firsts) >= 0) & (np.maximum.reduceat(starts, firsts) <= len(data) - widest)
 
-    # The elements of each batch that are read from beyond its records.
+    # The gaps are the elements of each batch that are read from beyond its records, and then become padding.
     short = np.flatnonzero(is_quick.repeat(counts) & (missing > 0))
     owners = firsts.searchsorted(short, "right") - 1
     rows, width = short - firsts[owners], widths[owners]

@@ -188,7 +188,7 @@ class BlockReader:
         self.file = lru_cache(_SHARDS_REMEMBERED)(lambda number: shard(number).location.local_file())
         self._chains = Chains(format, shard, blocks, self.meter)
         self.copies = ChainCopies(format, shard, blocks, self.meter)
-        self.missed_targets = False  # After one miss they are not tried again, since a miss costs a second read.
+        self.missed_targets = False  # Once an array was not where expected, which costs a second read, none is tried.
 
     def fetch(self, numbers: Ints) -> Fetch:
         """Start on several blocks that are not in chains."""

@@ -21,7 +21,8 @@ MAX_PADDING = 16 << 20
 _LOOK_AHEAD = 4 << 20
 _LONGEST_GAP = 16 << 20
 """After this many bytes of members that are not data, the record before them is taken to be complete."""
-_BYTES_PER_STEP = 500_000
+_BYTES_PER_FIELD = 500_000
+"""Searching so many bytes for headers takes about as long as going to each record's next header."""
 _OTHER_CONTAINERS = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x04\x22\x4d\x18": "lz4", b"PK\x03\x04": "zip"}
 
 
@@ -48,7 +49,7 @@ class Tar(ByteFormat):
 
     def _has_few_members(self, fetched: FetchedBlocks) -> bool:
         """Whether going from header to header is quicker than looking at every sector for them."""
-        return fetched.blocks.records.max() == 1 and len(self.fields) * _BYTES_PER_STEP <= len(fetched.data)
+        return fetched.blocks.records.max() == 1 and len(self.fields) * _BYTES_PER_FIELD <= len(fetched.data)
 
     def cut(self, ahead: Lookahead, block_size: int) -> Iterator[Cut]:
         survey = Survey()

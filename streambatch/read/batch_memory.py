@@ -33,7 +33,8 @@ class BatchMemory:
     @classmethod
     def of(cls, load: Load, fields: Mapping[str, Field], length_fields: Sequence[LengthField]) -> Self | None:
         """For the first length field, if its lengths tell its arrays' shapes and the batches have little padding."""
-        if not length_fields or len(load.batch_slices) > memory.MOST_SPARE:  # Fresh pages would cost as much as a copy.
+        # More batches than there are spare buffers would need fresh pages, which cost as much as the copy they save.
+        if not length_fields or len(load.batch_slices) > memory.MOST_SPARE:
             return None
         measured, lengths = length_fields[0], load.lengths[0].astype(np.int64)
         field = fields.get(measured.name)

@@ -58,13 +58,15 @@ def test_stacking_matches_numpys_padding(values, side, multiple, axis, cast):
 )
 def test_a_buffers_batches_are_those_of_its_records(inner, least, side, multiple, dtype, buckets):
     """They are made together, and their padding is found in one way if it is slight and in another if it is not."""
-    lengths = np.random.default_rng(0).integers(least, least + 30, 100)
-    records = [{"x": np.full((length, *inner), number, np.int32)} for number, length in enumerate(lengths)]
+    random = np.random.default_rng(0)
+    lengths = random.integers(least, least + 30, 100)
+    records = [{"x": random.integers(0, 30_000, (length, *inner), np.int32)} for length in lengths]
     collate = sb.Collate(pad_value=-1, pad_side=side, pad_to_multiple=multiple, dtype=dtype)
     with tempfile.TemporaryDirectory() as folder:
         for batch in sb.BatchStream(write(folder, records), 6, length="x", buckets=buckets, collate=collate):
             wanted = collate([records[number] for number in batch.record_ids])
             torch.testing.assert_close((batch.x, batch.mask("x")), (wanted.x, wanted.mask("x")), rtol=0, atol=0)
+            assert batch.x.is_contiguous()
 
 
 @pytest.mark.parametrize("axis", [0, 1])
