@@ -66,8 +66,7 @@ class ReadAhead:
         self._once = {n: ReadOnce() for n, one in enumerate(self._sources) if one.random_access and one.runs_user_code}
         for source in planner.copied:
             self._readers[source].use_copies(Copying(only_costly=False, room=planner.room_for_copies))
-        # Large local records are read quickly, and stay in the memory that they were read into.
-        self._large_and_local = planner.on_demand and not planner.subsets.is_remote
+        self._large_and_local = planner.is_large_and_local
 
     def close(self) -> None:
         for reader in self._readers:

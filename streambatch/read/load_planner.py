@@ -70,6 +70,11 @@ class LoadPlanner:
     length_fields: Sequence[LengthField] = ()
 
     @property
+    def is_large_and_local(self) -> bool:
+        """Such records are read quickly, and stay in the memory that they were read into."""
+        return self.on_demand and not self.subsets.is_remote
+
+    @property
     def copied(self) -> Collection[int]:
         """The sources that are read through a copy. A little data is as well read from its start for each load."""
         return self.too_few_chains if sum(self.too_few_chains.values()) * 4 > self.buffer_size else ()

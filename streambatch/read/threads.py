@@ -70,6 +70,8 @@ class ReadingThreads:
         self._count = min(max(cores - 1, 2 if planner.subsets.is_remote else 1), 4)
         self._consumer_helps = cores > 1 or planner.on_demand
         self._buffer_size, self.skip = planner.buffer_size, skip
+        # Asking a local disk takes none of our memory, and it would idle if only the next task were asked for.
+        self._requests_all = planner.is_large_and_local
         self._pool = ThreadPoolExecutor(self._count, "streambatch_reader")
         # The garbage collector may close a forgotten pass on any thread, even on one that holds this lock.
         self._lock, self._consumer = threading.RLock(), threading.current_thread()
@@ -147,7 +149,7 @@ class ReadingThreads:
         with self._lock:
             while self._unrequested and not self._closed:
                 has_room = self._bytes_ahead < most_bytes and self._blocks_ahead < _BLOCKS_AHEAD
-                if not has_room and (needed is None or needed.request):
+                if not (has_room or self._requests_all) and (needed is None or needed.request):
                     return
                 task = self._unrequested[0]
                 task.request = task.requested()
