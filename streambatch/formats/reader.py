@@ -113,7 +113,7 @@ class Fetch:
         with reader.meter.timing("fetch"):
             table = read_to_targets(targets, starts, reader.format, self._shards, blocks, self._file)
         reader.meter.add("bytes_read", int(blocks.size.sum()))
-        reader.missed_targets = table is None
+        reader.missed_targets |= table is None
         return table
 
     def _unframed(self) -> FetchedBlocks | None:
