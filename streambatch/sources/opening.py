@@ -22,7 +22,6 @@ from streambatch.index.listing import folder_of, name_of
 from streambatch.index.names import WILDCARD, NamedData, common_folder, path_of
 from streambatch.sources.base import Source
 from streambatch.sources.files import FOLDER, PATH, FileSource
-from streambatch.sources.in_memory import sample_ids
 from streambatch.sources.partitions import Partitioned, partition_columns
 from streambatch.sources.shards import ShardSource
 from streambatch.sources.view import View
@@ -82,11 +81,11 @@ def checked(decoding: Decoding, fields: Collection[str]) -> Decoding:
 
 
 def has_keys(index: Index, cache: BlockCache | None = None) -> bool:
-    """Where the index does not list a column of keys, the first records of a few shards have to show it."""
+    """Where the index does not list a column of keys, a shard's first record has to show it."""
     if formats.class_of(index.format).has_keys or KEY in index.fields:
         return True
     keys, firsts = ShardSource(index, Decoding(fields=(KEY,)), cache), np.unique(index.first_records())[:-1]
-    return any(KEY in to_records(keys.read_once(firsts[[shard]]))[0] for shard in sample_ids(len(firsts)))
+    return any(KEY in to_records(keys.read_once(first))[0] for first in firsts[:, None])
 
 
 def _with_nested(decoding: Decoding, fields: Mapping[str, Field]) -> Decoding:

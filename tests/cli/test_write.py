@@ -317,3 +317,10 @@ def test_keys_that_are_missing_or_numbers_or_no_names(name):
 def test_keys_that_the_input_lacks_cannot_be_named():
     save_lines("in.jsonl", [{"x": 1}])
     assert "'__key__' is not one of 'x'" in refusal("write", "in.jsonl", "out", "--field", "x", "--field", "__key__")
+
+
+def test_keys_that_only_one_of_many_files_has_are_kept():
+    for number in range(20):
+        pq.write_table(pa.table({"x": [number]} | ({"__key__": ["a"]} if number == 1 else {})), f"{number:02d}.parquet")
+    run("write", "*.parquet", "out")
+    assert [record["__key__"] for record in read_back("out", keys=True)][:3] == ["000000000", "a", "000000002"]
