@@ -25,8 +25,8 @@ logger = logging.getLogger("streambatch")
 _QUICK_EPOCHS, _QUICK_RECORDS = 100, 100_000_000
 """The batches of up to so many epochs and records can be counted within seconds."""
 
-_LONGEST_RUN = 1000
-"""No run is expected to have more than so many times those epochs or records."""
+_MOST_TIMES_QUICK = 1000
+"""Counting more than so many times those would take hours or days, and is refused."""
 
 _RangesOf: TypeAlias = Callable[[Mapping[int, SourceQueue], Mapping[int, int]], OrderRanges]
 
@@ -179,8 +179,12 @@ class _CountedEpochs(MixedEpochs):
         return min(self._dealer.target(ranks), self._usual_amount)
 
     def start(self, number: int, ranks_in: Callable[[int], int], known: tuple[int, int] | None) -> int:
-        first = self._counted_from(number)
-        first, start = known if known and first < known[0] <= number else (first, self.usual_start(first))
+        first, start = known if known and 0 < known[0] <= number else (0, self.usual_start(0))
+        if number - first > (most := _MOST_TIMES_QUICK * self._quick_to_count):
+            raise ValueError(
+                f"finding where this epoch of the mixture starts means counting {number - first:,} earlier epochs, "
+                f"above the limit of {most:,}; for another order pass BatchStream(seed=), and to resume, load a state"
+            )
         if number - first > self._quick_to_count:
             logger.warning(
                 "counting the batches of %s earlier epochs to find where this epoch of the mixture starts, which can "
@@ -190,14 +194,6 @@ class _CountedEpochs(MixedEpochs):
         for earlier in range(first, number):
             start = self.stop(earlier, start, ranks_in(earlier))
         return start
-
-    def _counted_from(self, number: int) -> int:
-        """The latest epoch up to this one that starts in its usual place, whatever came before it.
-
-        For an epoch that a run can reach, that is the first. Far larger numbers are seeds, and must not take days to
-        reach, so there it is every few epochs. That holds in an unbroken run too, or `set_epoch` would differ from it.
-        """
-        return 0 if number < _LONGEST_RUN * self._quick_to_count else number - number % self._quick_to_count
 
     def stop(self, number: int, start: int, ranks: int) -> int:
         if (number, start, ranks) not in self._stops:

@@ -112,11 +112,17 @@ def test_set_epoch_far_ahead_gives_the_epoch_of_an_unbroken_run(monkeypatch, cap
     assert caplog.text.count("earlier epochs") == 1  # the state says where the epoch starts
 
 
-def test_a_seed_for_an_epoch_is_quick_and_as_exact():
-    first, unbroken = 10**9 + 97, loader_that_falls_behind()
-    unbroken.set_epoch(first)
-    for epoch in range(first, first + 5):
-        assert ids_in(unbroken) == ids_in(loader_that_falls_behind(), epoch)
+def test_an_epoch_too_far_to_count_is_refused_but_a_run_goes_on_past_it(monkeypatch):
+    loader = loader_that_falls_behind()
+    with pytest.raises(ValueError, match=r"1,000,000,000 earlier epochs.*seed="):
+        ids_in(loader, 10**9)
+    epochs = [ids_in(loader, 0), *(ids_in(loader) for _ in range(41))]
+
+    monkeypatch.setattr(mixed_epochs, "_QUICK_RECORDS", 1)
+    monkeypatch.setattr(mixed_epochs, "_MOST_TIMES_QUICK", 3)
+    limited = loader_that_falls_behind()
+    assert [ids_in(limited) for _ in range(40)] == epochs[:40]
+    assert ids_in(resumed(limited, 1)) == epochs[40]
 
 
 def test_an_earlier_epoch_starts_where_it_did_before_the_ranks_changed():
