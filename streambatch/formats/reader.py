@@ -119,7 +119,8 @@ class Fetch:
     def _unframed(self) -> FetchedBlocks | None:
         """The raw bytes, if all blocks are local frames of raw content. `_stored` reports any damage."""
         reader, blocks = self._reader, self._blocks
-        if blocks.size[0] <= blocks.raw_size[0] or not self._are_local_and_raw():
+        is_framed = blocks.size[0] > blocks.raw_size[0]  # `_stored` reads uncompressed blocks without a copy too
+        if not (is_framed and self._are_local_and_raw()):
             return None
         fetched = FetchedBlocks(self._shards, blocks, memory.borrow(int(blocks.raw_size.sum())), raw=True)
         data = fetched.data.data
