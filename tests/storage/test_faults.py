@@ -222,7 +222,9 @@ def test_an_upload_that_is_refused_halfway_leaves_no_object_and_no_parts(moto, m
         with pytest.raises(PermissionError):
             Location(f"s3://{BUCKET}/halfway/file", proxy.options).write(DATA * 2)
     assert Location(f"s3://{BUCKET}/halfway", moto).files() == []
-    assert not fsspec.filesystem("s3", **moto).list_multipart_uploads(BUCKET)
+    # Other tests share the bucket, and their proxies can lose the very requests that start or abort an upload.
+    uploads = fsspec.filesystem("s3", **moto).list_multipart_uploads(BUCKET)
+    assert "halfway/file" not in [upload["Key"] for upload in uploads]
 
 
 @pytest.mark.parametrize("options", [{"profile": "no-such-profile"}, {"no_such_option": 1}])
