@@ -144,7 +144,13 @@ class S3Store(RemoteStore):
     async def put(self, file: Address, path: str, size: int) -> None:
         self._object(file)  # It refuses a login in the URL, and a bucket without a key.
         part_size = max(PART_SIZE, -(-size // _MOST_PARTS))
-        await self._filesystem._put_file(path, file.path, chunksize=part_size, max_concurrency=_PARTS_AT_ONCE)
+        try:
+            await self._filesystem._put_file(path, file.path, chunksize=part_size, max_concurrency=_PARTS_AT_ONCE)
+        except FileNotFoundError as error:
+            # After a lost reply to the last request, the driver aborts an upload that is gone, and reports only that.
+            if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "NoSuchUpload":
+                raise ConnectionError("the store no longer has the upload") from None
+            raise
 
     async def listing(self, folder: Address, pattern: str) -> Listing:
         bucket, key = self._split(folder)

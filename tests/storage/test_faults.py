@@ -319,3 +319,14 @@ stuck.wait()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("fault", ["short", "reset"])
+@pytest.mark.parametrize("requests_before", range(4))
+def test_an_upload_in_parts_survives_a_lost_reply_to_any_request(moto, monkeypatch, fault, requests_before):
+    monkeypatch.setattr("streambatch.storage.s3.PART_SIZE", 5 << 20)
+    url, data = f"s3://{BUCKET}/lost/{fault}-{requests_before}", bytes(10 << 20)
+    with FaultyProxy(moto) as proxy:
+        proxy.script.extend([*[None] * requests_before, fault])
+        Location(url, proxy.options).write(data)
+    assert Location(url, moto).read() == data
